@@ -1,0 +1,1 @@
+"""Triton kernels, each with its launcher, problem, config and default. No files, no search."""

@@ -1,0 +1,52 @@
+"""The two structures of the MoE layer, and their choices. search_spaces/moe.toml explains each choice."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from autotune.problem import Config, one_of, powers_of_two
+
+_WARPS = powers_of_two(1, 16)
+_STAGES = tuple(range(1, 9))
+_GROUPS = powers_of_two(1, 64)
+
+
+@dataclass(frozen=True)
+class DirectConfig(Config):
+    """For a few tokens: two launches, no sort, no matrix units."""
+
+    structure: ClassVar[str] = "direct"
+
+    overlap: bool = one_of(False, True, default=False)
+    up_block_n: int = one_of(*powers_of_two(1, 64), default=4)
+    up_block_k: int = one_of(*powers_of_two(32, 8192), default=1024)
+    up_warps: int = one_of(*_WARPS, default=4)
+    down_block_n: int = one_of(*powers_of_two(1, 128), default=4)
+    down_block_k: int = one_of(*powers_of_two(32, 8192), default=512)
+    down_warps: int = one_of(*_WARPS, default=4)
+
+
+@dataclass(frozen=True)
+class TiledConfig(Config):
+    """Group the rows by expert, then two tiled GEMMs and a sum."""
+
+    structure: ClassVar[str] = "tiled"
+
+    block_m: int = one_of(*powers_of_two(16, 256), default=16)
+    tail_m: int = one_of(0, *powers_of_two(16, 128), default=0)
+    overlap: bool = one_of(False, True, default=False)
+    sort_programs: int = one_of(*powers_of_two(1, 64), default=1)
+    up_block_n: int = one_of(*powers_of_two(16, 256), default=64)
+    up_block_k: int = one_of(*powers_of_two(32, 512), default=64)
+    up_group: int = one_of(*_GROUPS, default=1)
+    up_warps: int = one_of(*_WARPS, default=4)
+    up_stages: int = one_of(*_STAGES, default=2)
+    up_swap: bool = one_of(False, True, default=False)
+    up_tma: bool = one_of(False, True, default=False)
+    down_block_n: int = one_of(*powers_of_two(16, 256), default=64)
+    down_block_k: int = one_of(*powers_of_two(32, 512), default=64)
+    down_walk: int = one_of(*powers_of_two(1, 32), default=1)
+    down_group: int = one_of(*_GROUPS, default=1)
+    down_warps: int = one_of(*_WARPS, default=4)
+    down_stages: int = one_of(*_STAGES, default=2)
+    down_swap: bool = one_of(False, True, default=False)
+    down_tma: bool = one_of(False, True, default=False)

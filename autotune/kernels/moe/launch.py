@@ -1,0 +1,115 @@
+"""Launches the MoE layer. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from autotune.kernels.common import launch_options, suits_tma
+from autotune.kernels.moe import direct, routing, tiled
+from autotune.kernels.moe.config import DirectConfig, TiledConfig
+from autotune.kernels.moe.layout import MoEArguments, Quantised, Routing, describe_weights
+from autotune.kernels.moe.problem import MoEProblem
+from autotune.problem import Config, cdiv, ceil_power_of_two
+
+
+def launch(problem: MoEProblem, args: MoEArguments, config: Config, out: Tensor) -> None:
+    """Only the last kernel writes `out`, after the last read of `x`, so the two may be one tensor."""
+    if isinstance(config, DirectConfig):
+        _launch_direct(problem, args, config, out)
+    else:
+        assert isinstance(config, TiledConfig)
+        _launch_tiled(problem, args, config, out)
+
+
+def _routing(problem: MoEProblem) -> Routing:
+    return Routing(problem.topk, problem.experts, problem.routed_experts)
+
+
+def _quantised(problem: MoEProblem, args: MoEArguments, group: int) -> Quantised:
+    if problem.dtype != "fp8":
+        return Quantised()
+    return Quantised(group, problem.static_scales, torch.finfo(args.w1.dtype).max)
+
+
+def _launch_direct(problem: MoEProblem, args: MoEArguments, config: DirectConfig, out: Tensor) -> None:
+    x, tokens = args.x, args.x.shape[0]
+    pairs, route = tokens * problem.topk, _routing(problem)
+    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, problem.block_shape)
+    w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, problem.block_shape)
+    h = x.new_empty((pairs, problem.intermediate))
+
+    direct.direct_gate_up[(pairs * cdiv(w1.n, config.up_block_n),)](
+        x, args.w1, args.w1_scale, args.a1_scale, args.a2_scale, args.topk_ids, args.expert_map, h, x.stride(0),
+        route, w1, _quantised(problem, args, 0), args.activation, config.up_block_n, config.up_block_k, config.overlap,
+        **launch_options(config.up_warps, 1, config.overlap),
+    )  # fmt: skip
+    direct.direct_down[(tokens * cdiv(w2.n, config.down_block_n),)](
+        h, args.w2, args.w2_scale, args.topk_ids, args.expert_map, args.topk_weights, out, out.stride(0),
+        route, w2, config.down_block_n, config.down_block_k, config.overlap,
+        **launch_options(config.down_warps, 1, config.overlap),
+    )  # fmt: skip
+
+
+def _tiling(config: TiledConfig, gemm: str, w: Tensor, rows: Quantised) -> tuple[Tensor, tiled.Tiling]:
+    """The weights as the GEMM ("up" or "down") takes them, and how it is tiled."""
+    block_n, block_k, stages, swap, tma = (
+        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma")
+    )
+    step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
+    tma = tma and suits_tma(w)
+    tiling = tiled.Tiling(config.block_m, config.tail_m, block_n, block_k, step_k, stages, swap, tma, config.overlap)
+    return TensorDescriptor.from_tensor(w, [1, block_n, step_k]) if tma else w, tiling
+
+
+def _launch_tiled(problem: MoEProblem, args: MoEArguments, config: TiledConfig, out: Tensor) -> None:
+    x, ids, expert_map, overlap = args.x, args.topk_ids, args.expert_map, config.overlap
+    (tokens, hidden), route = x.shape, _routing(problem)
+    pairs, sorters, bins = tokens * problem.topk, config.sort_programs, ceil_power_of_two(problem.experts, 32)
+    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, problem.block_shape)
+    w2 = describe_weights(args.w2, args.w2_scale, hidden, problem.block_shape)
+    qx, qh = _quantised(problem, args, problem.input_group), _quantised(problem, args, problem.inner_group(config))
+    # The host cannot know the routing, so the grid covers the most tiles that any routing needs.
+    most_tiles = (pairs + min(pairs, problem.experts) * (config.block_m - 1)) // config.block_m
+
+    counts = x.new_empty((2 * sorters, bins), dtype=torch.int32)
+    order = x.new_empty((pairs,), dtype=torch.int32)
+    table_rows = most_tiles + max(config.up_group, config.down_group)
+    tiles = x.new_empty((table_rows, routing.TILE_FIELDS.value), dtype=torch.int32)
+    h = x.new_empty((pairs, problem.intermediate), dtype=args.w1.dtype)
+    y = x.new_empty((pairs, hidden))
+    xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
+    if qx.group:
+        xq = x.new_empty((tokens, hidden), dtype=args.w1.dtype)
+        quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)
+        if not qx.static:
+            x_scale = x.new_empty((tokens, cdiv(hidden, qx.group)), dtype=torch.float32)
+            h_scale = x.new_empty((pairs, cdiv(problem.intermediate, qh.group)), dtype=torch.float32)
+
+    routing.count_and_quantise[(sorters + quantisers,)](
+        ids, expert_map, counts, order, tiles, x, xq, x_scale, tokens, x.stride(0),
+        route, qx, hidden, bins, sorters, config.block_m, overlap, **launch_options(8, 1, overlap),
+    )  # fmt: skip
+    if sorters > 1:
+        routing.place[(sorters,)](
+            ids, expert_map, counts, order, tiles, tokens,
+            route, bins, sorters, config.block_m, overlap, **launch_options(8, 1, overlap),
+        )  # fmt: skip
+
+    weights, tiling = _tiling(config, "up", args.w1, qx)
+    group, producers = config.up_group, cdiv(w1.n, tiling.block_n)
+    tiled.gate_up[(cdiv(most_tiles, group) * group * producers,)](
+        xq, x_scale, weights, args.w1_scale, order, tiles, h, h_scale, xq.stride(0), group,
+        problem.topk, w1, tiling, qx, qh, args.activation, **launch_options(config.up_warps, tiling.stages, overlap),
+    )  # fmt: skip
+
+    weights, tiling = _tiling(config, "down", args.w2, qh)
+    group, blocks = config.down_group, cdiv(hidden, config.down_walk * tiling.block_n)
+    tiled.down[(cdiv(most_tiles, group) * group * blocks,)](
+        h, h_scale, weights, args.w2_scale, order, tiles, y, group, producers,
+        config.down_walk, w2, tiling, qh, **launch_options(config.down_warps, tiling.stages, overlap),
+    )  # fmt: skip
+
+    routing.weighted_sum[(tokens * cdiv(hidden, routing.SUM_BLOCK.value),)](
+        y, ids, expert_map, args.topk_weights, out, out.stride(0),
+        route, hidden, overlap, **launch_options(4, 1, overlap),
+    )  # fmt: skip

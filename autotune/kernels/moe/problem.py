@@ -1,0 +1,152 @@
+"""The shape of an MoE layer, and the config that it runs with untuned."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from autotune.device import Device
+from autotune.errors import InputError
+from autotune.kernels.moe.config import DirectConfig, TiledConfig
+from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True)
+class MoEProblem(Problem):
+    """One GPU's share of an MoE layer. With `dtype="fp8"` and nothing more, scales are 128 x 128 blocks."""
+
+    op: ClassVar[str] = "moe"
+    structures: ClassVar[tuple[type[Config], ...]] = (TiledConfig, DirectConfig)
+    buckets: ClassVar[tuple[int, ...]] = (
+        1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096,
+    )  # fmt: skip
+
+    experts: int = 512
+    hidden: int = 2048
+    intermediate: int = 512
+    topk: int = 10
+    dtype: str = "bf16"  # of the weights
+    block_shape: tuple[int, int] | None = None  # the weights under one scale: outputs, inputs
+    scales: str | None = None  # fp8 without blocks: "channel" or "tensor"
+    static_scales: bool = False  # activations come with their scales
+    global_experts: int | None = None  # over all GPUs, when this one holds only some
+
+    def __post_init__(self) -> None:
+        self.require_positive("experts", "hidden", "intermediate", "topk", "global_experts")
+        self.require_one_of("dtype", ("bf16", "fp16", "fp8"))
+        if self.global_experts == self.experts:
+            object.__setattr__(self, "global_experts", None)
+        if self.dtype == "fp8":
+            self._settle_scales()
+        elif self.block_shape or self.scales or self.static_scales:
+            raise InputError(f"--dtype {self.dtype} has no scales. Use --dtype fp8, or drop the scale flags.")
+
+    def _settle_scales(self) -> None:
+        if self.scales is not None:
+            self.require_one_of("scales", ("channel", "tensor"))
+            if self.block_shape is not None:
+                raise InputError(f"--scales {self.scales} has no blocks. Drop it, or drop --block-shape.")
+            return
+        block = tuple(self.block_shape or (128, 128))
+        if len(block) != 2 or any(type(side) is not int or side < 1 for side in block) or block[1] % 32:
+            raise InputError(
+                f"--block-shape {'x'.join(map(str, block))} cannot run: it needs two sizes, the second a multiple "
+                "of 32. Use, for example, --block-shape 128x128."
+            )
+        object.__setattr__(self, "block_shape", block)
+
+    @property
+    def routed_experts(self) -> int:
+        return self.global_experts or self.experts
+
+    @property
+    def weight_bytes(self) -> int:
+        return 1 if self.dtype == "fp8" else 2
+
+    @property
+    def input_group(self) -> int:
+        """How many inputs of a row share an fp8 scale. A group never straddles two weight scales."""
+        return math.gcd(self.block_shape[1], 128) if self.block_shape else 128
+
+    def inner_group(self, config: TiledConfig) -> int:
+        """The same for the activated rows, of which one program sees only its own columns."""
+        return min(self.input_group, config.up_block_n)
+
+    def rows_per_expert(self, tokens: int) -> float:
+        return tokens * self.topk / self.routed_experts
+
+    def obstacle(self, config: Config, device: Device) -> str | None:
+        assert isinstance(config, DirectConfig | TiledConfig)
+        if config.overlap and not device.arch.has_dependent_launch:
+            return f"overlap needs dependent launch, which {device.name} lacks"
+        if isinstance(config, TiledConfig):
+            if (config.up_tma or config.down_tma) and not device.arch.has_tma:
+                return f"up_tma and down_tma need TMA, which {device.name} lacks"
+            if config.tail_m >= config.block_m:
+                return "tail_m must be below block_m"
+            if self.dtype == "fp8" and config.up_block_n < 32:
+                return "fp8 needs an up_block_n of at least 32"
+        return None
+
+    def shared_bytes(self, config: TiledConfig, device: Device) -> int:
+        """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
+        spare = 0 if device.arch.has_warpgroup_mma else 1  # elsewhere, one stage is in registers
+        up = (2 * config.up_block_n + config.block_m) * config.up_block_k * max(1, config.up_stages - spare)
+        down = (config.down_block_n + config.block_m) * config.down_block_k * max(1, config.down_stages - spare)
+        return max(up, down) * self.weight_bytes
+
+    def default_config(self, size: int, device: Device) -> Config:
+        rows = self.rows_per_expert(size)
+        if size <= 4 and rows <= 0.25 and self.topk <= 16:
+            return self._default_direct(device)
+        config = self._default_tiled(size, rows, device)
+        while self.shared_bytes(config, device) > 0.85 * device.arch.shared_bytes:
+            if config.up_stages > 2:
+                config = replace(config, up_stages=config.up_stages - 1, down_stages=config.up_stages - 1)
+            else:
+                config = replace(config, up_block_k=config.up_block_k // 2, down_block_k=config.up_block_k // 2)
+        return config
+
+    def _default_direct(self, device: Device) -> DirectConfig:
+        up_block_k = ceil_power_of_two(self.hidden, 32, 2048)
+        down_block_k = ceil_power_of_two(self.intermediate, 32, 1024)
+        return DirectConfig(
+            overlap=device.arch.has_dependent_launch,
+            up_block_n=32 if device.is_interpreter else 4 // self.weight_bytes,  # the interpreter pays by the program
+            up_block_k=up_block_k,
+            up_warps=max(1, up_block_k // 512),
+            down_block_n=64 if device.is_interpreter else 4 // self.weight_bytes,
+            down_block_k=down_block_k,
+            down_warps=max(1, down_block_k // 256),
+        )
+
+    def _default_tiled(self, tokens: int, rows: float, device: Device) -> TiledConfig:
+        is_fp8, wide = self.dtype == "fp8", device.arch.has_warpgroup_mma
+        block_m = ceil_power_of_two(1.5 * rows, 16, 128 if wide and not is_fp8 else 64)
+        block_k = 128 // self.weight_bytes
+        up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or block_m == 128 else 64)
+        down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 128)
+        group = 8 if rows > 2 * block_m else 1
+        return TiledConfig(
+            block_m=block_m,
+            overlap=device.arch.has_dependent_launch,
+            sort_programs=1 if tokens * self.topk <= 2048 else 16,
+            up_block_n=up_block_n,
+            up_block_k=block_k,
+            up_group=group,
+            up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
+            up_stages=3,
+            up_swap=wide and block_m < 128,
+            up_tma=wide,
+            down_block_n=down_block_n,
+            down_block_k=block_k,
+            down_walk=min(ceil_power_of_two(cdiv(8 * block_k, self.intermediate)), 4) if rows >= 1 else 1,
+            down_group=group,
+            down_warps=8 if block_m == 128 else 4,
+            down_stages=3,
+            down_swap=wide and block_m < 64,
+            down_tma=wide,
+        )

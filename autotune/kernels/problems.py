@@ -1,0 +1,6 @@
+"""The problems of our own kernels, by operation."""
+
+from autotune.kernels.moe.problem import MoEProblem
+from autotune.problem import Problem
+
+PROBLEMS: dict[str, type[Problem]] = {kind.op: kind for kind in (MoEProblem,)}

@@ -1,0 +1,122 @@
+"""Serves configs to the operations. Files are read once; serving never tunes, and never fails on a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from autotune import device as devices
+from autotune.device import Device
+from autotune.errors import InputError, summary
+from autotune.problem import Config, Problem
+from autotune.store.catalogue import Catalogue, Served, log
+
+GivenConfig = Config | Mapping[str, Any] | None
+
+_INTERPRETING = devices.interpreting()  # Triton, too, reads this once, when kernels are defined
+_catalogues: dict[tuple[Problem, int | str], Catalogue] = {}
+_served: dict[tuple[Problem, int, int | str], Served] = {}
+_announced: set[Problem] = set()
+
+
+def reload() -> None:
+    """Read the config folders afresh at the next call. Graphs that are already captured keep their kernels."""
+    _catalogues.clear()
+    _served.clear()
+    _announced.clear()
+
+
+def _key(device: Device) -> int | str:
+    return device.name if device.index is None else device.index
+
+
+def _serve(problem: Problem, size: int, device: Device) -> Served:
+    place = _key(device)
+    if served := _served.get((problem, size, place)):
+        return served
+    if (problem, place) not in _catalogues:
+        _catalogues[problem, place] = Catalogue(problem, device)
+    catalogue = _catalogues[problem, place]
+    served = _served[problem, size, place] = catalogue.serve(size)
+    if served.path is None and not catalogue.faults and problem not in _announced:
+        _announced.add(problem)
+        log.warning(
+            "autotune: no tuned config for %d %s of this shape on %s; using the default. To tune: %s",
+            size, problem.bucket_unit, device.name, problem.command(size),
+        )  # fmt: skip
+    return served
+
+
+@cache
+def _has_gpu() -> bool:
+    return not _INTERPRETING and torch.cuda.is_available()
+
+
+def lookup(problem: Problem, bucket: int, *, device: Device | torch.device | str | None = None) -> Config:
+    """The config that would be served for this many tokens (or requests), by default on the current GPU."""
+    if device is None:
+        place = torch.cuda.current_device() if _has_gpu() else devices.INTERPRETER.name
+        if served := _served.get((problem, bucket, place)):
+            return served.config
+    if not isinstance(problem, Problem):
+        raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
+    if not isinstance(bucket, int) or bucket < 0:
+        raise InputError(f"bucket is {bucket!r}. Give a whole number of {problem.bucket_unit}.")
+    found = device if isinstance(device, Device) else devices.select(str(device or "auto"))
+    return _serve(problem, bucket, found).config
+
+
+def device_of(name: str, tensor: torch.Tensor) -> Device:
+    if _INTERPRETING:
+        return devices.INTERPRETER
+    if not tensor.is_cuda:
+        raise InputError(
+            f"{name} is on {tensor.device}. Move it to a GPU, or set TRITON_INTERPRET=1 before Triton is imported."
+        )
+    return devices.gpu(tensor.get_device())
+
+
+def config_text(config: GivenConfig) -> str | None:
+    """A config as a custom op's argument, which can only be a plain value."""
+    if config is None:
+        return None
+    return _to_json(tuple((config.to_dict() if isinstance(config, Config) else config).items()))
+
+
+@torch.compiler.assume_constant_result
+def _to_json(items: tuple[tuple[str, Any], ...]) -> str:
+    return json.dumps(dict(items))
+
+
+def _checked(problem: Problem, given: Config | Mapping[str, Any], device: Device) -> Config:
+    if not isinstance(given, (Mapping, *problem.structures)):
+        raise InputError(f"config is a {type(given).__name__}. Give None, a dict, or what autotune.lookup returns.")
+    try:
+        config = given if isinstance(given, Config) else problem.parse_config(given)
+    except InputError as error:
+        raise InputError(f"config: {error}") from None
+    if obstacle := problem.obstacle(config, device):
+        raise InputError(f"config: {obstacle}.")
+    return config
+
+
+def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch: Callable[[Config], None]) -> None:
+    """Launch on `device`, with the given config or else the first stored one that launches."""
+    if device.index is not None and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device.index):
+            return run(problem, size, device, given, launch)
+    if given is not None:
+        return launch(_checked(problem, given, device))
+    while (served := _serve(problem, size, device)).path is not None:
+        try:
+            return launch(served.config)
+        except torch.OutOfMemoryError:
+            raise  # no fault of the config
+        except Exception as error:
+            _catalogues[problem, _key(device)].withdraw(served, summary(error))
+            _served.clear()
+    return launch(served.config)

@@ -1,0 +1,140 @@
+"""Problems and configs: the words that the kernels, the store and the search share."""
+
+from __future__ import annotations
+
+import difflib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar
+
+from autotune.device import Device
+from autotune.errors import InputError
+
+Value = bool | int | str
+
+
+def one_of(*allowed: Value, default: Any = MISSING) -> Any:
+    """A config field, with every value that the kernel accepts for it."""
+    return field(default=default, metadata={"allowed": allowed})
+
+
+def powers_of_two(low: int, high: int) -> tuple[int, ...]:
+    return tuple(1 << bit for bit in range(low.bit_length() - 1, high.bit_length()))
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power_of_two(value: float, low: int = 1, high: int = 1 << 62) -> int:
+    """The smallest power of two that is at least `value`, kept within `low` and `high`."""
+    return max(low, min(high, 1 << max(0, int(-(-value // 1)) - 1).bit_length()))
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(str(word), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a kernel. Each structure of a kernel is a subclass, whose fields are made with `one_of`."""
+
+    structure: ClassVar[str] = "kernel"
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            self.check_value(name, value)
+
+    @classmethod
+    def check_value(cls, name: str, value: object) -> None:
+        known = cls.__dataclass_fields__
+        if name == "structure" or name not in known:
+            raise InputError(f"{name} is not a choice of {cls.structure}. {suggest(name, cls.choices())}")
+        allowed = known[name].metadata["allowed"]
+        if type(value) is not type(allowed[0]) or value not in allowed:
+            raise InputError(f"{name} cannot be {value!r}. Use one of: {', '.join(map(str, allowed)).lower()}.")
+
+    @classmethod
+    def choices(cls) -> dict[str, tuple[Value, ...]]:
+        return {each.name: each.metadata["allowed"] for each in fields(cls)}
+
+    def to_dict(self) -> dict[str, Value]:
+        return {"structure": self.structure, **vars(self)}
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """The frozen shape of one operation. Fields are named as the command's flags are.
+
+    A field that is None or False stays out of the file name, so adding one later renames no file.
+    """
+
+    op: ClassVar[str]
+    kernel_version: ClassVar[int] = 1  # raised when a change to the kernel outdates measured times
+    structures: ClassVar[tuple[type[Config], ...]]
+    buckets: ClassVar[tuple[int, ...]]
+    bucket_unit: ClassVar[str] = "tokens"
+
+    @abstractmethod
+    def default_config(self, size: int, device: Device) -> Config:
+        """A config that is safe on the device, with no tuning."""
+
+    def obstacle(self, config: Config, device: Device) -> str | None:
+        """Why this config cannot give a right result here, if it cannot."""
+        return None
+
+    def shape(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
+    def spelled(self) -> dict[str, str]:
+        """The shape as it is typed and named in files. A switch that is on has no text."""
+        return {
+            name: "" if value is True else "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            for name, value in self.shape().items()
+        }
+
+    def command(self, size: int = 1) -> str:
+        """The command that tunes this problem, for sizes up to this one at least."""
+        flags = [f"--{name.replace('_', '-')} {text}".strip() for name, text in self.spelled().items()]
+        if size > 2 * max(self.buckets):
+            flags.append(f"--max-{self.bucket_unit} {ceil_power_of_two(size)}")
+        return f"autotune {self.op} {' '.join(flags)}"
+
+    def buckets_up_to(self, largest: int) -> tuple[int, ...]:
+        """The standard buckets up to `largest`, doubling beyond them, and `largest` itself."""
+        top = max(self.buckets)
+        doubled = (top << shift for shift in range(1, (largest // top).bit_length()))
+        return tuple(sorted({*(bucket for bucket in self.buckets if bucket < largest), *doubled, largest}))
+
+    @classmethod
+    def structure_named(cls, name: object) -> type[Config]:
+        for structure in cls.structures:
+            if structure.structure == name:
+                return structure
+        known = (structure.structure for structure in cls.structures)
+        raise InputError(f"{name!r} is not a structure of {cls.op}. {suggest(name, known)}")
+
+    @classmethod
+    def parse_config(cls, values: Mapping[str, Any]) -> Config:
+        rest = dict(values)
+        structure = cls.structure_named(rest.pop("structure", cls.structures[0].structure))
+        for name, value in rest.items():
+            structure.check_value(name, value)
+        missing = [each.name for each in fields(structure) if each.name not in rest and each.default is MISSING]
+        if missing:
+            raise InputError(f"a {structure.structure} config also needs {', '.join(missing)}.")
+        return structure(**rest)
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise InputError(f"--{name.replace('_', '-')} {value} is not a size. Use a whole number from 1.")
+
+    def require_one_of(self, name: str, allowed: Iterable[str]) -> None:
+        value = getattr(self, name)
+        if value not in allowed:
+            raise InputError(f"--{name.replace('_', '-')} {value} is not supported. {suggest(value, allowed)}")

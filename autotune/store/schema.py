@@ -1,0 +1,152 @@
+"""The config file: docs/files.md describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from autotune.errors import InputError
+from autotune.problem import Problem
+from autotune.store.files import read_text, replacing
+from autotune.store.places import device_slug, file_name
+
+FORMAT = 1
+MAX_DEPTH = 100
+
+
+class TooNewError(InputError):
+    """The file is sound, but of a later format."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Kept for each bucket, since one file can hold several runs."""
+
+    triton: str | None = None
+    torch: str | None = None
+    driver: str | None = None
+    kernel: int | None = None
+    autotune: str | None = None
+    date: str | None = None
+    workload: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    config: Mapping[str, Any]
+    time_us: float | None = None
+    spread_us: float | None = None
+    default_us: float | None = None
+    limit_us: float | None = None
+    provenance: Provenance = Provenance()
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    op: str
+    shape: Mapping[str, Any]
+    device: str
+    entries: Mapping[int, Entry]
+    document: Mapping[str, Any]  # as read, so that a merge keeps what this version does not know
+
+    def require_made_for(self, problem: Problem, device_name: str) -> None:
+        """A name is easily changed; what was measured is not."""
+        if device_slug(self.device) != device_slug(device_name):
+            raise InputError(f"{self.path} was measured on {self.device}, not on {device_name}.")
+        if (self.op, self.shape) != (problem.op, json.loads(json.dumps(problem.shape()))):
+            raise InputError(f"{self.path} was measured for another shape than its name says: {dict(self.shape)}.")
+
+
+def _load_json(path: Path) -> Any:
+    text = read_text(path)
+    too_deep = InputError(f"{path} is nested over {MAX_DEPTH} deep, which no config is.")
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}.") from None
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        containers = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
+        level = [child for container in containers for child in container]
+    if level:
+        raise too_deep
+    return document
+
+
+def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
+    if not (key.isascii() and key.isdigit() and len(key) < 12 and int(key) > 0):
+        raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count.")
+    if not isinstance(raw, dict) or not isinstance(raw.get("config"), dict):
+        raise InputError(f"{path} has no config under bucket {key}.")
+    times = {name: raw.get(name) for name in ("time_us", "spread_us", "default_us", "limit_us")}
+    origin = raw.get("provenance", {})
+    if not isinstance(origin, dict) or any(not isinstance(time, int | float | None) for time in times.values()):
+        raise InputError(f"{path} has a damaged time or provenance under bucket {key}.")
+    provenance = Provenance(**{field.name: origin.get(field.name) for field in fields(Provenance)})
+    return int(key), Entry(raw["config"], provenance=provenance, **times)
+
+
+def read(path: Path) -> ConfigFile:
+    document = _load_json(path)
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is not an autotune config: it has no format number.")
+    if version > FORMAT:
+        raise TooNewError(f"{path} has format {version}; this version reads up to {FORMAT}. Upgrade kernel-autotune.")
+    for key, kind in (("op", str), ("shape", dict), ("device", str), ("buckets", dict)):
+        if not isinstance(document.get(key), kind):
+            raise InputError(f"{path} is damaged: {key!r} is missing or of the wrong type.")
+    entries = dict(sorted((_entry(path, *item) for item in document["buckets"].items()), key=lambda item: item[0]))
+    return ConfigFile(path, document["op"], document["shape"], document["device"], entries, document)
+
+
+def _render(document: Mapping[str, Any]) -> str:
+    """JSON with one line for each fact of a bucket, so that files can be read and compared."""
+
+    def block(value: Any, depth: int, levels: int) -> str:
+        if not (levels and isinstance(value, dict) and value):
+            return json.dumps(value)
+        lines = (
+            f"{'  ' * depth}{json.dumps(key)}: {block(item, depth + 1, 0 if key == 'shape' else levels - 1)}"
+            for key, item in value.items()
+        )
+        return "{\n" + ",\n".join(lines) + "\n" + "  " * (depth - 1) + "}"
+
+    return block(document, 1, 3) + "\n"
+
+
+def merge(folder: Path, problem: Problem, device_name: str, entries: Mapping[int, Entry]) -> tuple[Path, Path | None]:
+    """Write these buckets, and leave the file's others as they are.
+
+    Returns the file, and the place to which an unusable file of that name was moved, if there was one.
+    """
+    path = folder / file_name(problem, device_name)
+    document: dict[str, Any] = {"format": FORMAT, "op": problem.op, "shape": problem.shape(), "device": device_name}
+    set_aside = None
+    with FileLock(folder / ".lock"):
+        if path.exists():
+            try:
+                found = read(path)
+                found.require_made_for(problem, device_name)
+                document = dict(found.document)
+            except TooNewError:
+                raise
+            except InputError:
+                set_aside = next(p for n in count(1) if not (p := path.with_suffix(f".unusable-{n}")).exists())
+                path.rename(set_aside)
+        buckets = {**document.get("buckets", {}), **{str(bucket): asdict(entry) for bucket, entry in entries.items()}}
+        document["buckets"] = dict(sorted(buckets.items(), key=lambda item: int(item[0])))
+        with replacing(path) as draft:
+            draft.write_text(_render(document), encoding="utf-8")
+    return path, set_aside

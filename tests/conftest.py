@@ -1,0 +1,35 @@
+"""With a GPU the tests run on it; without one, on Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU, and this machine has none")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("needs Triton's interpreter; run the tests with TRITON_INTERPRET=1")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has a user's folder of its own."""
+    import autotune
+
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("AUTOTUNE_CONFIG_DIR", raising=False)
+    autotune.reload()
+    return tmp_path / "home"

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from autotune import device as devices
+from autotune.store import schema
+from autotune.targets.base import Site
+
+ROOT = Path(__file__).parents[1]
+DEVICE = devices.select()
+HERE = torch.device(DEVICE.torch_name)
+H100 = devices.named("NVIDIA H100 80GB HBM3")
+
+
+def site(seed=0):
+    return Site(DEVICE, HERE, seed)
+
+
+def user_environment(**extra):
+    """As a user's shell has it: the interpreter is not switched on."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**environment, "PYTHONPATH": path, **extra}
+
+
+def python(*args, **environment):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, env=user_environment(**environment), capture_output=True, text=True, timeout=1500)
+
+
+def cli(*args, **environment):
+    return python("-m", "autotune", *args, **environment)
+
+
+def store(folder, problem, configs, device=DEVICE, **provenance):
+    """Write a config file, as a tuning run would."""
+    folder.mkdir(parents=True, exist_ok=True)
+    origin = schema.Provenance(**{"kernel": problem.kernel_version, **provenance})
+    entries = {
+        bucket: schema.Entry(config.to_dict(), 1.0, 0.0, 2.0, None, origin) for bucket, config in configs.items()
+    }
+    return schema.merge(folder, problem, device.name, entries)[0]
