@@ -1,0 +1,110 @@
+"""How a tuning run looks in a terminal or a log."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import geometric_mean
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from autotune.problem import Problem
+from autotune.search.final import Winner
+from autotune.search.tune import Progress, TuneResult
+from autotune.store import places
+from autotune.store.catalogue import Catalogue
+
+_LOG_EVERY_S = 10
+
+
+def shape(problem: Problem) -> str:
+    parts = (f"{name.replace('_', ' ')} {text}".strip() for name, text in problem.spelled().items())
+    return f"{problem.op} ({', '.join(parts)})"
+
+
+def _clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
+
+
+def _status(state: Progress) -> str:
+    parts = [f"{state.done}/{state.total} {'configs' if state.phase == 'search' else 'buckets'}"]
+    parts += [f"{count} {what}" for count, what in ((state.failed, "failed"), (state.resumed, "resumed")) if count]
+    parts.append("starting" if state.seconds_left is None else f"{_clock(state.seconds_left)} left")
+    return ", ".join(parts)
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[Progress], None]]:
+    """On stderr: a bar in a terminal, else a line now and then."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        columns = bars.SpinnerColumn(), bars.TextColumn("{task.description}"), bars.BarColumn(), "{task.fields[status]}"
+        with bars.Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task("search", status="starting")
+            yield lambda now: bar.update(
+                task, description=now.phase, completed=now.done, total=now.total, status=_status(now)
+            )
+        return
+    logged: dict[str, float] = {}
+
+    def log(state: Progress) -> None:
+        if state.phase not in logged or time.monotonic() - logged[state.phase] >= _LOG_EVERY_S:
+            logged[state.phase] = time.monotonic()
+            print(f"{state.phase}: {_status(state)}", file=sys.stderr, flush=True)
+
+    yield log
+
+
+def _row(winner: Winner) -> list[str]:
+    timing = winner.timing
+    return [
+        str(winner.bucket),
+        f"{winner.default.time_us:.1f}" if winner.default else "failed",
+        f"{timing.time_us:.1f} ± {timing.spread_us:.1f}",
+        f"{winner.gain:.2f}x" if winner.gain else "-",
+        f"{winner.limit_us / timing.time_us:.0%}" if winner.limit_us else "-",
+        winner.config.structure,
+        "within noise" if winner.within_noise else "kept" if winner.source == "incumbent" else "",
+    ]
+
+
+def _usage(result: TuneResult, function: str) -> str:
+    plan = result.plan
+    if plan.device.is_interpreter:
+        return "This was a rehearsal: its times say nothing about a GPU, and its file is never served to one."
+    if plan.out in places.folders():
+        now = Catalogue(plan.target.problem, plan.device)
+        hiding = {now.serve(winner.bucket).path for winner in result.winners} - {plan.path}
+        if not hiding:
+            return f"autotune.{function}(...) now runs with it; restart programs that are already running."
+        return f"It is hidden by {hiding.pop()}. Remove that file, or unset AUTOTUNE_CONFIG_DIR."
+    return f"To have autotune.{function}(...) run with it:\n  export AUTOTUNE_CONFIG_DIR={shlex.quote(str(plan.out))}"
+
+
+def print_result(result: TuneResult, function: str) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in (result.plan.target.problem.bucket_unit, "default us", "tuned us", "gain", "of limit"):
+        table.add_column(heading, justify="right")
+    table.add_column("structure")
+    table.add_column("")
+    for winner in result.winners:
+        table.add_row(*_row(winner))
+    Console().print(table)
+    if all(winner.within_noise for winner in result.winners):
+        print("The gain is within the noise: the default was as fast as anything tried.")
+    elif gains := [winner.gain for winner in result.winners if winner.gain]:
+        print(f"Gain over the default: {geometric_mean(gains):.2f}x (geometric mean).")
+    failures = ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in result.failures.items())
+    print(
+        f"Tried {result.trials} configs in {_clock(result.seconds)}" + (f"; skipped {failures}." if failures else ".")
+    )
+    print(f"Trials: {result.table}")
+    if result.set_aside:
+        print(f"An unusable file of the same name was moved to {result.set_aside}")
+    print(f"Config: {result.path}\n{_usage(result, function)}")

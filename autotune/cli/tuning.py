@@ -1,0 +1,100 @@
+"""What every tuning command does once it has its target."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from autotune import device as devices
+from autotune.cli import display
+from autotune.cli.options import Shared, parse_seconds, parse_sizes
+from autotune.device import Device
+from autotune.errors import AutotuneError, InputError
+from autotune.search.plan import Plan, make_plan
+from autotune.search.tune import TuneResult, tune
+from autotune.targets.base import Target
+
+_LARGEST_REHEARSED = 256
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _planned(plan: Plan) -> dict[str, Any]:
+    problem = plan.target.problem
+    where = {"file": plan.path.name, "path": str(plan.path), "device": plan.device.name}
+    return {"op": problem.op, **where, **problem.shape(), "buckets": list(plan.buckets)}
+
+
+def _measured(result: TuneResult) -> dict[str, Any]:
+    winners = [
+        {
+            "bucket": winner.bucket, "config": winner.config.to_dict(), "source": winner.source,
+            "time_us": winner.timing.time_us, "spread_us": winner.timing.spread_us,
+            "default_us": winner.default and winner.default.time_us, "limit_us": winner.limit_us,
+            "gain": winner.gain, "within_noise": winner.within_noise,
+        }
+        for winner in result.winners
+    ]  # fmt: skip
+    run = {name: getattr(result, name) for name in ("unsolved", "trials", "resumed", "failures", "seconds")}
+    return {**_planned(result.plan), "results": winners, **run, "table": str(result.table)}
+
+
+def _dry_run(target: Target, flags: Shared, buckets: Sequence[int] | None) -> None:
+    device = devices.select(flags.device) if flags.device_name is None else devices.named(flags.device_name)
+    plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
+    if device.is_interpreter:
+        _say(
+            'No GPU is in use, so the file is named for the interpreter. Plan for one with --device-name "NVIDIA H200".'
+        )
+    if flags.as_json:
+        print(json.dumps({"problems": [_planned(plan)]}, indent=2))
+    else:
+        print(f"Would tune {display.shape(target.problem)} on {device.name}")
+        print(f"at {', '.join(map(str, plan.buckets))} {target.problem.bucket_unit}\nand write {plan.path}")
+
+
+def _announce(target: Target, device: Device, flags: Shared) -> None:
+    _say(f"Tuning {display.shape(target.problem)}" + ("" if device.is_interpreter else f" on {device.name}"))
+    if device.is_interpreter:
+        cause = "No GPU was found" if flags.device == "auto" and not devices.interpreting() else "No GPU is in use"
+        _say(f"{cause}, so this is a rehearsal on Triton's interpreter: {display.shape(target.miniature().problem)}")
+
+
+def run(target: Target, flags: Shared, function: str, buckets: Sequence[int] | None = None) -> None:
+    """`function` is the operation's name in the package; `buckets` are those that the command's own flags ask for."""
+    budget_s, timeout_s = parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
+    if flags.batch_sizes is not None:
+        buckets = parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
+    if flags.dry_run:
+        return _dry_run(target, flags, buckets)
+    if flags.device_name is not None:
+        raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
+    device = devices.select(flags.device)
+    _announce(target, device, flags)
+    if device.is_interpreter and buckets is not None:
+        wanted = buckets
+        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_REHEARSED] if flags.batch_sizes else []
+        if len(buckets) < len(wanted):
+            _say("A rehearsal leaves out the larger batch sizes.")
+    try:
+        with display.progress_display() as progress:
+            result = tune(
+                target, buckets=buckets or None, trials=flags.trials, budget_s=budget_s, space=flags.space,
+                out=flags.out, device=flags.device, seed=flags.seed, jobs=flags.jobs, timeout_s=timeout_s,
+                progress=progress,
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        _say("Interrupted. Finished trials are kept: run the same command to go on.")
+        raise typer.Exit(130) from None
+    if flags.as_json:
+        print(json.dumps({"problems": [_measured(result)]}, indent=2))
+    else:
+        display.print_result(result, function)
+    if result.unsolved:
+        raise AutotuneError(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")

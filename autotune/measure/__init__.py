@@ -1,0 +1,1 @@
+"""Correctness gate, timer, roofline, compile pool and supervised GPU worker."""

@@ -1,0 +1,46 @@
+"""Compiles kernels for a GPU without touching one.
+
+In a process that has called `compile_instead_of_launching`, a Triton launch (on meta tensors) only compiles. It
+goes through Triton's own specialisation, so it fills the disk cache under the key that a real launch will ask for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autotune.device import Architecture
+
+
+class _AbsentDriver:
+    def __init__(self, arch: Architecture) -> None:
+        self._arch = arch
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        if self._arch.is_amd:
+            return GPUTarget("hip", self._arch.name, 64 if self._arch.name.startswith("gfx9") else 32)
+        return GPUTarget("cuda", int(self._arch.name.removeprefix("sm_")), 32)
+
+    def get_current_device(self) -> str:
+        return self._arch.name  # Triton keeps its compiled kernels under this
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+def compile_instead_of_launching(arch: Architecture) -> list[Any]:
+    """From now on, in this process, each launch compiles for `arch` and adds its kernel to the returned list."""
+    from triton.runtime import JITFunction, driver
+
+    run = getattr(JITFunction.run, "original", JITFunction.run)
+    kernels: list[Any] = []
+
+    def compile_only(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+        return kernels[-1]
+
+    compile_only.original = run  # type: ignore[attr-defined]
+    JITFunction.run = compile_only
+    driver.set_active(_AbsentDriver(arch))
+    return kernels

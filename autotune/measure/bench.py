@@ -1,0 +1,178 @@
+"""Checks and times candidates in this process. Only a supervised child should: a candidate can kill it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.device import Device
+from autotune.errors import InputError, summary
+from autotune.measure import gate
+from autotune.measure.results import Failure, Outcome, Race, Status, Timing
+from autotune.measure.roofline import Limits, measure_limits
+from autotune.measure.timer import Recording, Timer, summarise
+from autotune.problem import Config
+from autotune.targets.base import Case, Expected, Site, Target
+
+_REFERENCE_BYTES = 384 << 20
+_WORKING_BYTES = 1 << 30  # references, graphs and compiled kernels
+_RACE_ROUNDS = 9
+
+
+def diagnose(error: BaseException, bucket: int | None = None) -> Failure:
+    text = summary(error)
+    status: Status = "launch_error"
+    if isinstance(error, gate.WrongResultError):
+        status, text = "wrong_result", str(error)
+    elif isinstance(error, torch.OutOfMemoryError):
+        status = "out_of_memory"
+    elif "shared memory" in text:
+        status = "out_of_shared_memory"
+    elif any(words in text for words in ("illegal", "misaligned address", "launch failure")):
+        status = "illegal_access"
+    return Failure(status, text, bucket)
+
+
+class Bench:
+    def __init__(self, target: Target, device: Device, seed: int, largest: int) -> None:
+        self._target, self._site = target, Site(device, torch.device(device.torch_name), seed)
+        self._on_gpu = not device.is_interpreter
+        self._limits: Limits | None = None
+        self._inputs: dict[Case, Any] = {}
+        self._draws: dict[tuple[int, str], int] = {}
+        self._references: OrderedDict[Hashable, Expected] = OrderedDict()
+        if self._on_gpu:
+            torch.cuda.set_device(self._site.tensors)
+            needed, free = target.memory_bytes(largest) + _WORKING_BYTES, torch.cuda.mem_get_info()[0]
+            if needed > free:
+                raise InputError(
+                    f"This shape needs {needed / 1e9:.1f} GB, and {device.name} has {free / 1e9:.1f} GB free. Give the "
+                    "sizes of one GPU's shard, tune smaller batches, or stop other programs on the GPU."
+                )
+            self._limits = measure_limits(device)
+        self._timer = Timer(self._site.tensors)
+        self._baseline_bytes: int | None = None
+
+    def memory_bytes(self) -> int | None:
+        if not self._on_gpu:
+            return None
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    def is_spent(self) -> bool:
+        """Whether only a new process can go on: the context is poisoned, or loaded kernels have piled up."""
+        if not self._on_gpu:
+            return False
+        try:
+            torch.cuda.synchronize()
+            outside_torch = (self.memory_bytes() or 0) - torch.cuda.memory_reserved()
+        except RuntimeError:
+            return True
+        self._baseline_bytes = self._baseline_bytes or outside_torch
+        return outside_torch - self._baseline_bytes > 512 << 20
+
+    def _kept_inputs(self, case: Case) -> Any:
+        if case not in self._inputs:
+            self._inputs[case] = self._target.inputs(case, self._site)
+        return self._inputs[case]
+
+    def _expected(self, case: Case, inputs: Any, config: Config) -> Expected:
+        key = case, self._target.numerics(config)
+        if key not in self._references:
+            self._references[key] = self._target.reference(inputs, config)
+        self._references.move_to_end(key)
+        expected = self._references[key]
+        while sum(each.value.nbytes for each in self._references.values()) > _REFERENCE_BYTES:
+            self._references.popitem(last=False)
+        return expected
+
+    def _rotation(self, bucket: int, kind: str, least: int) -> list[Any]:
+        """Enough draws to pass 20 times the L2's size through it. The checked one, draw 0, comes last."""
+        if (bucket, kind) not in self._draws:
+            moved = self._target.cost(self._kept_inputs(Case(bucket, kind))).bytes
+            self._draws[bucket, kind] = min(32, math.ceil(20 * self._site.device.cache_bytes / max(moved, 1)))
+        count = max(least, self._draws[bucket, kind]) if self._on_gpu else 1
+        return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
+
+    def _checked_recording(self, config: Config, bucket: int, kind: str, draws: int) -> tuple[Recording, float]:
+        rotation = self._rotation(bucket, kind, draws)
+        expected = self._expected(Case(bucket, kind), rotation[-1], config)
+        with gate.Poison():
+            result = self._target.launch(rotation[-1], config)
+        error = gate.check(result, expected)
+        recording = self._timer.record([partial(self._target.launch, inputs, config) for inputs in rotation])
+        if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
+            recording.replay()
+            error = max(error, gate.check(recording.result, expected))
+        return Recording(recording.replay, recording.calls), error
+
+    def _time(self, config: Config, bucket: int, cutoff_us: float) -> Timing:
+        checked = [self._checked_recording(config, bucket, kind, 3) for kind in self._target.timed_kinds]
+        recordings = [recording for recording, _ in checked]
+        samples = [geometric_mean(self._timer.sample(recordings))]
+        if self._on_gpu and samples[0] < cutoff_us:
+            more = np.reshape(self._timer.sample(recordings * 3), (3, -1))
+            samples += [geometric_mean(row) for row in more]
+        return summarise(samples, max(error for _, error in checked))
+
+    def measure(self, config: Config, cutoffs_us: Mapping[int, float]) -> Outcome:
+        """Check and time at each bucket. A first time above the cutoff has clearly lost, and is not repeated."""
+        timings, started = {}, time.monotonic()
+        for bucket in sorted(cutoffs_us, reverse=True):  # smaller buckets then reuse the larger ones' memory
+            try:
+                timings[bucket] = self._time(config, bucket, cutoffs_us[bucket])
+            except Exception as error:
+                return Outcome(config, failure=diagnose(error, bucket), measure_s=time.monotonic() - started)
+        return Outcome(config, timings, measure_s=time.monotonic() - started, memory_bytes=self.memory_bytes())
+
+    def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:
+        self._make_room()
+        for case in cases:
+            try:
+                inputs = self._target.inputs(case, self._site)
+                expected = self._target.reference(inputs, config)
+                with gate.Poison():
+                    result = self._target.launch(inputs, config)
+                gate.check(result, expected)
+            except Exception as error:
+                failure = diagnose(error)
+                return Failure(failure.status, f"{case.kind} batch of {case.size}: {failure.cause}")
+        return None
+
+    def race(self, bucket: int, configs: Sequence[Config]) -> Race | Failure:
+        kinds, rounds = self._target.timed_kinds, _RACE_ROUNDS if self._on_gpu else 2
+        try:
+            checked = [[self._checked_recording(config, bucket, kind, 8) for kind in kinds] for config in configs]
+            samples = self._timer.race([recording for row in checked for recording, _ in row], rounds)
+        except Exception as error:
+            return diagnose(error, bucket)
+        means = np.exp(np.log(samples).reshape(rounds, len(configs), len(kinds)).mean(axis=2))
+        timings = {
+            config: summarise(means[:, index], max(error for _, error in checked[index]))
+            for index, config in enumerate(configs)
+        }
+        return Race(timings, self._limit_us(bucket), self.memory_bytes())
+
+    def _limit_us(self, bucket: int) -> float | None:
+        if (limits := self._limits) is None:
+            return None
+        return geometric_mean(
+            float(np.mean([limits.time_us(self._target.cost(inputs)) for inputs in self._rotation(bucket, kind, 8)]))
+            for kind in self._target.timed_kinds
+        )
+
+    def _make_room(self) -> None:
+        """Winners are verified at up to twice their bucket, in the memory that their race no longer needs."""
+        self._inputs.clear()
+        self._references.clear()
+        self._timer.release()
+        if self._on_gpu:
+            torch.cuda.empty_cache()

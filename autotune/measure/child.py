@@ -1,0 +1,43 @@
+"""The program of a supervised child: build one object, then answer calls of its methods until the parent goes."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent: int) -> None:
+    """The operating system's signal also ends a child that is stuck in a compiler or a kernel."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def serve(descriptor: int, parent: int) -> None:
+    _die_with(parent)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
+    connection = Connection(descriptor)
+    from autotune.errors import AutotuneError, summary
+
+    try:
+        module, name, args = connection.recv()
+        servant = getattr(import_module(module), name)(*args)
+    except Exception as error:
+        ours = isinstance(error, AutotuneError)
+        connection.send(error if ours else AutotuneError(f"A worker could not start: {summary(error)}"))
+        return
+    connection.send(None)
+    while True:
+        method, args = connection.recv()
+        result = getattr(servant, method)(*args)
+        connection.send((result, servant.is_spent()))
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]))

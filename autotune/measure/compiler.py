@@ -1,0 +1,38 @@
+"""The work of one process of the compile pool. It has no GPU context, and leaves its kernels in Triton's cache."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from autotune.device import ARCHITECTURES, Device
+from autotune.errors import summary
+from autotune.measure.ahead import compile_instead_of_launching
+from autotune.measure.results import Failure, Outcome
+from autotune.problem import Config
+from autotune.targets.base import Case, Site, Target
+
+
+class Compiler:
+    def __init__(self, target: Target, device: Device) -> None:
+        self._target, self._site = target, Site(device, torch.device("meta"))
+        # A rehearsal compiles too, for the architecture whose capabilities the interpreter claims.
+        self._arch = ARCHITECTURES["sm_90"] if device.is_interpreter else device.arch
+        self._kernels = compile_instead_of_launching(self._arch)
+
+    def is_spent(self) -> bool:
+        return False
+
+    def compile(self, config: Config, buckets: Sequence[int]) -> Outcome:
+        self._kernels.clear()
+        started, failure = time.monotonic(), None
+        try:
+            for bucket in buckets:
+                self._target.launch(self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site), config)
+        except Exception as error:
+            failure = Failure("compile_error", summary(error))
+        shared = max((kernel.metadata.shared for kernel in self._kernels), default=0)
+        if failure is None and shared > self._arch.shared_bytes:
+            cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"
+            failure = Failure("out_of_shared_memory", cause)
+        return Outcome(config, failure=failure, compile_s=time.monotonic() - started, shared_bytes=shared)

@@ -1,0 +1,52 @@
+"""The correctness gate: no candidate is timed before it has passed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from autotune.targets.base import Expected
+
+_UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
+
+
+class WrongResultError(Exception):
+    pass
+
+
+class Poison(TorchFunctionMode):
+    """Fills fresh tensors with NaN (integers with -1). Else they may hold the last candidate's right answer."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _UNWRITTEN:
+            result.fill_(torch.nan if result.is_floating_point() else True if result.dtype == torch.bool else -1)
+        return result
+
+
+def row_errors(result: Tensor, expected: Expected) -> Tensor:
+    """Each row's relative L2 error beyond its slack. NaN is infinitely wrong; so is anything but 0 for a zero row."""
+    distance = (result - expected.value).norm(dim=-1)
+    if expected.slack is not None:
+        distance = (distance - expected.slack).clamp_min(0)
+    errors = torch.where(distance == 0, 0.0, distance / expected.value.norm(dim=-1))
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).flatten()
+
+
+def check(result: Tensor, expected: Expected) -> float:
+    """The worst row's error. Rows are judged one by one: a mean would hide a fault in one expert or request."""
+    if result.shape != expected.value.shape:
+        raise WrongResultError(f"the result has shape {list(result.shape)}, not {list(expected.value.shape)}")
+    errors = row_errors(result, expected)
+    worst = errors.max().item() if len(errors) else 0.0
+    if worst > expected.tolerance:
+        wrong = int((errors > expected.tolerance).sum())
+        raise WrongResultError(
+            f"{wrong} of {len(errors)} rows are off by over {expected.tolerance:g}; "
+            f"row {int(errors.argmax())} by {worst:.3g}"
+        )
+    return worst

@@ -1,0 +1,52 @@
+"""What measuring gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autotune.problem import Config
+
+Status = Literal[
+    "wrong_result", "compile_error", "compiler_crash", "out_of_shared_memory", "out_of_memory",
+    "launch_error", "illegal_access", "crash", "timeout",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    cause: str
+    bucket: int | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_us: float  # the median
+    spread_us: float = 0.0  # half the range of the middle half
+    row_error: float | None = None  # the worst row's, beyond the reference's slack
+
+    def clearly_beats(self, other: Timing) -> bool:
+        """Repeats within one race agree better than two races do, hence the floor."""
+        return other.time_us - self.time_us > max(self.spread_us + other.spread_us, 0.002 * other.time_us)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One config's trial. A config that failed anywhere is used nowhere."""
+
+    config: Config
+    timings: Mapping[int, Timing] = field(default_factory=dict)
+    failure: Failure | None = None
+    compile_s: float = 0.0
+    measure_s: float = 0.0
+    shared_bytes: int | None = None
+    memory_bytes: int | None = None  # in use on the GPU afterwards, by all processes
+
+
+@dataclass(frozen=True)
+class Race:
+    timings: Mapping[Config, Timing]
+    limit_us: float | None
+    memory_bytes: int | None = None

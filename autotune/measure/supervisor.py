@@ -1,0 +1,134 @@
+"""A child process that may crash or hang. The call in progress gets the blame; a new child takes the others."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from typing import Any
+
+from autotune.errors import AutotuneError
+
+_START_TIMEOUT_S = 300.0
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: tuple[Any, ...]
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Death:
+    """What a call returns in place of a result."""
+
+    timed_out: bool
+    cause: str
+
+
+class Supervised:
+    """Serves `cls(*args)` in a child. Not multiprocessing's children: those run the user's main script again."""
+
+    def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str]) -> None:
+        self._recipe = cls.__module__, cls.__name__, args
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self._environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
+        self._environment.update(environment)
+        self.calls: deque[Call] = deque()
+        self._start()
+
+    def _start(self) -> None:
+        self.connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
+        # A session of its own: Ctrl-C then reaches only the parent, and one signal ends the child's compilers too.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "autotune.measure.child", str(theirs.fileno()), str(os.getpid())],
+            pass_fds=[theirs.fileno()], env=self._environment, start_new_session=True,
+            stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT,
+        )  # fmt: skip
+        theirs.close()
+        self.is_ready = False
+        self._since = time.monotonic()
+        self._send(self._recipe)
+        for call in self.calls:
+            self._send((call.method, call.args))
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # a dead child is noticed when we read
+            self.connection.send(message)
+
+    def submit(self, call: Call) -> None:
+        if self.is_ready and not self.calls:
+            self._since = time.monotonic()
+        self.calls.append(call)
+        self._send((call.method, call.args))
+
+    @property
+    def deadline(self) -> float:
+        if not self.is_ready:
+            return self._since + _START_TIMEOUT_S
+        return self._since + self.calls[0].timeout_s if self.calls else float("inf")
+
+    def poll(self) -> list[tuple[Call, Any]]:
+        """The calls that have ended, each with its result or its `Death`. Never blocks."""
+        ended = []
+        while self.connection.poll():
+            try:
+                message = self.connection.recv()
+            except (EOFError, OSError):
+                return ended + self._replace(timed_out=False)
+            self._since = time.monotonic()
+            if self.is_ready:
+                ended.append((self.calls.popleft(), message[0]))
+                if message[1]:
+                    self.stop()
+                    self._start()
+            elif message is not None:
+                raise message
+            else:
+                self.is_ready = True
+        return ended + self._replace(timed_out=True) if time.monotonic() > self.deadline else ended
+
+    def _replace(self, timed_out: bool) -> list[tuple[Call, Any]]:
+        cause = f"no answer in {self.deadline - self._since:.0f} s" if timed_out else self._last_words()
+        self.stop()
+        if not self.is_ready:
+            raise AutotuneError(f"A worker could not start: {cause}")
+        ended = [(self.calls.popleft(), Death(timed_out, cause))] if self.calls else []
+        self._start()
+        return ended
+
+    def _last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode or 0
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 4096))
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return f"the process {how}: {lines[-1][:300]}" if lines else f"the process {how}"
+
+    def kill(self) -> None:
+        if not self.connection.closed:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
+        self._process.wait()
+        self.connection.close()
+        self._output.close()
+
+
+def wait_for_any(children: Sequence[Supervised], timeout_s: float) -> None:
+    until_deadline = min(child.deadline for child in children) - time.monotonic()
+    wait([child.connection for child in children], max(0.0, min(timeout_s, until_deadline)))

@@ -1,0 +1,1 @@
+"""Spaces, the Optuna driver, the final race, and runners."""

@@ -1,0 +1,127 @@
+"""The Optuna sampler. Compiling is the cost, so one config is compiled once and timed at many buckets.
+
+Optuna's own samplers serve one objective. This one keeps a forecast for each bucket, and proposes the config with
+the largest expected gain over all of them.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial
+
+from autotune.problem import Config
+from autotune.search.history import History
+from autotune.search.space import Space
+from autotune.search.surrogate import Forecast, likeness
+
+Proposal = tuple[Config, list[int]]  # and the buckets at which it may win
+
+_WHOLE = 2048  # a structure with no more configs than this is weighed whole; a larger one, around its best
+_MUTATIONS = 900
+_HOPELESS = -2.5  # standard deviations
+
+
+class BucketSampler(BaseSampler):
+    def __init__(self, space: Space, history: History, feasible: Callable[[Config, int], bool], seed: int) -> None:
+        self._space, self._history, self._feasible = space, history, feasible
+        self._rng = random.Random(f"{seed}/{len(history.outcomes)}")
+        self._feasible_at: dict[Config, list[int]] = {}
+        self._whole = [config for each in space.structures.values() if each.size <= _WHOLE for config in each]
+        self._queue: deque[Proposal] = deque()
+        self.current: Proposal | None = None
+
+    def enqueue(self, config: Config, buckets: Sequence[int]) -> None:
+        self._history.note_sent(config, buckets)
+        self._queue.append((config, list(buckets)))
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        self.current = self._queue.popleft()
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any) -> Any:
+        assert self.current is not None
+        return self.current[0].to_dict()[param_name]
+
+    def buckets_for(self, config: Config) -> list[int]:
+        if config not in self._feasible_at:
+            self._feasible_at[config] = [bucket for bucket in self._history.times_us if self._feasible(config, bucket)]
+        return self._feasible_at[config]
+
+    def propose(self, count: int) -> int:
+        """Queue up to `count` configs for `Study.ask`. Returns how many; none means that the space is used up."""
+        candidates = self._candidates(200) or self._candidates(20_000)
+        if not candidates:
+            return 0
+        forecasts = self._forecasts(candidates)
+        taken: list[int] = []
+        for _ in range(min(count, len(candidates))):
+            gains = np.zeros(len(candidates))
+            for members, forecast in forecasts.values():
+                gains[members] += forecast.expected_gain()
+            gains[taken] = -1
+            taken.append(best := int(gains.argmax()))
+            places = {
+                bucket: int(np.searchsorted(forecasts[bucket][0], best))
+                for bucket in self.buckets_for(candidates[best])
+            }
+            chances = {bucket: forecasts[bucket][1].chances()[place] for bucket, place in places.items()}
+            buckets = [bucket for bucket, chance in chances.items() if chance >= min(_HOPELESS, max(chances.values()))]
+            alike = likeness(self._space, [candidates[best]], candidates)[0]
+            for bucket in buckets:
+                members, forecast = forecasts[bucket]
+                forecast.assume_timed(places[bucket], alike[members])
+            self.enqueue(candidates[best], buckets)
+        return len(taken)
+
+    def _forecasts(self, candidates: list[Config]) -> dict[int, tuple[np.ndarray, Forecast]]:
+        """For each bucket: which candidates are feasible there, and their forecast."""
+        history = self._history
+        sent = [config for config in history.sent if type(config) in self._space.structures]
+        place = {config: at for at, config in enumerate(sent)}
+        known, cross = likeness(self._space, sent, sent), likeness(self._space, sent, candidates)
+        feasible_at = [self.buckets_for(config) for config in candidates]
+        forecasts = {}
+        for bucket, all_times in history.times_us.items():
+            times = {config: time for config, time in all_times.items() if config in place}
+            untimed = [config for config in sent if bucket in history.sent[config] and config not in times]
+            rows = np.array([place[config] for config in (*times, *untimed)], int)
+            members = np.flatnonzero([bucket in buckets for buckets in feasible_at])
+            forecast = Forecast(list(times.values()), known[np.ix_(rows, rows)], cross[np.ix_(rows, members)])
+            forecasts[bucket] = members, forecast
+        return forecasts
+
+    def _candidates(self, draws: int) -> list[Config]:
+        rng, history = self._rng, self._history
+        found = list(self._whole)
+        for kind, structure in self._space.structures.items():
+            if structure.size <= _WHOLE:
+                continue
+            leaders = []
+            for times in history.times_us.values():
+                ours = sorted((config for config in times if type(config) is kind), key=times.__getitem__)
+                leaders += [structure.snap(config) for config in ours[:1] + ours[:3]]
+            leaders = leaders or [structure.snap(config) for config in history.sent if type(config) is kind]
+            found += [structure.draw(rng) for _ in range(draws)]
+            if leaders:
+                found += [structure.mutate(rng.choice(leaders), rng) for _ in range(_MUTATIONS)]
+                for at, leader in enumerate(leaders):  # with the others of its bucket, and of the neighbours
+                    for other in rng.choices(leaders[max(0, at - 6) : at + 7], k=2):
+                        found += structure.cross(leader, other)
+        return [config for config in dict.fromkeys(found) if config not in history.sent and self.buckets_for(config)]

@@ -1,0 +1,127 @@
+"""Search spaces, and the TOML files that describe them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.problem import Config, Problem, Value
+from autotune.store.files import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The values to try for one structure of a kernel. Choices in no stage bear on all stages."""
+
+    kind: type[Config]
+    choices: Mapping[str, tuple[Value, ...]]  # each sorted
+    stages: Mapping[str, tuple[str, ...]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.choices.values()))
+
+    @property
+    def shared(self) -> tuple[str, ...]:
+        return tuple(name for name in self.choices if not any(name in stage for stage in self.stages.values()))
+
+    def __iter__(self) -> Iterator[Config]:
+        for values in itertools.product(*self.choices.values()):
+            yield self.kind(**dict(zip(self.choices, values, strict=True)))
+
+    def draw(self, rng: random.Random) -> Config:
+        return self.kind(**{name: rng.choice(values) for name, values in self.choices.items()})
+
+    def snap(self, config: Config) -> Config:
+        """The nearest config within the space."""
+
+        def nearest(value: Value, values: tuple[Value, ...]) -> Value:
+            if isinstance(value, str):
+                return value if value in values else values[0]
+            return min(values, key=lambda other: abs(math.log1p(int(other)) - math.log1p(value)))
+
+        return self.kind(**{name: nearest(getattr(config, name), values) for name, values in self.choices.items()})
+
+    def mutate(self, config: Config, rng: random.Random) -> Config:
+        """Step a few choices to a value next to theirs, now and then to any value."""
+        changes = {}
+        free = [name for name, values in self.choices.items() if len(values) > 1]
+        for name in rng.sample(free, min(len(free), rng.choice((1, 1, 2, 2, 3, 4)))):
+            values = self.choices[name]
+            at = values.index(getattr(config, name))
+            steps = [other for other in range(len(values)) if abs(other - at) == 1]
+            changes[name] = rng.choice(values) if rng.random() < 0.2 else values[rng.choice(steps)]
+        return replace(config, **changes)
+
+    def cross(self, config: Config, other: Config) -> Iterator[Config]:
+        """One config with a stage of the other. Both halves are usually compiled already."""
+        for names in self.stages.values():
+            yield replace(config, **{name: getattr(other, name) for name in names})
+
+
+@dataclass(frozen=True)
+class Space:
+    structures: Mapping[type[Config], Structure]
+
+    def __contains__(self, config: Config) -> bool:
+        return type(config) in self.structures and self.structures[type(config)].snap(config) == config
+
+
+def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structure | None) -> Structure:
+    choices = dict(base.choices) if base else {}
+    stages = dict(base.stages) if base else {}
+
+    def take(name: str, values: Any) -> None:
+        values = values if isinstance(values, list) else [values]
+        if not values:
+            raise InputError(f"{name} has no values. List at least one, or leave it out.")
+        for value in values:
+            kind.check_value(name, value)
+        choices[name] = tuple(sorted(set(values)))
+
+    for key, content in table.items():
+        if isinstance(content, dict):
+            for name, values in content.items():
+                take(f"{key}_{name}", values)
+            stages[key] = tuple(name for name in kind.choices() if name.startswith(f"{key}_"))
+        else:
+            take(key, content)
+    return Structure(
+        kind, {name: choices.get(name) or tuple(sorted(all_)) for name, all_ in kind.choices().items()}, stages
+    )
+
+
+def load_space(path: Path, problem: Problem, base: Space | None = None) -> Space:
+    """A choice that the file leaves out takes its values from `base`, or else all that the kernel accepts."""
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not TOML: {error}.") from None
+    if (op := document.pop("op", problem.op)) != problem.op:
+        raise InputError(f"{path} is a space for {op!r}, not for {problem.op!r}. Pass another file to --space.")
+    example = f"[{problem.structures[0].structure}]"
+    structures = {}
+    for name, table in document.items():
+        if not isinstance(table, dict):
+            raise InputError(f"{path}: {name} stands outside any structure. Put it under one, such as {example}.")
+        try:
+            kind = problem.structure_named(name)
+            structures[kind] = _parse_structure(kind, table, base.structures.get(kind) if base else None)
+        except InputError as error:
+            raise InputError(f"{path}, [{name}]: {error}") from None
+    if not structures:
+        raise InputError(f"{path} names no structure. Add one, such as {example}.")
+    return Space(structures)

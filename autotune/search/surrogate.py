@@ -1,0 +1,80 @@
+"""Predicts a config's time at a bucket from the trials so far: a Gaussian process over the space's choices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from autotune.problem import Config
+from autotune.search.space import Space, Structure
+
+_STEP = 0.22  # how much less alike two configs become for each step between their values
+_NOISE = 0.01
+# Times are modelled as log(regret + floor), where regret = log(time / best). That resolves the few percent among
+# good configs, and keeps one that is ten times slower from swamping them.
+_FLOOR = 0.03
+
+
+def _steps(structure: Structure, configs: Sequence[Config], names: Sequence[str]) -> np.ndarray:
+    """Rows of 0 and 1, which differ in as many places as there are steps between two configs."""
+    columns = [np.zeros((len(configs), 1))]
+    for name in names:
+        known, values = np.array(structure.choices[name]), np.array([getattr(config, name) for config in configs])
+        columns.append(values[:, None] == known if known.dtype.kind == "U" else values[:, None] >= known[1:])
+    return np.hstack(columns).astype(np.float32)
+
+
+def likeness(space: Space, left: Sequence[Config], right: Sequence[Config]) -> np.ndarray:
+    """The covariance of configs: mostly a sum over stages, so a trial tells of all that share one of its stages."""
+    result = np.zeros((len(left), len(right)), np.float32)
+    for kind, structure in space.structures.items():
+        rows, columns = ([at for at, config in enumerate(side) if type(config) is kind] for side in (left, right))
+        if not rows or not columns:
+            continue
+        sides = [left[at] for at in rows], [right[at] for at in columns]
+        shared, *stages = (_alike(structure, *sides, names) for names in (structure.shared, *structure.stages.values()))
+        if stages:
+            shared *= 0.8 * np.mean(stages, axis=0) + 0.2 * np.prod(stages, axis=0)
+        result[np.ix_(rows, columns)] = shared
+    return result
+
+
+def _alike(structure: Structure, left: Sequence[Config], right: Sequence[Config], names: Sequence[str]) -> np.ndarray:
+    a, b = _steps(structure, left, names), _steps(structure, right, names)
+    return np.exp(-_STEP * (a @ (1 - b).T + (1 - a) @ b.T))
+
+
+class Forecast:
+    """For one bucket: how far each candidate is likely to be below the best, and how sure that is.
+
+    Args:
+        known: The likeness among the timed configs, followed by those whose time is not in yet, or never came.
+        cross: Their likeness to the candidates.
+    """
+
+    def __init__(self, times_us: Sequence[float], known: np.ndarray, cross: np.ndarray) -> None:
+        timed = len(times_us)
+        values = np.log(np.log(np.divide(times_us, min(times_us, default=1))) + _FLOOR)
+        prior = float(np.percentile(values, 75)) if timed else 0.0
+        scale = max(float(np.sqrt(np.mean((values - prior) ** 2))), 0.5) if timed else 1.0
+        whiten = np.linalg.inv(np.linalg.cholesky(known.astype(np.float64) + _NOISE * np.eye(len(known))))
+        self._basis = whiten.astype(np.float32) @ cross
+        mean = prior + (whiten[:timed, :timed] @ (values - prior)) @ self._basis[:timed]
+        self._lead = ((np.log(_FLOOR) if timed else 0.0) - mean) / scale
+        self._variance = np.maximum(1 - np.square(self._basis).sum(axis=0), 1e-6)
+        self._picks: list[np.ndarray] = []
+
+    def chances(self) -> np.ndarray:
+        """By how many standard deviations each candidate is expected to beat the best; mostly negative."""
+        return self._lead / np.sqrt(self._variance)
+
+    def expected_gain(self) -> np.ndarray:
+        # The normal distribution's expected improvement is within 3% of this softplus wherever it matters.
+        return np.sqrt(self._variance) * np.logaddexp(0, 1.75 * self.chances()) / 1.75
+
+    def assume_timed(self, index: int, alike: np.ndarray) -> None:
+        """A candidate has been sent off. Those like it are now less worth sending."""
+        covariance = alike - self._basis[:, index] @ self._basis - sum(pick[index] * pick for pick in self._picks)
+        self._picks.append(covariance / np.sqrt(self._variance[index] + _NOISE))
+        self._variance = np.maximum(self._variance - self._picks[-1] ** 2, 1e-6)

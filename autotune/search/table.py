@@ -1,0 +1,48 @@
+"""A run's trials as Parquet: one row for each config at each bucket, and one for each failure."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from autotune.measure.results import Outcome
+from autotune.problem import Problem
+from autotune.store.files import replacing
+from autotune.store.schema import Provenance
+
+FORMAT = 1
+_TEXT = ("run", "op", "shape", "device", "triton", "torch", "driver", "workload", "phase", "structure", "config")
+SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in (*_TEXT, "status", "cause")),
+        *((name, pa.int64()) for name in ("kernel", "trial", "bucket", "shared_bytes", "memory_bytes")),
+        *((name, pa.float64()) for name in ("time_us", "spread_us", "row_error", "compile_s", "measure_s")),
+    ],
+    metadata={"autotune_trials_format": str(FORMAT)},
+)
+
+
+def _rows(outcome: Outcome) -> Iterator[dict[str, Any]]:
+    costs = {name: getattr(outcome, name) for name in ("compile_s", "measure_s", "shared_bytes", "memory_bytes")}
+    trial = {"structure": outcome.config.structure, "config": json.dumps(outcome.config.to_dict()), **costs}
+    if outcome.failure:
+        yield {**trial, **asdict(outcome.failure)}
+    for bucket, timing in sorted(outcome.timings.items()):
+        yield {**trial, "status": "ok", "bucket": bucket, **asdict(timing)}
+
+
+def write_table(
+    path: Path, problem: Problem, device_name: str, provenance: Provenance, phases: Mapping[str, Sequence[Outcome]]
+) -> None:
+    run = {"run": path.stem, "op": problem.op, "shape": json.dumps(problem.shape()), "device": device_name}
+    run.update(asdict(provenance))
+    numbered = enumerate((phase, outcome) for phase, outcomes in phases.items() for outcome in outcomes)
+    rows = [{**run, "phase": phase, "trial": at, **row} for at, (phase, outcome) in numbered for row in _rows(outcome)]
+    with replacing(path) as draft:
+        parquet.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd")

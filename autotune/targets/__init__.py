@@ -1,0 +1,1 @@
+"""What gets tuned: the protocol, and one module for each operation."""

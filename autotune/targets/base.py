@@ -1,0 +1,121 @@
+"""The protocol. The search knows a kernel through `Target` and nothing else."""
+
+from __future__ import annotations
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.device import Device
+from autotune.problem import Config, Problem
+from autotune.store.places import shipped
+
+
+@dataclass(frozen=True)
+class Case:
+    """One input: a size, a kind of batch that the target names, and which random draw of it."""
+
+    size: int
+    kind: str
+    draw: int = 0
+
+
+@dataclass
+class Site:
+    """Where inputs are made. For compiling, `tensors` is the meta device, and no values exist."""
+
+    device: Device
+    tensors: torch.device
+    seed: int = 0
+    kept: dict[Hashable, Any] = field(default_factory=dict)  # what a target allocates once, such as weights
+
+    @property
+    def has_values(self) -> bool:
+        return self.tensors.type != "meta"
+
+    def generator(self, *label: object) -> torch.Generator | None:
+        """The same seed and label give the same values, in any process."""
+        if not self.has_values:
+            return None
+        return torch.Generator(self.tensors).manual_seed(zlib.crc32(repr((self.seed, label)).encode()))
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A float32 result, whose last dimension is a row, and how far a right kernel's row may be from it."""
+
+    value: Tensor
+    tolerance: float  # relative L2 error
+    slack: Tensor | None = None  # a further distance for each row, where rounding could rightly go either way
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least that a call must move and compute."""
+
+    bytes: float
+    operations: float
+    is_fp8: bool = False
+
+
+class Target(ABC):
+    """One kernel for one problem. It is pickled to other processes, so it holds no tensors: `Site.kept` does."""
+
+    problem: Problem
+
+    @property
+    def timed_kinds(self) -> Sequence[str]:
+        """A config's time is the geometric mean over these kinds of batch."""
+        return ("random",)
+
+    @property
+    def hard_kinds(self) -> Sequence[str]:
+        """Further kinds of batch that a winner must get right."""
+        return ()
+
+    @property
+    def space_file(self) -> Path:
+        return shipped("search_spaces") / f"{self.problem.op}.toml"
+
+    def usual_trials(self, buckets: int) -> int:
+        """How many configs a run tries, unless it is told."""
+        return 60 + 20 * buckets
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        """False for a config that cannot fit the device, or cannot win at this bucket. It is never compiled."""
+        return True
+
+    def refusal(self, device: Device) -> str | None:
+        """Why nothing can be tuned on this device, with the fix."""
+        return None
+
+    def memory_bytes(self, size: int) -> int:
+        """The device memory that inputs and a call of this size take."""
+        return 0
+
+    def miniature(self) -> Target:
+        """The same kernel at a shape that the interpreter can run in seconds."""
+        return self
+
+    def numerics(self, config: Config) -> Hashable:
+        """Configs for which this is equal share a reference result."""
+        return None
+
+    @abstractmethod
+    def inputs(self, case: Case, site: Site) -> Any: ...
+
+    @abstractmethod
+    def launch(self, inputs: Any, config: Config) -> Tensor:
+        """Must not wait for the device. On meta inputs, in the compile pool, this only compiles."""
+
+    @abstractmethod
+    def reference(self, inputs: Any, config: Config) -> Expected: ...
+
+    @abstractmethod
+    def cost(self, inputs: Any) -> Cost: ...

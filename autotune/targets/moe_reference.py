@@ -1,0 +1,108 @@
+"""The MoE layer in plain float32 PyTorch, quantising where a config says that it does."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autotune.kernels.moe.layout import MoEArguments
+from autotune.problem import cdiv
+from autotune.targets.base import Expected
+
+_ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_CHUNK_ELEMENTS = 1 << 25  # of weights, and of rows, in float32 at one time
+_ROW_ELEMENTS = 1 << 23
+# fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
+# and one such step in a row's largest values moves the row by several percent.
+_BOUNDARY = 1e-3
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """How many of a row's values share a computed fp8 scale. 0: the row is not quantised."""
+
+    input_group: int = 0
+    inner_group: int = 0
+
+
+def local_experts(args: MoEArguments) -> Tensor:
+    """[tokens, topk]: each choice's place in the weights, or -1."""
+    ids = args.topk_ids.long()
+    if args.expert_map is not None:
+        known = (ids >= 0) & (ids < len(args.expert_map))
+        ids = torch.where(known, args.expert_map.long()[ids * known], -1)
+    return torch.where((ids >= 0) & (ids < len(args.w1)), ids, -1)
+
+
+def _through_fp8(values: Tensor, group: int, static: Tensor | None, dtype: torch.dtype, nudge: float = 0.0) -> Tensor:
+    if not group and static is None:
+        return values
+    largest, width = torch.finfo(dtype).max, values.shape[-1]
+    if static is None:
+        values = functional.pad(values, (0, -width % group)).unflatten(-1, (-1, group))
+        peak = values.abs().amax(-1, keepdim=True).clamp_min(1e-20)
+        stretch, scale = torch.full_like(peak, largest) / peak, peak / largest
+    else:
+        stretch, scale = 1 / static.float(), static.float()
+    rounded = (values * stretch).mul_(1 + nudge).clamp_(-largest, largest).to(dtype).float().mul_(scale)
+    return rounded.flatten(-2)[..., :width] if static is None else rounded
+
+
+def _dequantised(w: Tensor, scale: Tensor | None, experts: Tensor, block: tuple[int, int] | None) -> Tensor:
+    if scale is None:
+        return w[experts].float()
+    _, rows, columns = w.shape
+    values = w.view(torch.uint8)[experts].view(w.dtype).float()
+    block_rows, block_columns = block or (rows // scale.shape[1], columns)
+    row = torch.arange(rows, device=w.device)
+    if scale.shape[1] == cdiv(rows, block_rows):
+        scale_row = row // block_rows
+    else:  # gate and up were quantised apart
+        scale_row = row % (rows // 2) // block_rows + row // (rows // 2) * (scale.shape[1] // 2)
+    scale = scale[experts][:, scale_row].float()
+    if columns % block_columns:
+        return values.mul_(scale.repeat_interleave(block_columns, 2)[..., :columns])
+    return values.unflatten(2, (-1, block_columns)).mul(scale[..., None]).flatten(2)
+
+
+def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics: Numerics) -> Expected:
+    (tokens, hidden), topk, fp8 = args.x.shape, args.topk_ids.shape[1], args.w1.dtype
+    x = _through_fp8(args.x.float(), numerics.input_group, args.a1_scale, fp8)
+    requantise = partial(_through_fp8, group=numerics.inner_group, static=args.a2_scale, dtype=fp8)
+    requantises = numerics.inner_group > 0 or args.a2_scale is not None
+    total, doubt = x.new_zeros((tokens, hidden)), x.new_zeros(tokens)
+
+    chosen = local_experts(args).flatten()
+    order = chosen.argsort()
+    loads = torch.bincount(chosen + 1, minlength=len(args.w1) + 1)
+    first_rows, loads = loads.cumsum(0)[:-1], loads[1:]
+    # Experts of like load go through one batched product, padded to the busiest of them.
+    by_load = loads.argsort(descending=True)
+    sorted_loads, at = loads[by_load].tolist(), 0
+    most_rows = max(1, _ROW_ELEMENTS // max(hidden, args.w1.shape[1]))
+    while at < len(by_load) and (busiest := sorted_loads[at]):
+        experts = by_load[at : at + max(1, min(_CHUNK_ELEMENTS // args.w1[0].numel(), most_rows // busiest))]
+        at += len(experts)
+        w1 = _dequantised(args.w1, args.w1_scale, experts, block_shape)
+        w2 = _dequantised(args.w2, args.w2_scale, experts, block_shape)
+        for nth in torch.arange(busiest, device=x.device).split(most_rows):
+            live = nth < loads[experts, None]
+            pair = order[
+                torch.where(live, first_rows[experts, None] + nth, first_rows[experts[:1]])
+            ]  # pad with a real row
+            token, share = pair // topk, (args.topk_weights.flatten()[pair].float() * live)[..., None]
+            gate, up = (x[token] @ w1.mT).chunk(2, dim=-1)
+            h = _ACTIVATIONS[args.activation](gate) * up
+            total.index_add_(0, token.flatten(), (requantise(h) @ w2.mT).mul_(share).flatten(0, 1))
+            if requantises:
+                steps = (requantise(h, nudge=_BOUNDARY) - requantise(h, nudge=-_BOUNDARY)) * share
+                doubt.index_add_(0, token.flatten(), (steps * w2.norm(dim=1, keepdim=True)).square().sum(-1).flatten())
+    # A right kernel's error is three roundings to x's type, and with fp8 the matrix units' short sums.
+    tolerance = 0.002 if args.w1.dtype == torch.float16 else 0.01
+    return Expected(total, tolerance, doubt.sqrt() if requantises else None)
