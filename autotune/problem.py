@@ -62,7 +62,9 @@ class Config:
         return {each.name: each.metadata["allowed"] for each in fields(cls)}
 
     def to_dict(self) -> dict[str, Value]:
-        return {"structure": self.structure, **vars(self)}
+        return {
+            name: getattr(self, name) for name in ("structure", *self.__match_args__)
+        }  # torch 2.11 cannot trace vars()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import typer
-
 from autotune import device as devices
 from autotune.cli import display
 from autotune.cli.options import Shared, parse_seconds, parse_sizes
@@ -36,7 +34,7 @@ def _measured(result: TuneResult) -> dict[str, Any]:
         {
             "bucket": winner.bucket, "config": winner.config.to_dict(), "source": winner.source,
             "time_us": winner.timing.time_us, "spread_us": winner.timing.spread_us,
-            "default_us": winner.default and winner.default.time_us, "limit_us": winner.limit_us,
+            "default_us": winner.default_us, "limit_us": winner.limit_us,
             "gain": winner.gain, "within_noise": winner.within_noise,
         }
         for winner in result.winners
@@ -91,7 +89,7 @@ def run(target: Target, flags: Shared, function: str, buckets: Sequence[int] | N
             )  # fmt: skip
     except KeyboardInterrupt:
         _say("Interrupted. Finished trials are kept: run the same command to go on.")
-        raise typer.Exit(130) from None
+        sys.exit(130)
     if flags.as_json:
         print(json.dumps({"problems": [_measured(result)]}, indent=2))
     else:

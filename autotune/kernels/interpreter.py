@@ -5,6 +5,7 @@ bits, and takes a scalar comparison for a number. It raises on the instructions 
 with numpy 2.4) on loops with a run-time bound.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -83,7 +84,8 @@ def _mend_calls() -> None:
 
     def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
-        with np.errstate(all="ignore"):  # a GPU does not warn of NaN in lanes that are masked later
+        with warnings.catch_warnings():  # a GPU does not warn of NaN in lanes that are masked later
+            warnings.simplefilter("ignore", RuntimeWarning)
             return launch(self, *args, **kwargs)
 
     interpreter._patch_lang_tensor = patch_index

@@ -22,7 +22,7 @@ from autotune.measure.timer import Recording, Timer, summarise
 from autotune.problem import Config
 from autotune.targets.base import Case, Expected, Site, Target
 
-_REFERENCE_BYTES = 384 << 20
+_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # references, graphs and compiled kernels
 _RACE_ROUNDS = 9
 
@@ -84,10 +84,16 @@ class Bench:
             self._inputs[case] = self._target.inputs(case, self._site)
         return self._inputs[case]
 
+    def _reference(self, inputs: Any, config: Config) -> Expected:
+        expected = self._target.reference(inputs, config)
+        if expected.value.nbytes > 16 << 20:  # or a large case's temporaries and its scratch would add up
+            torch.cuda.empty_cache()
+        return expected
+
     def _expected(self, case: Case, inputs: Any, config: Config) -> Expected:
         key = case, self._target.numerics(config)
         if key not in self._references:
-            self._references[key] = self._target.reference(inputs, config)
+            self._references[key] = self._reference(inputs, config)
         self._references.move_to_end(key)
         expected = self._references[key]
         while sum(each.value.nbytes for each in self._references.values()) > _REFERENCE_BYTES:
@@ -138,7 +144,7 @@ class Bench:
         for case in cases:
             try:
                 inputs = self._target.inputs(case, self._site)
-                expected = self._target.reference(inputs, config)
+                expected = self._reference(inputs, config)
                 with gate.Poison():
                     result = self._target.launch(inputs, config)
                 gate.check(result, expected)
@@ -174,5 +180,4 @@ class Bench:
         self._inputs.clear()
         self._references.clear()
         self._timer.release()
-        if self._on_gpu:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()

@@ -29,12 +29,17 @@ class Poison(TorchFunctionMode):
 
 
 def row_errors(result: Tensor, expected: Expected) -> Tensor:
-    """Each row's relative L2 error beyond its slack. NaN is infinitely wrong; so is anything but 0 for a zero row."""
-    distance = (result - expected.value).norm(dim=-1)
+    """Each row's relative L2 error beyond the slack, in its worst piece.
+
+    NaN is infinitely wrong, and so is anything but 0 in a row of zeros.
+    """
+    distance = (result - expected.value).unflatten(-1, (expected.pieces, -1)).norm(dim=-1)
     if expected.slack is not None:
         distance = (distance - expected.slack).clamp_min(0)
-    errors = torch.where(distance == 0, 0.0, distance / expected.value.norm(dim=-1))
-    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).flatten()
+    errors = torch.where(
+        distance == 0, 0.0, distance / expected.value.unflatten(-1, (expected.pieces, -1)).norm(dim=-1)
+    )
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).amax(-1).flatten()
 
 
 def check(result: Tensor, expected: Expected) -> float:

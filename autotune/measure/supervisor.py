@@ -81,7 +81,7 @@ class Supervised:
 
     def poll(self) -> list[tuple[Call, Any]]:
         """The calls that have ended, each with its result or its `Death`. Never blocks."""
-        ended = []
+        ended: list[tuple[Call, Any]] = []
         while self.connection.poll():
             try:
                 message = self.connection.recv()

@@ -76,7 +76,7 @@ class Timer:
         order = np.array([shuffle.permutation(len(recordings)) for _ in range(rounds)])
         if self._on_gpu:
             self.sample(recordings)  # a graph's first replay also uploads it
-        samples = np.reshape(self.sample([recordings[index] for index in order.flat]), order.shape)
+        samples = np.array(self.sample([recordings[int(index)] for index in order.flat])).reshape(order.shape)
         return np.take_along_axis(samples, order.argsort(axis=1), axis=1)
 
 

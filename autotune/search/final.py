@@ -26,6 +26,10 @@ class Winner:
     source: Source
 
     @property
+    def default_us(self) -> float | None:
+        return self.default.time_us if self.default else None
+
+    @property
     def gain(self) -> float | None:
         return self.default.time_us / self.timing.time_us if self.default else None
 

@@ -18,7 +18,7 @@ from autotune.store.files import why_unwritable
 from autotune.targets.base import Target
 
 StrPath = str | os.PathLike[str]
-_REHEARSAL_BUCKETS = (1, 4, 16)
+_REHEARSAL_BUCKETS = (1, 8)
 
 
 @dataclass(frozen=True)

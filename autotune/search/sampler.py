@@ -1,7 +1,7 @@
 """The Optuna sampler. Compiling is the cost, so one config is compiled once and timed at many buckets.
 
 Optuna's own samplers serve one objective. This one keeps a forecast for each bucket, and proposes the config with
-the largest expected gain over all of them.
+the largest expected gain at any of them. (The sum would neglect a bucket that is unlike the others.)
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ Proposal = tuple[Config, list[int]]  # and the buckets at which it may win
 
 _WHOLE = 2048  # a structure with no more configs than this is weighed whole; a larger one, around its best
 _MUTATIONS = 900
+_RANDOM_START = 12
 _HOPELESS = -2.5  # standard deviations
 
 
@@ -74,7 +75,9 @@ class BucketSampler(BaseSampler):
         for _ in range(min(count, len(candidates))):
             gains = np.zeros(len(candidates))
             for members, forecast in forecasts.values():
-                gains[members] += forecast.expected_gain()
+                gains[members] = np.maximum(gains[members], forecast.expected_gain())
+            if len(self._history.sent) < _RANDOM_START:
+                gains[:] = 0  # the candidates are in random order; forecasts from nothing would try only extremes
             gains[taken] = -1
             taken.append(best := int(gains.argmax()))
             places = {
@@ -124,4 +127,5 @@ class BucketSampler(BaseSampler):
                 for at, leader in enumerate(leaders):  # with the others of its bucket, and of the neighbours
                     for other in rng.choices(leaders[max(0, at - 6) : at + 7], k=2):
                         found += structure.cross(leader, other)
+        rng.shuffle(found)
         return [config for config in dict.fromkeys(found) if config not in history.sent and self.buckets_for(config)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,16 +10,17 @@ import numpy as np
 from autotune.problem import Config
 from autotune.search.space import Space, Structure
 
-_STEP = 0.22  # how much less alike two configs become for each step between their values
-_NOISE = 0.01
-# Times are modelled as log(regret + floor), where regret = log(time / best). That resolves the few percent among
-# good configs, and keeps one that is ten times slower from swamping them.
-_FLOOR = 0.03
+_STEP = 0.15  # how much less alike two configs become for each step between their values
+_NOISE = 0.005
+_ENOUGH = 4  # times, to judge their spread by
+# The expected improvement of a standard normal variable whose mean is z, tabulated since numpy has no erf.
+_Z = np.linspace(-7, 7, 141)
+_LOG_GAIN = np.log([z * math.erfc(-z / 2**0.5) / 2 + math.exp(-z * z / 2) / (2 * math.pi) ** 0.5 for z in _Z])
 
 
 def _steps(structure: Structure, configs: Sequence[Config], names: Sequence[str]) -> np.ndarray:
     """Rows of 0 and 1, which differ in as many places as there are steps between two configs."""
-    columns = [np.zeros((len(configs), 1))]
+    columns: list[np.ndarray] = [np.zeros((len(configs), 1))]
     for name in names:
         known, values = np.array(structure.choices[name]), np.array([getattr(config, name) for config in configs])
         columns.append(values[:, None] == known if known.dtype.kind == "U" else values[:, None] >= known[1:])
@@ -55,13 +57,18 @@ class Forecast:
 
     def __init__(self, times_us: Sequence[float], known: np.ndarray, cross: np.ndarray) -> None:
         timed = len(times_us)
-        values = np.log(np.log(np.divide(times_us, min(times_us, default=1))) + _FLOOR)
-        prior = float(np.percentile(values, 75)) if timed else 0.0
-        scale = max(float(np.sqrt(np.mean((values - prior) ** 2))), 0.5) if timed else 1.0
+        regrets = np.log(np.divide(times_us, min(times_us))) if timed else np.zeros(1)
+        # The model is of log(regret + floor). That resolves the differences among the better configs, and keeps
+        # one that is ten times slower from swamping them.
+        floor = max(float(np.percentile(regrets, 30)), 0.01) if timed >= _ENOUGH else 0.3
+        values = np.log(regrets + floor)
+        prior = float(np.median(values))
         whiten = np.linalg.inv(np.linalg.cholesky(known.astype(np.float64) + _NOISE * np.eye(len(known))))
         self._basis = whiten.astype(np.float32) @ cross
-        mean = prior + (whiten[:timed, :timed] @ (values - prior)) @ self._basis[:timed]
-        self._lead = ((np.log(_FLOOR) if timed else 0.0) - mean) / scale
+        weights = whiten[:timed, :timed] @ (values[:timed] - prior)
+        deviation = math.sqrt((weights @ weights + 1) / (timed + 1))
+        self._lead = (math.log(floor) - prior - weights @ self._basis[:timed]) / deviation
+        self._unit = deviation * floor
         self._variance = np.maximum(1 - np.square(self._basis).sum(axis=0), 1e-6)
         self._picks: list[np.ndarray] = []
 
@@ -70,8 +77,8 @@ class Forecast:
         return self._lead / np.sqrt(self._variance)
 
     def expected_gain(self) -> np.ndarray:
-        # The normal distribution's expected improvement is within 3% of this softplus wherever it matters.
-        return np.sqrt(self._variance) * np.logaddexp(0, 1.75 * self.chances()) / 1.75
+        """As a share of the best time, so that buckets compare."""
+        return self._unit * np.sqrt(self._variance) * np.exp(np.interp(self.chances(), _Z, _LOG_GAIN))
 
     def assume_timed(self, index: int, alike: np.ndarray) -> None:
         """A candidate has been sent off. Those like it are now less worth sending."""

@@ -98,7 +98,7 @@ def tune(
     found = devices.select(str(device))
     plan = make_plan(target.miniature() if found.is_interpreter else target, found, buckets, space, out)
     if trials is None:
-        trials = 5 if found.is_interpreter else plan.target.usual_trials(len(plan.buckets))
+        trials = 4 if found.is_interpreter else plan.target.usual_trials(len(plan.buckets))
     timeouts = Timeouts(timeout_s, timeout_s) if timeout_s else Timeouts()
     # Trials carry over only where the same config would be measured the same way.
     identity = plan.target, plan.buckets, plan.space, seed, plan.target.problem.kernel_version, triton.__version__
@@ -202,7 +202,7 @@ class _Run:
         times = (
             winner.timing.time_us,
             winner.timing.spread_us,
-            winner.default and winner.default.time_us,
+            winner.default_us,
             winner.limit_us,
         )
         time_us, spread_us, default_us, limit_us = (None if each is None else round(each, 2) for each in times)

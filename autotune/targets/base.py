@@ -52,7 +52,8 @@ class Expected:
 
     value: Tensor
     tolerance: float  # relative L2 error
-    slack: Tensor | None = None  # a further distance for each row, where rounding could rightly go either way
+    slack: Tensor | None = None  # a further distance for each piece, where rounding could rightly go either way
+    pieces: int = 1  # a long row is judged in this many equal parts, or a fault in one part would drown
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Target(ABC):
 
     def usual_trials(self, buckets: int) -> int:
         """How many configs a run tries, unless it is told."""
-        return 60 + 20 * buckets
+        return 80 + 40 * buckets
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         """False for a config that cannot fit the device, or cannot win at this bucket. It is never compiled."""

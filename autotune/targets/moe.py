@@ -66,10 +66,9 @@ class MoETarget(Target):
 
     def miniature(self) -> MoETarget:
         p = self.problem
-        experts = min(p.experts, 8)
         small = replace(
             p,
-            experts=experts,
+            experts=min(p.experts, 8),
             hidden=min(p.hidden, 256),
             intermediate=min(p.intermediate, 128),
             topk=min(p.topk, 2) if p.experts > 8 else p.topk,

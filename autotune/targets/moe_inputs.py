@@ -22,6 +22,13 @@ def _spread(shape: tuple[int, ...], site: Site, generator: torch.Generator | Non
     return 2.5 * torch.exp2(-_SPREAD_BITS * torch.rand(shape, device=site.tensors, generator=generator))
 
 
+def _staggered(grid: tuple[int, int, int], site: Site, generator: torch.Generator | None) -> Tensor:
+    """The same, but neighbours along any axis differ by over a half, so that no near miss of an index is lucky."""
+    expert, row, column = torch.meshgrid(*(torch.arange(size, device=site.tensors) for size in grid), indexing="ij")
+    jitter = 0.2 * torch.rand(grid, device=site.tensors, generator=generator)
+    return 2.5 * torch.exp2(-_SPREAD_BITS * ((0.382 * (expert + row) + 0.45 * column + jitter) % 1))
+
+
 def _half(problem: MoEProblem) -> torch.dtype:
     return torch.float16 if problem.dtype == "fp16" else torch.bfloat16
 
@@ -43,7 +50,7 @@ def _weights(problem: MoEProblem, rows: int, columns: int, name: str, site: Site
         grid = (problem.experts, cdiv(rows, block[0]), cdiv(columns, block[1]))
         scale = torch.empty(grid, device=site.tensors)
         if site.has_values:
-            scale = _spread(grid, site, generator) / (deviation * columns**0.5)
+            scale = _staggered(grid, site, generator) / (deviation * columns**0.5)
     site.kept[problem, name] = w, scale
     return w, scale
 

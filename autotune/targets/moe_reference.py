@@ -1,5 +1,6 @@
 """The MoE layer in plain float32 PyTorch, quantising where a config says that it does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,13 +12,13 @@ from autotune.kernels.moe.layout import MoEArguments
 from autotune.problem import cdiv
 from autotune.targets.base import Expected
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-_CHUNK_ELEMENTS = 1 << 25  # of weights, and of rows, in float32 at one time
-_ROW_ELEMENTS = 1 << 23
+_CHUNK_ELEMENTS = 1 << 25  # of weights in float32 at one time
+_ROW_ELEMENTS = 1 << 22  # and of rows
 # fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
 # and one such step in a row's largest values moves the row by several percent.
 _BOUNDARY = 1e-3
@@ -68,7 +69,7 @@ def _dequantised(w: Tensor, scale: Tensor | None, experts: Tensor, block: tuple[
     scale = scale[experts][:, scale_row].float()
     if columns % block_columns:
         return values.mul_(scale.repeat_interleave(block_columns, 2)[..., :columns])
-    return values.unflatten(2, (-1, block_columns)).mul(scale[..., None]).flatten(2)
+    return values.unflatten(2, (-1, block_columns)).mul_(scale[..., None]).flatten(2)
 
 
 def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics: Numerics) -> Expected:
@@ -76,7 +77,8 @@ def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics:
     x = _through_fp8(args.x.float(), numerics.input_group, args.a1_scale, fp8)
     requantise = partial(_through_fp8, group=numerics.inner_group, static=args.a2_scale, dtype=fp8)
     requantises = numerics.inner_group > 0 or args.a2_scale is not None
-    total, doubt = x.new_zeros((tokens, hidden)), x.new_zeros(tokens)
+    pieces = hidden // 128 if hidden % 128 == 0 else 1
+    total, doubt = x.new_zeros((tokens, hidden)), x.new_zeros((tokens, pieces))
 
     chosen = local_experts(args).flatten()
     order = chosen.argsort()
@@ -102,7 +104,9 @@ def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics:
             total.index_add_(0, token.flatten(), (requantise(h) @ w2.mT).mul_(share).flatten(0, 1))
             if requantises:
                 steps = (requantise(h, nudge=_BOUNDARY) - requantise(h, nudge=-_BOUNDARY)) * share
-                doubt.index_add_(0, token.flatten(), (steps * w2.norm(dim=1, keepdim=True)).square().sum(-1).flatten())
+                reach = w2.unflatten(1, (pieces, -1)).norm(dim=2).square()
+                doubt.index_add_(0, token.flatten(), (steps.square() @ reach.mT).flatten(0, 1))
+        del w1, w2  # before the next chunk's are made
     # A right kernel's error is three roundings to x's type, and with fp8 the matrix units' short sums.
     tolerance = 0.002 if args.w1.dtype == torch.float16 else 0.01
-    return Expected(total, tolerance, doubt.sqrt() if requantises else None)
+    return Expected(total, tolerance, doubt.sqrt() if requantises else None, pieces)

@@ -121,12 +121,12 @@ def _down_step(
     WAIT: tl.constexpr,
 ) -> tl.tensor:
     """One block of inputs, for all of a token's experts. Their weights are asked for at once, before any wait."""
-    blocks = ()
+    blocks = ()  # type: tuple
     for slot in tl.static_range(TOPK):
         blocks = blocks + (_load_block(w, w_scale, experts[slot], first_n, start, 0, W, BLOCK_N, BLOCK_K),)
     await_previous(WAIT)
     k = _inputs(start, BLOCK_K)
-    rows = ()
+    rows = ()  # type: tuple
     for slot in tl.static_range(TOPK):
         rows = rows + (tl.load(h + slot * W.k + k, mask=k < W.k, other=0.0),)
     total = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)

@@ -100,24 +100,26 @@ class MoEProblem(Problem):
 
     def default_config(self, size: int, device: Device) -> Config:
         rows = self.rows_per_expert(size)
-        if size <= 4 and rows <= 0.25 and self.topk <= 16:
-            return self._default_direct(device)
+        if size <= 8 and rows <= 0.25 and self.topk <= 16:
+            return self._default_direct(size, device)
         config = self._default_tiled(size, rows, device)
         while self.shared_bytes(config, device) > 0.85 * device.arch.shared_bytes:
             if config.up_stages > 2:
-                config = replace(config, up_stages=config.up_stages - 1, down_stages=config.up_stages - 1)
+                stages = config.up_stages - 1
+                config = replace(config, up_stages=stages, down_stages=min(stages, config.down_stages))
             else:
                 config = replace(config, up_block_k=config.up_block_k // 2, down_block_k=config.up_block_k // 2)
         return config
 
-    def _default_direct(self, device: Device) -> DirectConfig:
-        up_block_k = ceil_power_of_two(self.hidden, 32, 2048)
-        down_block_k = ceil_power_of_two(self.intermediate, 32, 1024)
+    def _default_direct(self, tokens: int, device: Device) -> DirectConfig:
+        up_block_k = ceil_power_of_two(self.hidden, 32, 1024)
+        down_block_k = ceil_power_of_two(self.intermediate, 32, 512)
+        overlap = device.arch.has_dependent_launch and tokens <= 2  # beyond that, the early programs are in the way
         return DirectConfig(
-            overlap=device.arch.has_dependent_launch,
-            up_block_n=32 if device.is_interpreter else 4 // self.weight_bytes,  # the interpreter pays by the program
+            overlap=overlap,
+            up_block_n=32 if device.is_interpreter else 4 if overlap else 2,  # the interpreter pays by the program
             up_block_k=up_block_k,
-            up_warps=max(1, up_block_k // 512),
+            up_warps=2 if overlap and up_block_k >= 512 else 1,
             down_block_n=64 if device.is_interpreter else 4 // self.weight_bytes,
             down_block_k=down_block_k,
             down_warps=max(1, down_block_k // 256),
@@ -125,28 +127,30 @@ class MoEProblem(Problem):
 
     def _default_tiled(self, tokens: int, rows: float, device: Device) -> TiledConfig:
         is_fp8, wide = self.dtype == "fp8", device.arch.has_warpgroup_mma
-        block_m = ceil_power_of_two(1.5 * rows, 16, 128 if wide and not is_fp8 else 64)
-        block_k = 128 // self.weight_bytes
-        up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or block_m == 128 else 64)
+        block_m = ceil_power_of_two(rows if rows < 32 else 1.3 * rows, 16, 128 if wide and not is_fp8 else 64)
+        block_k, is_large = 128 // self.weight_bytes, block_m >= 64
+        up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or is_large else 64)
         down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 128)
+        walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, self.intermediate), 1, 8) if rows >= 1 else 1
         group = 8 if rows > 2 * block_m else 1
         return TiledConfig(
             block_m=block_m,
-            overlap=device.arch.has_dependent_launch,
-            sort_programs=1 if tokens * self.topk <= 2048 else 16,
+            tail_m=16 if block_m in (32, 64) else 0,
+            overlap=device.arch.has_dependent_launch and not is_large,
+            sort_programs=1 if tokens * self.topk <= 1024 else 32,
             up_block_n=up_block_n,
             up_block_k=block_k,
             up_group=group,
             up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
-            up_stages=3,
-            up_swap=wide and block_m < 128,
+            up_stages=4 if is_large else 3,
+            up_swap=wide and not is_large,
             up_tma=wide,
             down_block_n=down_block_n,
             down_block_k=block_k,
-            down_walk=min(ceil_power_of_two(cdiv(8 * block_k, self.intermediate)), 4) if rows >= 1 else 1,
+            down_walk=min(walk, ceil_power_of_two(self.hidden / down_block_n)),
             down_group=group,
             down_warps=8 if block_m == 128 else 4,
             down_stages=3,
-            down_swap=wide and block_m < 64,
+            down_swap=wide and not is_large,
             down_tma=wide,
         )

@@ -18,8 +18,8 @@ def token_choices(
     ids: tl.tensor, expert_map: tl.tensor, topk_weights: tl.tensor, token: tl.tensor, R: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
     """A token's experts, and their shares of its output. With no expert the share is 0, even if NaN was given."""
-    experts = ()
-    shares = ()
+    experts = ()  # type: tuple
+    shares = ()  # type: tuple
     for slot in tl.static_range(tl.constexpr(R.topk)):
         expert = local_expert(ids, expert_map, token * R.topk + slot, True, R)
         share = tl.load(topk_weights + token * R.topk + slot).to(tl.float32)

@@ -1,0 +1,67 @@
+"""The search on a made-up landscape, whose best configs are known."""
+
+import math
+
+from autotune import MoEProblem, MoETarget
+from autotune.kernels.moe.config import TiledConfig
+from autotune.measure.results import Outcome, Timing
+from autotune.search.driver import Search
+from autotune.search.history import History
+from autotune.search.plan import make_plan
+from tests.support import H100
+
+BEST = {
+    128: {"block_m": 16, "up_block_n": 64, "up_stages": 5, "down_walk": 1, "down_block_k": 256},
+    4096: {"block_m": 32, "up_block_n": 128, "up_stages": 3, "down_walk": 16, "down_block_k": 64},
+}
+
+
+def time_us(config, bucket):
+    return bucket * (1 + 0.1 * sum(abs(math.log2(getattr(config, name) / best)) for name, best in BEST[bucket].items()))
+
+
+class Landscape:
+    capacity = 8
+
+    def __init__(self):
+        self.queue, self.clock = [], 0
+
+    def now(self):
+        return self.clock
+
+    def submit(self, config, cutoffs_us):
+        self.queue.append(Outcome(config, {bucket: Timing(time_us(config, bucket)) for bucket in cutoffs_us}))
+
+    def collect(self, timeout_s):
+        self.clock += 1
+        return [self.queue.pop(0)]
+
+    def abandon(self):
+        self.queue.clear()
+
+
+def search(trials, deadline=math.inf, seed=0):
+    plan = make_plan(MoETarget(MoEProblem(dtype="fp8")), H100, list(BEST), None, None)
+    history, problem = History(plan.buckets), plan.target.problem
+    run = Search(problem, plan.space, history, plan.feasible, Landscape(), seed, lambda trial: None)
+    run.require({problem.default_config(bucket, H100): [bucket] for bucket in BEST})
+    run.run(trials, deadline)
+    return plan, history
+
+
+def test_finds_each_buckets_own_best_among_millions_trying_only_feasible_configs_once():
+    plan, history = search(160)
+    assert plan.space.structures[TiledConfig].size > 10**7
+    assert {bucket: history.best_us(bucket) for bucket in BEST} == {128: 128, 4096: 4096}
+    assert len({outcome.config for outcome in history.outcomes}) == len(history.outcomes) == 162
+    assert all(plan.feasible(outcome.config, bucket) for outcome in history.outcomes[2:] for bucket in outcome.timings)
+
+
+def test_a_deadline_ends_the_search_but_the_defaults_are_always_tried():
+    assert len(search(1000, deadline=9)[1].outcomes) == 9
+    assert len(search(1000, deadline=0)[1].outcomes) == 2
+
+
+def test_the_seed_decides_what_is_tried():
+    first, again, other = (list(search(12, seed=seed)[1].sent) for seed in (0, 0, 1))
+    assert first == again != other
