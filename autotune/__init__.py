@@ -7,24 +7,32 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from autotune.errors import AutotuneError, InputError
+    from autotune.kernels.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
     from autotune.kernels.moe.problem import MoEProblem
+    from autotune.ops.attention import decode_attention, mla_decode, varlen_attention
     from autotune.ops.moe import fused_moe
     from autotune.ops.serving import lookup, reload
     from autotune.search.tune import tune
+    from autotune.targets.attention import AttentionTarget
     from autotune.targets.moe import MoETarget
 
 # Loaded on first use: the command line must start without torch, and serving without Optuna.
-_HOMES = {
-    "AutotuneError": "errors",
-    "InputError": "errors",
-    "MoEProblem": "kernels.moe.problem",
-    "MoETarget": "targets.moe",
-    "fused_moe": "ops.moe",
-    "lookup": "ops.serving",
-    "reload": "ops.serving",
-    "tune": "search.tune",
+_MODULES = {
+    "errors": ("AutotuneError", "InputError"),
+    "kernels.attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
+    "kernels.moe.problem": ("MoEProblem",),
+    "ops.attention": ("decode_attention", "mla_decode", "varlen_attention"),
+    "ops.moe": ("fused_moe",),
+    "ops.serving": ("lookup", "reload"),
+    "search.tune": ("tune",),
+    "targets.attention": ("AttentionTarget",),
+    "targets.moe": ("MoETarget",),
 }
-__all__ = ["AutotuneError", "InputError", "MoEProblem", "MoETarget", "fused_moe", "lookup", "reload", "tune"]
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = [
+    "AttentionTarget", "AutotuneError", "DecodeProblem", "InputError", "MLAProblem", "MoEProblem", "MoETarget",
+    "VarlenProblem", "decode_attention", "fused_moe", "lookup", "mla_decode", "reload", "tune", "varlen_attention",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,17 @@
 """Times the whole MoE layer, routing ids in and summed output out, beside the real vLLM's. docs/benchmarks.md.
 
-python benchmarks/moe_layer.py [--shape qwen3-next-fp8] [--routing uniform] [--csv FILE]
+python benchmarks/moe_layer.py [SHAPE ...] [--routing uniform] [--csv FILE]
 """
 
 import argparse
-import csv
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import mean
 
 import torch
 import triton
+from racing import Row, print_ratio, race, times, write_csv
 from vllm_moe import VERSION, VllmLayer
 
 import autotune
@@ -19,8 +19,9 @@ from autotune import device as devices
 from autotune.kernels.moe.layout import MoEArguments
 from autotune.measure import gate
 from autotune.measure.roofline import measure_limits
-from autotune.measure.timer import Timer, summarise
+from autotune.measure.timer import Timer
 from autotune.targets.base import Case, Expected, Site
+from autotune.targets.moe_inputs import ROUTINGS
 from autotune.targets.moe_reference import Numerics, reference
 
 SHAPES = {
@@ -30,10 +31,9 @@ SHAPES = {
     "qwen3-30b-bf16": autotune.MoEProblem(128, 2048, 768, 8, "bf16"),
     "mixtral-bf16-tp2": autotune.MoEProblem(8, 4096, 7168, 2, "bf16"),
 }
-ROUNDS = 15
 
 
-def measure(shape: str, routing: str) -> list[dict[str, float]]:
+def measure(shape: str, routing: str) -> list[Row]:
     problem, device = SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
     limits, timer = measure_limits(device), Timer(site.tensors)
@@ -51,40 +51,31 @@ def measure(shape: str, routing: str) -> list[dict[str, float]]:
             "default": partial(ours, config=problem.default_config(tokens, device)),
             "vllm": peer,
         }
-        row = {"tokens": tokens, "limit_us": mean(limits.time_us(target.cost(args)) for args in draws)}
+        limit_us = mean(limits.time_us(target.cost(args)) for args in draws)
+        row = {"shape": shape, "routing": routing, "tokens": tokens, "limit_us": limit_us}
         gate.check(ours(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
         exact = Expected(reference(draws[0], problem.block_shape, Numerics()).value, 0)
         for name, layer in layers.items():
             row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
-        recordings = [timer.record([partial(layer, args) for args in draws]) for layer in layers.values()]
-        for name, samples in zip(layers, timer.race(recordings, ROUNDS).T, strict=True):
-            timing = summarise(samples)
-            row[f"{name}_us"], row[f"{name}_spread_us"] = timing.time_us, timing.spread_us
-        rows.append(row)
-        times = "  ".join(f"{name} {row[f'{name}_us']:7.1f} ±{row[f'{name}_spread_us']:4.1f}" for name in layers)
+        rows.append(row | race(timer, layers, draws))
         print(
-            f"{tokens:5}  {times}  limit {row['limit_us']:6.1f}  {row['vllm_us'] / row['ours_us']:.3f}x vLLM  "
-            f"error {row['ours_error']:.4f} against {row['vllm_error']:.4f}",
-            flush=True,
+            f"{tokens:5}  {times(rows[-1])}  error {row['ours_error']:.4f}, vLLM's {row['vllm_error']:.4f}", flush=True
         )
-    for name in ("default", "vllm"):
-        ratios = [row[f"{name}_us"] / row["ours_us"] for row in rows]
-        print(f"against {name}: geometric mean {geometric_mean(ratios):.3f}x, worst bucket {min(ratios):.3f}x")
+    print_ratio(rows, "our default", "default")
+    print_ratio(rows, "what vLLM serves", "vllm")
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-next-fp8")
-    parser.add_argument("--routing", choices=("uniform", "skewed"), default="uniform")
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(SHAPES)}")
+    parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     parser.add_argument("--csv", type=Path)
-    flags = parser.parse_args()
-    rows = measure(flags.shape, flags.routing)
-    if flags.csv:
-        with flags.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows({name: round(value, 4) for name, value in row.items()} for row in rows)
+    flags, rows = parser.parse_args(), []
+    for shape in flags.shapes or SHAPES:
+        for routing in flags.routing:
+            rows += measure(shape, routing)
+            write_csv(flags.csv, rows)
 
 
 if __name__ == "__main__":

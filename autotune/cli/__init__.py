@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import listing, moe
+from autotune.cli import attention, listing, moe
 from autotune.errors import AutotuneError, InputError
 
 app = typer.Typer(
@@ -18,7 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(moe.moe)
+for command in (moe.moe, attention.decode, attention.mla, attention.varlen):
+    app.command()(command)
 app.command("list")(listing.list_configs)
 
 

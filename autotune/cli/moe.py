@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli.options import Shared, parse_sizes, with_shared_flags
-from autotune.errors import InputError
 
 
 @with_shared_flags
@@ -35,11 +34,9 @@ def moe(
     elif block_shape is not None and dtype == "fp8":
         scales = scales or "tensor"
     problem = MoEProblem(experts, hidden, intermediate, topk, dtype, block, scales, static_scales, global_experts)  # type: ignore[arg-type]
-    if max_tokens is not None and (max_tokens < 1 or shared.batch_sizes):
-        raise InputError(f"--max-tokens {max_tokens} must be at least 1, and does not go with --batch-sizes.")
 
     from autotune.cli.tuning import run
     from autotune.targets.moe import MoETarget
 
     target = MoETarget(problem, routing, activation.replace("-", "_"))
-    run(target, shared, "fused_moe", problem.buckets_up_to(max_tokens) if max_tokens else None)
+    run(target, shared, "fused_moe", max_tokens)

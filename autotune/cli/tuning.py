@@ -12,6 +12,7 @@ from autotune.cli import display
 from autotune.cli.options import Shared, parse_seconds, parse_sizes
 from autotune.device import Device
 from autotune.errors import AutotuneError, InputError
+from autotune.problem import Problem
 from autotune.search.plan import Plan, make_plan
 from autotune.search.tune import TuneResult, tune
 from autotune.targets.base import Target
@@ -64,11 +65,20 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
         _say(f"{cause}, so this is a rehearsal on Triton's interpreter: {display.shape(target.miniature().problem)}")
 
 
-def run(target: Target, flags: Shared, function: str, buckets: Sequence[int] | None = None) -> None:
-    """`function` is the operation's name in the package; `buckets` are those that the command's own flags ask for."""
+def _buckets(problem: Problem, flags: Shared, largest: int | None) -> Sequence[int] | None:
+    if largest is None:
+        return None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
+    if largest < 1 or flags.batch_sizes is not None:
+        raise InputError(
+            f"--max-{problem.bucket_unit} {largest} must be at least 1, and does not go with --batch-sizes."
+        )
+    return problem.buckets_up_to(largest)
+
+
+def run(target: Target, flags: Shared, function: str, largest: int | None = None) -> None:
+    """`function` is the operation's name in the package; `largest` is the command's --max-tokens or the like."""
     budget_s, timeout_s = parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
-    if flags.batch_sizes is not None:
-        buckets = parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
+    buckets = _buckets(target.problem, flags, largest)
     if flags.dry_run:
         return _dry_run(target, flags, buckets)
     if flags.device_name is not None:

@@ -44,6 +44,7 @@ def diagnose(error: BaseException, bucket: int | None = None) -> Failure:
 class Bench:
     def __init__(self, target: Target, device: Device, seed: int, largest: int) -> None:
         self._target, self._site = target, Site(device, torch.device(device.torch_name), seed)
+        self._launch = partial(target.launch, device=device)
         self._on_gpu = not device.is_interpreter
         self._limits: Limits | None = None
         self._inputs: dict[Case, Any] = {}
@@ -112,9 +113,9 @@ class Bench:
         rotation = self._rotation(bucket, kind, draws)
         expected = self._expected(Case(bucket, kind), rotation[-1], config)
         with gate.Poison():
-            result = self._target.launch(rotation[-1], config)
+            result = self._launch(rotation[-1], config)
         error = gate.check(result, expected)
-        recording = self._timer.record([partial(self._target.launch, inputs, config) for inputs in rotation])
+        recording = self._timer.record([partial(self._launch, inputs, config) for inputs in rotation])
         if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
             recording.replay()
             error = max(error, gate.check(recording.result, expected))
@@ -146,7 +147,7 @@ class Bench:
                 inputs = self._target.inputs(case, self._site)
                 expected = self._reference(inputs, config)
                 with gate.Poison():
-                    result = self._target.launch(inputs, config)
+                    result = self._launch(inputs, config)
                 gate.check(result, expected)
             except Exception as error:
                 failure = diagnose(error)

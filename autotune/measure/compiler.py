@@ -28,7 +28,8 @@ class Compiler:
         started, failure = time.monotonic(), None
         try:
             for bucket in buckets:
-                self._target.launch(self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site), config)
+                inputs = self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site)
+                self._target.launch(inputs, config, self._site.device)
         except Exception as error:
             failure = Failure("compile_error", summary(error))
         shared = max((kernel.metadata.shared for kernel in self._kernels), default=0)

@@ -18,7 +18,6 @@ from autotune.store.files import why_unwritable
 from autotune.targets.base import Target
 
 StrPath = str | os.PathLike[str]
-_REHEARSAL_BUCKETS = (1, 8)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def make_plan(
     if refusal := target.refusal(device):
         raise InputError(refusal)
     if buckets is None:
-        buckets = _REHEARSAL_BUCKETS if device.is_interpreter else target.problem.buckets
+        buckets = target.rehearsal_buckets if device.is_interpreter else target.problem.buckets
     if not buckets or any(type(bucket) is not int or not 0 < bucket <= 1 << 20 for bucket in buckets):
         raise InputError(f"--batch-sizes {list(buckets)} must be whole numbers from 1 to {1 << 20}, such as 1,8,64.")
     searched = load_space(target.space_file, target.problem)

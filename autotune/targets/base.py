@@ -104,6 +104,10 @@ class Target(ABC):
         """The same kernel at a shape that the interpreter can run in seconds."""
         return self
 
+    @property
+    def rehearsal_buckets(self) -> Sequence[int]:
+        return self.problem.buckets[:1]
+
     def numerics(self, config: Config) -> Hashable:
         """Configs for which this is equal share a reference result."""
         return None
@@ -112,7 +116,7 @@ class Target(ABC):
     def inputs(self, case: Case, site: Site) -> Any: ...
 
     @abstractmethod
-    def launch(self, inputs: Any, config: Config) -> Tensor:
+    def launch(self, inputs: Any, config: Config, device: Device) -> Tensor:
         """Must not wait for the device. On meta inputs, in the compile pool, this only compiles."""
 
     @abstractmethod

@@ -76,6 +76,10 @@ class MoETarget(Target):
         )
         return replace(self, problem=small)
 
+    @property
+    def rehearsal_buckets(self) -> Sequence[int]:
+        return (1, 8)
+
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         if isinstance(config, DirectConfig):
             return self._direct_feasible(config, bucket, device)
@@ -144,7 +148,7 @@ class MoETarget(Target):
     def inputs(self, case: Case, site: Site) -> MoEArguments:
         return make_inputs(self.problem, case, site, self.activation)
 
-    def launch(self, inputs: MoEArguments, config: Config) -> Tensor:
+    def launch(self, inputs: MoEArguments, config: Config, device: Device) -> Tensor:
         out = inputs.x.new_empty(inputs.x.shape)
         launch(self.problem, inputs, config, out)
         return out

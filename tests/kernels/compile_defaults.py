@@ -3,13 +3,18 @@
 import json
 import sys
 
-from autotune import MoEProblem, MoETarget, device
+from autotune import AttentionTarget, DecodeProblem, MLAProblem, MoEProblem, MoETarget, VarlenProblem, device
 from autotune.measure.compiler import Compiler
 
 
 def cases(arch):
     yield MoETarget(MoEProblem(8, 4096, 7168, 2, "bf16")), (1, 64, 128, 4096)
+    for problem in (DecodeProblem(), DecodeProblem(8, 2, 512, page_size=32), MLAProblem(), MLAProblem(latent=256)):
+        yield AttentionTarget(problem), (8,)
+    for problem in (VarlenProblem(head_dim=72), VarlenProblem(16, 2, 256, causal=True, page_size=16)):
+        yield AttentionTarget(problem), (1024,)
     if arch.fp8_dtype:
+        yield AttentionTarget(MLAProblem(heads=128, kv_dtype="fp8")), (8,)
         yield MoETarget(MoEProblem(dtype="fp8")), (1, 8, 64, 1024, 4096)
 
 

@@ -76,6 +76,7 @@ def double(x, out, far, FAULT: tl.constexpr):
 class Broken(Target):
     problem: Doubling
     space: Path
+    rehearsal_buckets: ClassVar = Doubling.buckets
     pause_s: float = 0.0  # for each compile, so that a run can be interrupted half way
 
     @property
@@ -85,7 +86,7 @@ class Broken(Target):
     def inputs(self, case, site):
         return torch.randn((case.size, 64), device=site.tensors, generator=site.generator(case))
 
-    def launch(self, inputs, config):
+    def launch(self, inputs, config, device):
         if inputs.is_meta:
             if config.fault == "abort":
                 print("LLVM ERROR: deliberately", flush=True)

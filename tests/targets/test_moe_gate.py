@@ -46,15 +46,15 @@ def skip_expert(args, expert):
 def test_catches_a_fault_in_one_expert(fault, config):
     args = TARGET.inputs(Case(2 if config is DIRECT and DEVICE.is_interpreter else 32, "uniform"), site())
     expected = TARGET.reference(args, config)
-    gate.check(TARGET.launch(args, config), expected)
+    gate.check(TARGET.launch(args, config, DEVICE), expected)
     with pytest.raises(gate.WrongResultError):
-        gate.check(TARGET.launch(fault(args, int(args.topk_ids[0, 0])), config), expected)
+        gate.check(TARGET.launch(fault(args, int(args.topk_ids[0, 0])), config, DEVICE), expected)
 
 
 def test_a_config_is_held_to_the_numerics_that_it_declares():
     args = TARGET.inputs(Case(8, "uniform"), site())
     with pytest.raises(gate.WrongResultError):
-        gate.check(TARGET.launch(args, TILED), reference(args, PROBLEM.block_shape, Numerics()))
+        gate.check(TARGET.launch(args, TILED, DEVICE), reference(args, PROBLEM.block_shape, Numerics()))
 
 
 def test_the_reference_is_near_plain_dequantised_arithmetic():

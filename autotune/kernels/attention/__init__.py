@@ -1,0 +1,1 @@
+"""Paged decode, MLA decode and ragged prefill, around one online-softmax loop."""

@@ -1,0 +1,227 @@
+"""The shapes of the attention operations, and the configs that they run with untuned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from autotune.device import Device
+from autotune.errors import InputError
+from autotune.kernels.attention.config import RaggedConfig, SplitConfig
+from autotune.problem import Config, Problem, ceil_power_of_two
+
+MOST_QUERIES = 8
+WIDEST = 1024
+
+
+class Piece(NamedTuple):
+    """Columns `first` to `first + width` of a head, held in a tile of `block` columns."""
+
+    first: int
+    width: int
+    block: int
+
+
+def pieces(width: int, first: int = 0) -> tuple[Piece, ...]:
+    """Tiles are powers of two. A head of 72 is cheaper as 64 + 16 than as 128, and one of 192 is 128 + 64."""
+    whole = ceil_power_of_two(width, 16)
+    rest = ceil_power_of_two(width - whole // 2, 16)
+    if rest >= whole // 2:
+        return (Piece(first, width, whole),) if width else ()
+    return Piece(first, whole // 2, whole // 2), Piece(first + whole // 2, width - whole // 2, rest)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What the kernels are compiled for, whichever the operation."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    key_dim: int
+    value_dim: int
+    keys: tuple[Piece, ...]
+    values: tuple[Piece, ...]
+    values_in_keys: bool  # MLA: the values are the keys' first columns, and are loaded once
+    page_size: int  # 0 when keys are packed
+    window: int  # 0 for none
+    causal: bool
+    queries: int  # of a request, in decode
+
+    @property
+    def loaded_width(self) -> int:
+        """Of one key and its value, in shared memory."""
+        return sum(piece.block for piece in self.keys + (() if self.values_in_keys else self.values))
+
+
+@dataclass(frozen=True)
+class AttentionProblem(Problem):
+    """Subclasses have the fields `heads`, `dtype` (of the queries) and `kv_dtype` (None for the same)."""
+
+    def geometry(self) -> Heads:
+        raise NotImplementedError
+
+    @property
+    def cache_bytes(self) -> int:
+        return 1 if vars(self)["kv_dtype"] else 2
+
+    def _settle(self, **implied: object) -> None:
+        """Checks what all three share. A field that says what is implied anyway becomes None, so has one file name."""
+        given = vars(self)
+        self.require_positive(*(name for name in given if name not in ("dtype", "kv_dtype", "causal", "rope")))
+        self.require_one_of("dtype", ("bf16", "fp16"))
+        if given["kv_dtype"] is not None:
+            self.require_one_of("kv_dtype", (given["dtype"], "fp8"))
+        for name, value in {"kv_dtype": given["dtype"], **implied}.items():
+            if given[name] == value:
+                object.__setattr__(self, name, None)
+        if given["heads"] % given.get("kv_heads", 1):
+            raise InputError(f"--heads {given['heads']} must be a multiple of --kv-heads {given['kv_heads']}.")
+        for name, most in (
+            ("queries", MOST_QUERIES),
+            *((name, WIDEST) for name in ("head_dim", "value_dim", "latent", "rope")),
+        ):
+            if (given.get(name) or 0) > most:
+                raise InputError(f"--{name.replace('_', '-')} {given[name]} is not supported. Use at most {most}.")
+
+    def shared_bytes(self, config: SplitConfig | RaggedConfig, device: Device) -> int:
+        """About what the pipeline and the queries hold. The compiler has the last word."""
+        heads = self.geometry()
+        is_wide = device.arch.has_warpgroup_mma and (config.block_m >= 64 or getattr(config, "swap", False))
+        buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
+        tile = config.block_n * heads.loaded_width
+        widened = 2 * tile if self.cache_bytes == 1 else 0
+        return buffers * tile * self.cache_bytes + widened + 2 * config.block_m * sum(p.block for p in heads.keys)
+
+    def _shrunk(self, config: SplitConfig | RaggedConfig, device: Device, room: float) -> Config:
+        """Until it takes no more than this share of the shared memory."""
+        for name, least in (
+            ("stages", 3),
+            ("block_n", 64),
+            ("stages", 2),
+            ("block_n", 16),
+            ("block_m", 16),
+            ("stages", 1),
+        ):
+            while self.shared_bytes(config, device) > room * device.arch.shared_bytes and getattr(config, name) > least:
+                value = getattr(config, name)
+                config = replace(config, **{name: value - 1 if name == "stages" else value // 2})
+        return config
+
+
+@dataclass(frozen=True)
+class SplitProblem(AttentionProblem):
+    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig,)
+    buckets: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    bucket_unit: ClassVar[str] = "requests"
+
+    def obstacle(self, config: Config, device: Device) -> str | None:
+        assert isinstance(config, SplitConfig)
+        if config.overlap and not device.arch.has_dependent_launch:
+            return f"overlap needs dependent launch, which {device.name} lacks"
+        return None
+
+    def default_config(self, size: int, device: Device) -> Config:
+        heads = self.geometry()
+        swap = device.arch.has_warpgroup_mma and heads.value_dim >= 64
+        config = SplitConfig(
+            block_m=ceil_power_of_two(
+                heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.values[0].block))
+            ),
+            block_n=64,
+            stages=3,
+            swap=swap,
+            overlap=device.arch.has_dependent_launch,
+            programs=2,
+            merge_rows=32 if device.is_interpreter else 1 if size <= 8 else 4,  # the interpreter pays by the program
+        )
+        return self._shrunk(config, device, 0.75)
+
+
+@dataclass(frozen=True)
+class DecodeProblem(SplitProblem):
+    """One GPU's share of a decode attention layer over a paged cache."""
+
+    op: ClassVar[str] = "decode"
+
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    value_dim: int | None = None  # where it differs from head_dim
+    page_size: int = 16
+    window: int | None = None
+    queries: int | None = None  # of a request, where there are several
+    dtype: str = "bf16"
+    kv_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        self._settle(value_dim=self.head_dim, queries=1)
+
+    def geometry(self) -> Heads:
+        value_dim = self.value_dim or self.head_dim
+        return Heads(
+            self.kv_heads, self.heads // self.kv_heads, self.head_dim, value_dim, pieces(self.head_dim),
+            pieces(value_dim), False, self.page_size, self.window or 0, True, self.queries or 1,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class MLAProblem(SplitProblem):
+    """Decode with multi-head latent attention: all heads share one key, whose latent part is also the value."""
+
+    op: ClassVar[str] = "mla"
+
+    heads: int = 16
+    latent: int = 512
+    rope: int = 64
+    page_size: int = 64
+    queries: int | None = None
+    dtype: str = "bf16"
+    kv_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.rope) is not int or self.rope < 0:
+            raise InputError(f"--rope {self.rope} is not a size. Use a whole number from 0.")
+        self._settle(queries=1)
+
+    def geometry(self) -> Heads:
+        latent = pieces(self.latent)
+        return Heads(
+            1, self.heads, self.latent + self.rope, self.latent, latent + pieces(self.rope, self.latent),
+            latent, True, self.page_size, 0, True, self.queries or 1,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class VarlenProblem(AttentionProblem):
+    """Attention over a ragged batch. Its buckets are of the longest sequence's queries."""
+
+    op: ClassVar[str] = "varlen"
+    structures: ClassVar[tuple[type[Config], ...]] = (RaggedConfig,)
+    buckets: ClassVar[tuple[int, ...]] = (64, 256, 1024, 4096, 16384)
+
+    heads: int = 16
+    kv_heads: int = 16
+    head_dim: int = 128
+    value_dim: int | None = None
+    causal: bool = False
+    window: int | None = None
+    page_size: int | None = None  # None when keys and values are packed
+    dtype: str = "bf16"
+    kv_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        self._settle(value_dim=self.head_dim)
+
+    def geometry(self) -> Heads:
+        value_dim = self.value_dim or self.head_dim
+        return Heads(
+            self.kv_heads, self.heads // self.kv_heads, self.head_dim, value_dim, pieces(self.head_dim),
+            pieces(value_dim), False, self.page_size or 0, self.window or 0, self.causal, 0,
+        )  # fmt: skip
+
+    def default_config(self, size: int, device: Device) -> Config:
+        heads = self.geometry()
+        width = sum(piece.block for piece in heads.values)
+        block_m = ceil_power_of_two(size * heads.group // 4, 64, 128) if width <= 256 else 32
+        config = RaggedConfig(block_m, block_n=64, warps=8 if block_m * width > 8192 else 4, stages=3, head_group=4)
+        return self._shrunk(config, device, 0.75)

@@ -1,0 +1,86 @@
+"""The peers of our attention kernels. vLLM's are launched as its back ends launch them under a CUDA graph."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+from autotune.kernels.attention.launch import AttentionArguments
+from autotune.kernels.attention.problem import Heads
+from autotune.targets.attention_inputs import CAPACITY
+
+Peer = Callable[[AttentionArguments], Tensor]
+
+# vLLM 0.35's own numbers, for a longest length of CAPACITY on a GPU of 132 processors.
+FA3_SPLITS = 32
+TRITON_SPLITS = 256
+UNIFIED_SEGMENTS = 16
+UNIFIED_SPLITS_BELOW = 128  # requests x KV heads
+
+
+@cache
+def _one() -> Tensor:
+    return torch.ones((), device="cuda")
+
+
+def decode_peers(heads: Heads, sample: AttentionArguments) -> dict[str, Peer]:
+    """For batches with the sample's lengths. FlashAttention's schedule is made once a step, so it is not timed."""
+    batch, _, query_heads, _ = sample.q.shape
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    latent = heads.value_dim if heads.values_in_keys else 0
+    schedule = get_scheduler_metadata(
+        batch, 1, CAPACITY, query_heads, heads.kv_heads, heads.key_dim - latent, sample.seq_lens,
+        headdim_v=heads.value_dim, cu_seqlens_q=offsets, page_size=heads.page_size, causal=True, num_splits=FA3_SPLITS,
+    )  # fmt: skip
+
+    def fa3(args: AttentionArguments) -> Tensor:
+        q = args.q[:, 0]
+        return flash_attn_varlen_func(
+            q[..., latent:], args.k[..., latent:], args.v, 1, offsets, CAPACITY, seqused_k=args.seq_lens,
+            q_v=q[..., :latent] if latent else None, softmax_scale=args.scale, causal=True,
+            block_table=args.block_table, scheduler_metadata=schedule, num_splits=FA3_SPLITS, fa_version=3,
+        )  # fmt: skip
+
+    def scratch(*shape: int) -> Tensor:
+        return torch.empty((batch, query_heads, *shape), device="cuda")
+
+    def split_kv(args: AttentionArguments) -> Tensor:
+        out, lse = args.q.new_empty((batch, query_heads, heads.value_dim)), args.q.new_empty((batch, query_heads))
+        decode_attention_fwd(
+            args.q[:, 0], args.k, args.v, out, lse, args.block_table, args.seq_lens,
+            scratch(TRITON_SPLITS, heads.value_dim + 1), TRITON_SPLITS, args.scale, heads.page_size,
+            k_scale=_one(), v_scale=_one(), is_mla=heads.values_in_keys,
+        )  # fmt: skip
+        return out
+
+    def unified(args: AttentionArguments) -> Tensor:
+        out = torch.empty_like(args.q[:, 0])
+        unified_attention(
+            args.q[:, 0], args.k, args.v, out, offsets, 1, args.seq_lens, CAPACITY, args.scale, True, (-1, -1),
+            args.block_table, 0, None, None, None, UNIFIED_SPLITS_BELOW // heads.kv_heads, UNIFIED_SEGMENTS,
+            scratch(UNIFIED_SEGMENTS, heads.value_dim), scratch(UNIFIED_SEGMENTS), scratch(UNIFIED_SEGMENTS),
+        )  # fmt: skip
+        return out
+
+    return {"fa3": fa3, "split_kv": split_kv} | ({} if latent else {"unified": unified})
+
+
+def varlen_peers(heads: Heads, longest: int) -> dict[str, Peer]:
+    def fa2(args: AttentionArguments) -> Tensor:
+        """What torch.nn.attention.varlen calls, unless it picks cuDNN."""
+        return torch.ops.aten._flash_attention_forward(
+            args.q, args.k[0], args.v[0], args.cu_seqlens_q, args.cu_seqlens_k, longest, longest,
+            0.0, heads.causal, False, scale=args.scale,
+        )[0]  # fmt: skip
+
+    def fa3(args: AttentionArguments) -> Tensor:
+        return flash_attn_varlen_func(
+            args.q, args.k[0], args.v[0], longest, args.cu_seqlens_q, longest, args.cu_seqlens_k,
+            softmax_scale=args.scale, causal=heads.causal, fa_version=3,
+        )  # fmt: skip
+
+    return {"fa2": fa2, "fa3": fa3}
