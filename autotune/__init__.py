@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from autotune.ops.attention import decode_attention, mla_decode, varlen_attention
     from autotune.ops.moe import fused_moe
     from autotune.ops.serving import lookup, reload
+    from autotune.ops.warm import warmup
     from autotune.search.tune import tune
     from autotune.targets.attention import AttentionTarget
     from autotune.targets.moe import MoETarget
@@ -24,15 +25,13 @@ _MODULES = {
     "ops.attention": ("decode_attention", "mla_decode", "varlen_attention"),
     "ops.moe": ("fused_moe",),
     "ops.serving": ("lookup", "reload"),
+    "ops.warm": ("warmup",),
     "search.tune": ("tune",),
     "targets.attention": ("AttentionTarget",),
     "targets.moe": ("MoETarget",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = [
-    "AttentionTarget", "AutotuneError", "DecodeProblem", "InputError", "MLAProblem", "MoEProblem", "MoETarget",
-    "VarlenProblem", "decode_attention", "fused_moe", "lookup", "mla_decode", "reload", "tune", "varlen_attention",
-]  # fmt: skip
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

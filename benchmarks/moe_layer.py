@@ -4,6 +4,7 @@ python benchmarks/moe_layer.py [SHAPE ...] [--routing uniform] [--csv FILE]
 """
 
 import argparse
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from statistics import mean
 import torch
 import triton
 from racing import Row, print_ratio, race, times, write_csv
+from torch import Tensor
 from vllm_moe import VERSION, VllmLayer
 
 import autotune
@@ -24,6 +26,7 @@ from autotune.targets.base import Case, Expected, Site
 from autotune.targets.moe_inputs import ROUTINGS
 from autotune.targets.moe_reference import Numerics, reference
 
+Layer = Callable[[MoEArguments], Tensor]
 SHAPES = {
     "qwen3-next-fp8": autotune.MoEProblem(512, 2048, 512, 10, "fp8"),
     "qwen3-next-fp8-tp4": autotune.MoEProblem(512, 2048, 128, 10, "fp8"),
@@ -33,36 +36,67 @@ SHAPES = {
 }
 
 
-def measure(shape: str, routing: str) -> list[Row]:
+def grouped_mm(args: MoEArguments) -> Tensor:
+    """The layer from PyTorch's own grouped product, which takes bf16 but no block scales."""
+    experts, order = args.topk_ids.flatten().sort()
+    bounds = torch.arange(len(args.w1), dtype=experts.dtype, device=experts.device)
+    ends = torch.searchsorted(experts, bounds, right=True, out_int32=True)
+    gate_rows, up_rows = torch._grouped_mm(args.x[order // args.topk_ids.shape[1]], args.w1.mT, ends).chunk(2, 1)
+    rows = torch._grouped_mm(torch.nn.functional.silu(gate_rows) * up_rows, args.w2.mT, ends)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, args.topk_ids.shape)
+    return (args.topk_weights.to(rows.dtype)[:, None] @ rows)[:, 0]
+
+
+def eager_costs(layer: Layer, args: MoEArguments) -> tuple[float, int]:
+    """A call's host time in microseconds, and the memory that it takes beyond its result."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result_bytes = layer(args).nbytes
+    scratch_bytes = torch.cuda.max_memory_allocated() - before - result_bytes
+    seconds = timeit.repeat(partial(layer, args), torch.cuda.synchronize, repeat=5, number=10)
+    return min(seconds) * 1e5, scratch_bytes
+
+
+def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
     problem, device = SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
     limits, timer = measure_limits(device), Timer(site.tensors)
     peer = VllmLayer(problem, target.inputs(Case(1, routing), site))
     print(f"{shape}, {routing} routing; {device.name}, Triton {triton.__version__}, vLLM {VERSION}; {limits}")
 
-    def ours(args: MoEArguments, config: object = None) -> torch.Tensor:
+    def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
 
     rows = []
     for tokens in problem.buckets:
         draws = [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]
-        layers: dict[str, Callable[[MoEArguments], torch.Tensor]] = {
+        layers: dict[str, Layer] = {
             "ours": ours,
             "default": partial(ours, config=problem.default_config(tokens, device)),
             "vllm": peer,
+            "vllm_default": partial(peer, config=peer.default_config(tokens)),
         }
+        if best_folder is not None:
+            layers["vllm_best"] = partial(peer, config=peer.config_in(best_folder, tokens))
+        if problem.dtype == "bf16":
+            layers["grouped_mm"] = grouped_mm
         limit_us = mean(limits.time_us(target.cost(args)) for args in draws)
         row = {"shape": shape, "routing": routing, "tokens": tokens, "limit_us": limit_us}
         gate.check(ours(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
         exact = Expected(reference(draws[0], problem.block_shape, Numerics()).value, 0)
         for name, layer in layers.items():
             row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
+        for name in ("ours", "vllm"):
+            row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = eager_costs(layers[name], draws[0])
         rows.append(row | race(timer, layers, draws))
-        print(
-            f"{tokens:5}  {times(rows[-1])}  error {row['ours_error']:.4f}, vLLM's {row['vllm_error']:.4f}", flush=True
-        )
+        print(f"{tokens:5}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "our default", "default")
     print_ratio(rows, "what vLLM serves", "vllm")
+    print_ratio(rows, "vLLM's fastest config here", "vllm", "vllm_default", "vllm_best")
+    if problem.dtype == "bf16":
+        print_ratio(rows, "torch._grouped_mm", "grouped_mm")
+    for cost, among in (("error", rows), ("host_us", rows), ("scratch_bytes", rows[-1:])):
+        print(f"{cost}: at most {max(row[f'ours_{cost}'] / row[f'vllm_{cost}'] for row in among):.3f}x vLLM's")
     return rows
 
 
@@ -70,11 +104,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(SHAPES)}")
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    parser.add_argument("--vllm-best", type=Path, metavar="DIR", help="holds vLLM's files from a full grid")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), []
     for shape in flags.shapes or SHAPES:
         for routing in flags.routing:
-            rows += measure(shape, routing)
+            rows += measure(shape, routing, flags.vllm_best)
             write_csv(flags.csv, rows)
 
 

@@ -1,8 +1,10 @@
 """The real vLLM's Triton MoE back end, called as its serving path calls it: quantise the input, then apply."""
 
+import json
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import vllm
@@ -11,6 +13,7 @@ from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe import config as moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_default_config
 from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 from autotune.kernels.moe.layout import MoEArguments
@@ -40,6 +43,15 @@ class VllmLayer:
             in_dtype=weights.x.dtype,
         )
         self._experts = TritonExperts(layer, self._quant)
+        self._dtype = self._quant.config_name(weights.x.dtype)
+
+    def default_config(self, tokens: int) -> Mapping[str, int]:
+        p = self._problem
+        return get_default_config(tokens, p.experts, p.intermediate, p.hidden, p.topk, self._dtype, self._block)
+
+    def config_in(self, folder: Path, tokens: int) -> Mapping[str, int]:
+        name = get_config_file_name(self._problem.experts, self._problem.intermediate, self._dtype, self._block)
+        return json.loads((folder / name).read_text())[str(tokens)]
 
     def __call__(self, args: MoEArguments, config: Mapping[str, int] | None = None) -> Tensor:
         """With no config, vLLM uses what it would serve: its shipped file, or else its default."""

@@ -13,12 +13,6 @@ if interpreting():
     mend()
 
 
-def launch_options(warps: int, stages: int, overlap: bool) -> dict[str, int]:
-    """Triton's launch keywords. AMD's back end refuses `launch_pdl` even when it is off."""
-    options = {"num_warps": warps, "num_stages": stages}
-    return {**options, "launch_pdl": True} if overlap else options
-
-
 def suits_tma(tensor: torch.Tensor) -> bool:
     *outer, inner = tensor.stride()
     aligned = all(stride > 0 and stride * tensor.element_size() % 16 == 0 for stride in outer)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autotune.errors import InputError
 from autotune.kernels.attention.launch import launch
-from autotune.ops import serving
+from autotune.ops import serving, shortcut
 from autotune.ops.attention_checks import Call, describe
 from autotune.ops.checks import HALVES, needs_custom_op, require, require_together
 
@@ -201,7 +201,11 @@ def _(*given: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _run(call: Call, config: serving.GivenConfig, out: Tensor | None) -> tuple[Tensor, Any]:
+def _run(call: Call, config: serving.GivenConfig, out: Tensor | None) -> shortcut.Results:
+    return shortcut.run(call.q, (*call, config, out), lambda: _check_and_launch(call, config, out))
+
+
+def _check_and_launch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> shortcut.Results:
     problem, args, size, device = describe(call)
     q = call.q
     shape = (*q.shape[:-1], call.v.shape[-1])

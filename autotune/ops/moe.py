@@ -15,7 +15,7 @@ from autotune.errors import InputError
 from autotune.kernels.moe.launch import launch
 from autotune.kernels.moe.layout import MoEArguments
 from autotune.kernels.moe.problem import ACTIVATIONS, MoEProblem
-from autotune.ops import serving
+from autotune.ops import serving, shortcut
 from autotune.ops.checks import FLOATS, FP8, HALVES, INDICES, needs_custom_op, require, require_fp8, require_together
 from autotune.problem import cdiv
 
@@ -100,6 +100,13 @@ def _(x: Tensor, *others: Any) -> Tensor:
 
 
 def _run(
+    given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
+) -> Tensor:
+    arguments = (*given, block_shape, config, out)
+    return shortcut.run(given.x, arguments, lambda: (_check_and_launch(given, block_shape, config, out),))[0]
+
+
+def _check_and_launch(
     given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
 ) -> Tensor:
     problem, args, device = _describe(given, block_shape)

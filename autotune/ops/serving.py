@@ -12,7 +12,9 @@ import torch
 from autotune import device as devices
 from autotune.device import Device
 from autotune.errors import InputError, summary
-from autotune.problem import Config, Problem
+from autotune.kernels.recording import LOG
+from autotune.ops import shortcut
+from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.store.catalogue import Catalogue, Served, log
 
 GivenConfig = Config | Mapping[str, Any] | None
@@ -28,6 +30,7 @@ def reload() -> None:
     _catalogues.clear()
     _served.clear()
     _announced.clear()
+    shortcut.forget()
 
 
 def _key(device: Device) -> int | str:
@@ -49,6 +52,16 @@ def _serve(problem: Problem, size: int, device: Device) -> Served:
             size, problem.bucket_unit, device.name, problem.command(size),
         )  # fmt: skip
     return served
+
+
+def sizes_that_differ(kind: type[Problem], largest: int | None) -> list[int]:
+    """Sizes that between them reach each config served up to `largest`, for all such problems served so far."""
+    tuned = [each.tuned for (problem, _), each in _catalogues.items() if type(problem) is kind and each.tuned]
+    sizes = {*kind.buckets, *(bucket for buckets in tuned for bucket in buckets)}
+    largest = largest or max(sizes)
+    sizes |= {2 * buckets[-1] + extra for buckets in tuned for extra in (0, 1)}  # where a file's reach ends
+    sizes |= {1 << bit for bit in range(ceil_power_of_two(largest).bit_length()) if 1 << bit > max(kind.buckets)}
+    return sorted({min(size, largest) for size in sizes}, reverse=True)
 
 
 @cache
@@ -119,4 +132,6 @@ def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch:
         except Exception as error:
             _catalogues[problem, _key(device)].withdraw(served, summary(error))
             _served.clear()
+            if noted := LOG.get():
+                noted.launches.clear()
     return launch(served.config)

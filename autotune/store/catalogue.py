@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autotune.device import Device
 from autotune.errors import InputError
-from autotune.problem import Config, Problem
+from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.store import places, schema
 
 log = logging.getLogger("autotune")
@@ -84,7 +84,7 @@ class Catalogue:
             offers = self._offers.get(nearest(size, {*self.problem.buckets, *self._offers}))
             if offers:
                 return offers[0]
-        bucket = nearest(size, self.problem.buckets) if size <= max(self.problem.buckets) else size
+        bucket = nearest(size, self.problem.buckets) if size <= max(self.problem.buckets) else ceil_power_of_two(size)
         return Served(self.problem.default_config(bucket, self.device), bucket)
 
     def withdraw(self, served: Served, cause: str) -> None:

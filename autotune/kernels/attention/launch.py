@@ -14,7 +14,7 @@ from autotune.kernels.attention import ragged, split
 from autotune.kernels.attention.config import RaggedConfig, SplitConfig
 from autotune.kernels.attention.problem import AttentionProblem, Heads
 from autotune.kernels.attention.softmax import Tiling
-from autotune.kernels.common import launch_options
+from autotune.kernels.recording import scratch, start
 from autotune.problem import Config, cdiv, ceil_power_of_two
 
 _MERGE_TILE = 8192  # elements
@@ -84,20 +84,22 @@ def _launch_split(
     programs_a_slot = heads.kv_heads * cdiv(heads.queries * heads.group, config.block_m)
     aim = max(1, config.programs * device.processors // programs_a_slot)
     slots, plan = aim + batch, (batch, _capacity(args), aim, config.least_tiles)
-    part_out = out.new_empty((slots, rows, heads.value_dim), dtype=torch.float32)
-    part_lse = out.new_empty((slots, rows), dtype=torch.float32)
+    part_out = scratch(out, (slots, rows, heads.value_dim), torch.float32)
+    part_lse = scratch(out, (slots, rows), torch.float32)
     scalars, tiling = _shared(args, config, config.swap)
 
-    split.attend_parts[(slots * programs_a_slot,)](
+    start(
+        split.attend_parts, (slots * programs_a_slot,),
         args.q, args.k, args.v, args.block_table, args.seq_lens, args.seq_starts, args.sinks, args.k_scale,
         args.v_scale, out, lse, part_out, part_lse, *scalars, *plan, heads, tiling, config.overlap,
-        **launch_options(config.warps, config.stages, config.overlap),
+        warps=config.warps, stages=config.stages, overlap=config.overlap,
     )  # fmt: skip
     block_rows, block_columns = config.merge_rows, ceil_power_of_two(heads.value_dim, 16, 128)
-    split.merge_parts[(batch, cdiv(rows, block_rows), cdiv(heads.value_dim, block_columns))](
+    start(
+        split.merge_parts, (batch, cdiv(rows, block_rows), cdiv(heads.value_dim, block_columns)),
         args.seq_lens, args.seq_starts, out, lse, part_out, part_lse, *plan, heads, config.block_n,
         min(64, _MERGE_TILE // (block_rows * block_columns)), block_rows, block_columns, config.overlap,
-        **launch_options(8, 1, config.overlap),
+        warps=8, overlap=config.overlap,
     )  # fmt: skip
 
 
@@ -108,9 +110,10 @@ def _launch_ragged(
     tokens, sequences = args.q.shape[0], args.cu_seqlens_q.shape[0] - 1
     tiles = tokens * heads.group // config.block_m + sequences + 1
     scalars, tiling = _shared(args, config, False)
-    ragged.attend_ragged[(tiles * heads.kv_heads,)](
+    start(
+        ragged.attend_ragged, (tiles * heads.kv_heads,),
         args.q, args.k, args.v, args.block_table, args.cu_seqlens_q, args.cu_seqlens_k, args.seq_lens, args.sinks,
         args.k_scale, args.v_scale, out, lse, *scalars, sequences, tokens, _capacity(args), tiles,
         math.gcd(config.head_group, heads.kv_heads), heads, tiling,
-        **launch_options(config.warps, config.stages, False),
+        warps=config.warps, stages=config.stages,
     )  # fmt: skip

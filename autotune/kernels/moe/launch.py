@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune.kernels.common import launch_options, suits_tma
+from autotune.kernels.common import suits_tma
 from autotune.kernels.moe import direct, routing, tiled
 from autotune.kernels.moe.config import DirectConfig, TiledConfig
 from autotune.kernels.moe.layout import MoEArguments, Quantised, Routing, describe_weights
 from autotune.kernels.moe.problem import MoEProblem
+from autotune.kernels.recording import scratch, start
 from autotune.problem import Config, cdiv, ceil_power_of_two
 
 
@@ -36,17 +37,19 @@ def _launch_direct(problem: MoEProblem, args: MoEArguments, config: DirectConfig
     pairs, route = tokens * problem.topk, _routing(problem)
     w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, problem.block_shape)
     w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, problem.block_shape)
-    h = x.new_empty((pairs, problem.intermediate))
+    h = scratch(x, (pairs, problem.intermediate))
 
-    direct.direct_gate_up[(pairs * cdiv(w1.n, config.up_block_n),)](
+    start(
+        direct.direct_gate_up, (pairs * cdiv(w1.n, config.up_block_n),),
         x, args.w1, args.w1_scale, args.a1_scale, args.a2_scale, args.topk_ids, args.expert_map, h, x.stride(0),
         route, w1, _quantised(problem, args, 0), args.activation, config.up_block_n, config.up_block_k, config.overlap,
-        **launch_options(config.up_warps, 1, config.overlap),
+        warps=config.up_warps, overlap=config.overlap,
     )  # fmt: skip
-    direct.direct_down[(tokens * cdiv(w2.n, config.down_block_n),)](
+    start(
+        direct.direct_down, (tokens * cdiv(w2.n, config.down_block_n),),
         h, args.w2, args.w2_scale, args.topk_ids, args.expert_map, args.topk_weights, out, out.stride(0),
         route, w2, config.down_block_n, config.down_block_k, config.overlap,
-        **launch_options(config.down_warps, 1, config.overlap),
+        warps=config.down_warps, overlap=config.overlap,
     )  # fmt: skip
 
 
@@ -71,45 +74,50 @@ def _launch_tiled(problem: MoEProblem, args: MoEArguments, config: TiledConfig, 
     # The host cannot know the routing, so the grid covers the most tiles that any routing needs.
     most_tiles = (pairs + min(pairs, problem.experts) * (config.block_m - 1)) // config.block_m
 
-    counts = x.new_empty((2 * sorters, bins), dtype=torch.int32)
-    order = x.new_empty((pairs,), dtype=torch.int32)
+    counts = scratch(x, (2 * sorters, bins), torch.int32)
+    order = scratch(x, (pairs,), torch.int32)
     table_rows = most_tiles + max(config.up_group, config.down_group)
-    tiles = x.new_empty((table_rows, routing.TILE_FIELDS.value), dtype=torch.int32)
-    h = x.new_empty((pairs, problem.intermediate), dtype=args.w1.dtype)
-    y = x.new_empty((pairs, hidden))
+    tiles = scratch(x, (table_rows, routing.TILE_FIELDS.value), torch.int32)
+    h = scratch(x, (pairs, problem.intermediate), args.w1.dtype)
+    y = scratch(x, (pairs, hidden))
     xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
     if qx.group:
-        xq = x.new_empty((tokens, hidden), dtype=args.w1.dtype)
+        xq = scratch(x, (tokens, hidden), args.w1.dtype)
         quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)
         if not qx.static:
-            x_scale = x.new_empty((tokens, cdiv(hidden, qx.group)), dtype=torch.float32)
-            h_scale = x.new_empty((pairs, cdiv(problem.intermediate, qh.group)), dtype=torch.float32)
+            x_scale = scratch(x, (tokens, cdiv(hidden, qx.group)), torch.float32)
+            h_scale = scratch(x, (pairs, cdiv(problem.intermediate, qh.group)), torch.float32)
 
-    routing.count_and_quantise[(sorters + quantisers,)](
+    start(
+        routing.count_and_quantise, (sorters + quantisers,),
         ids, expert_map, counts, order, tiles, x, xq, x_scale, tokens, x.stride(0),
-        route, qx, hidden, bins, sorters, config.block_m, overlap, **launch_options(8, 1, overlap),
+        route, qx, hidden, bins, sorters, config.block_m, overlap, warps=8, overlap=overlap,
     )  # fmt: skip
     if sorters > 1:
-        routing.place[(sorters,)](
+        start(
+            routing.place, (sorters,),
             ids, expert_map, counts, order, tiles, tokens,
-            route, bins, sorters, config.block_m, overlap, **launch_options(8, 1, overlap),
+            route, bins, sorters, config.block_m, overlap, warps=8, overlap=overlap,
         )  # fmt: skip
 
     weights, tiling = _tiling(config, "up", args.w1, qx)
     group, producers = config.up_group, cdiv(w1.n, tiling.block_n)
-    tiled.gate_up[(cdiv(most_tiles, group) * group * producers,)](
+    start(
+        tiled.gate_up, (cdiv(most_tiles, group) * group * producers,),
         xq, x_scale, weights, args.w1_scale, order, tiles, h, h_scale, xq.stride(0), group,
-        problem.topk, w1, tiling, qx, qh, args.activation, **launch_options(config.up_warps, tiling.stages, overlap),
+        problem.topk, w1, tiling, qx, qh, args.activation, warps=config.up_warps, stages=tiling.stages, overlap=overlap,
     )  # fmt: skip
 
     weights, tiling = _tiling(config, "down", args.w2, qh)
     group, blocks = config.down_group, cdiv(hidden, config.down_walk * tiling.block_n)
-    tiled.down[(cdiv(most_tiles, group) * group * blocks,)](
+    start(
+        tiled.down, (cdiv(most_tiles, group) * group * blocks,),
         h, h_scale, weights, args.w2_scale, order, tiles, y, group, producers,
-        config.down_walk, w2, tiling, qh, **launch_options(config.down_warps, tiling.stages, overlap),
+        config.down_walk, w2, tiling, qh, warps=config.down_warps, stages=tiling.stages, overlap=overlap,
     )  # fmt: skip
 
-    routing.weighted_sum[(tokens * cdiv(hidden, routing.SUM_BLOCK.value),)](
+    start(
+        routing.weighted_sum, (tokens * cdiv(hidden, routing.SUM_BLOCK.value),),
         y, ids, expert_map, args.topk_weights, out, out.stride(0),
-        route, hidden, overlap, **launch_options(4, 1, overlap),
+        route, hidden, overlap, warps=4, overlap=overlap,
     )  # fmt: skip

@@ -1,0 +1,130 @@
+"""Repeats an eager call's launches without its checks, its lookup or Triton's dispatch, which are most of its cost.
+
+All of those depend only on the arguments' shapes, strides, types and alignment. So the first call of each such form
+is noted, and later ones only allocate, fill in their addresses, and launch. No tensor is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from autotune.kernels.recording import LOG, Log
+
+Results = tuple[Any, ...]  # tensors, or None
+
+_MOST_FORMS = 4096
+_ALIGNMENT = 512  # as torch's allocator gives
+
+
+@dataclass(frozen=True)
+class _Step:
+    launch: Callable[..., None]
+    args: tuple[Any, ...]
+    pointers: Sequence[tuple[int, int, int]]  # argument, tensor, offset in bytes
+    descriptors: Sequence[tuple[int, int, dict[str, Any]]]  # argument, tensor, the descriptor's fields
+
+
+@dataclass(frozen=True)
+class _Shortcut:
+    """Tensors are counted through the arguments, then the fresh results, then one block for all scratch."""
+
+    fresh: Sequence[tuple[Sequence[int], torch.dtype]]
+    results: Sequence[int | None]
+    steps: Sequence[_Step]
+
+    def run(self, tensors: list[Tensor], addresses: list[int], stream: int) -> Results:
+        for shape, dtype in self.fresh:
+            tensors.append(tensors[0].new_empty(shape, dtype=dtype))
+            addresses.append(tensors[-1].data_ptr())
+        for step in self.steps:
+            args = list(step.args)
+            for at, tensor, offset in step.pointers:
+                args[at] = addresses[tensor] + offset
+            for at, tensor, fields in step.descriptors:
+                args[at] = object.__new__(TensorDescriptor)  # its own checks passed when it was noted
+                vars(args[at]).update(fields, base=tensors[tensor])
+            step.launch(*args, stream=stream)
+        return tuple([None if at is None else tensors[at] for at in self.results])
+
+
+_known: dict[Hashable, _Shortcut | None] = {}
+forget = _known.clear
+
+
+def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | None:
+    """None if the call did more than launch: if it copied an argument, a kernel got a tensor that we cannot place."""
+    new = [result for result in results if result is not None and not any(result is given for given in tensors)]
+    tensors = tensors + new
+    places = {tensor.data_ptr(): (at, 0) for at, tensor in enumerate(tensors)}
+    scratch_bytes = 0
+    for tensor in log.scratch:
+        places[tensor.data_ptr()] = len(tensors), scratch_bytes
+        scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    steps = []
+    for kernel, grid, args in log.launches:
+        pointers, descriptors, plain = [], [], list(args)
+        for at, arg in enumerate(args):
+            if isinstance(arg, Tensor | TensorDescriptor):
+                place = places.get((arg if isinstance(arg, Tensor) else arg.base).data_ptr())
+                if place is None:
+                    return None
+                plain[at] = None
+                if isinstance(arg, Tensor):
+                    pointers.append((at, *place))
+                else:
+                    descriptors.append((at, place[0], {**vars(arg), "base": None}))
+        steps.append(_Step(kernel[(*grid, 1, 1)[:3]], tuple(plain), pointers, descriptors))
+    fresh = [*((result.shape, result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
+    return _Shortcut(fresh, [{id(each): at for at, each in enumerate(tensors)}.get(id(r)) for r in results], steps)
+
+
+def _current_gpu(tensor: object) -> int | None:
+    """The tensor's GPU, if it is the current one. AMD's compiler also looks at a tensor's storage, so not there."""
+    if not isinstance(tensor, Tensor) or not tensor.is_cuda or torch.version.hip:
+        return None
+    index = tensor.get_device()
+    return index if index == torch.cuda.current_device() else None
+
+
+def run(first: object, arguments: Sequence[object], call: Callable[[], Results]) -> Results:
+    """Gives what `call` gives, which must depend on nothing but `arguments`. `first` is the first tensor of them."""
+    if (gpu := _current_gpu(first)) is None:
+        return call()
+    tensors, addresses = [], []
+    form: list[object] = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            addresses.append(address := value.data_ptr())
+            form.append(
+                (value.shape, value.stride(), value.dtype, value.device, address & 15, addresses.index(address))
+            )
+        else:
+            form.append(tuple(value) if type(value) is list else value)
+    key = tuple(form)
+    try:
+        shortcut = _known[key]
+    except TypeError:  # a config given as a dict, or a wrong argument
+        return call()
+    except KeyError:
+        pass
+    else:
+        return call() if shortcut is None else shortcut.run(tensors, addresses, driver.active.get_current_stream(gpu))
+
+    log = Log()
+    token = LOG.set(log)
+    try:
+        results = call()
+    finally:
+        LOG.reset(token)
+    if len(_known) >= _MOST_FORMS:
+        forget()
+    _known[key] = _learn(tensors, results, log)
+    return results
