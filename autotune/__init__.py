@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from autotune.engines.problem import SglangProblem, VllmProblem
     from autotune.errors import AutotuneError, InputError
     from autotune.kernels.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
     from autotune.kernels.moe.problem import MoEProblem
@@ -13,12 +14,15 @@ if TYPE_CHECKING:
     from autotune.ops.moe import fused_moe
     from autotune.ops.serving import lookup, reload
     from autotune.ops.warm import warmup
+    from autotune.plugins.routing import record_routing
     from autotune.search.tune import tune
     from autotune.targets.attention import AttentionTarget
+    from autotune.targets.engine import EngineTarget
     from autotune.targets.moe import MoETarget
 
 # Loaded on first use: the command line must start without torch, and serving without Optuna.
 _MODULES = {
+    "engines.problem": ("SglangProblem", "VllmProblem"),
     "errors": ("AutotuneError", "InputError"),
     "kernels.attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
     "kernels.moe.problem": ("MoEProblem",),
@@ -26,8 +30,10 @@ _MODULES = {
     "ops.moe": ("fused_moe",),
     "ops.serving": ("lookup", "reload"),
     "ops.warm": ("warmup",),
+    "plugins.routing": ("record_routing",),
     "search.tune": ("tune",),
     "targets.attention": ("AttentionTarget",),
+    "targets.engine": ("EngineTarget",),
     "targets.moe": ("MoETarget",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -67,26 +67,25 @@ INTERPRETER = Device("Triton interpreter", replace(ARCHITECTURES["sm_90"], name=
 
 # A word of the product's name -> its architecture and processor count.
 _PRODUCTS = {
-    "A100": ("sm_80", 108),
-    "A10G": ("sm_86", 80),
-    "3090": ("sm_86", 82),
-    "L4": ("sm_89", 58),
-    "L40S": ("sm_89", 142),
-    "4090": ("sm_89", 128),
-    "H20": ("sm_90", 78),
-    "H100": ("sm_90", 132),
-    "H200": ("sm_90", 132),
-    "GH200": ("sm_90", 132),
-    "B200": ("sm_100", 148),
-    "GB200": ("sm_100", 152),
-    "5090": ("sm_120", 170),
-    "GB10": ("sm_121", 48),
-    "MI300X": ("gfx942", 304),
-}
+    "A100": ("sm_80", 108), "A800": ("sm_80", 108), "A10G": ("sm_86", 80), "A40": ("sm_86", 84), "3090": ("sm_86", 82),
+    "L4": ("sm_89", 58), "L20": ("sm_89", 92), "L40": ("sm_89", 142), "L40S": ("sm_89", 142), "4090": ("sm_89", 128),
+    "H20": ("sm_90", 78), "H100": ("sm_90", 132), "H800": ("sm_90", 132), "H200": ("sm_90", 132),
+    "GH200": ("sm_90", 132), "B200": ("sm_100", 148), "GB200": ("sm_100", 152), "B300": ("sm_103", 148),
+    "GB300": ("sm_103", 152), "5090": ("sm_120", 170), "BLACKWELL": ("sm_120", 188), "GB10": ("sm_121", 48),
+    "MI300X": ("gfx942", 304), "MI325X": ("gfx942", 304), "MI350X": ("gfx950", 256), "MI355X": ("gfx950", 256),
+}  # fmt: skip
 
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _product(name: str) -> tuple[str, int] | None:
+    return next((_PRODUCTS[word] for word in re.split(r"[\s_-]+", name.upper()) if word in _PRODUCTS), None)
+
+
+def is_known(name: str) -> bool:
+    return name in (*ARCHITECTURES, INTERPRETER.name) or _product(name) is not None
 
 
 def named(name: str) -> Device:
@@ -100,8 +99,7 @@ def named(name: str) -> Device:
         return INTERPRETER
     if name in ARCHITECTURES:
         return Device(name, ARCHITECTURES[name], 128)
-    words = re.split(r"[\s_-]+", name.upper())
-    arch, processors = next((_PRODUCTS[word] for word in words if word in _PRODUCTS), ("sm_89", 128))
+    arch, processors = _product(name) or ("sm_89", 128)
     return Device(name, ARCHITECTURES[arch], processors)
 
 

@@ -14,9 +14,13 @@ from autotune.errors import InputError
 Value = bool | int | str
 
 
-def one_of(*allowed: Value, default: Any = MISSING) -> Any:
-    """A config field, with every value that the kernel accepts for it."""
-    return field(default=default, metadata={"allowed": allowed})
+def one_of(*allowed: Value, default: Any = MISSING, searched: bool = True) -> Any:
+    """A config field, with every value that the kernel accepts for it.
+
+    Args:
+        searched: Whether a space that does not name the field tries all of them, or only the default.
+    """
+    return field(default=default, metadata={"allowed": allowed, "usual": allowed if searched else (default,)})
 
 
 def powers_of_two(low: int, high: int) -> tuple[int, ...]:
@@ -58,13 +62,13 @@ class Config:
             raise InputError(f"{name} cannot be {value!r}. Use one of: {', '.join(map(str, allowed)).lower()}.")
 
     @classmethod
-    def choices(cls) -> dict[str, tuple[Value, ...]]:
-        return {each.name: each.metadata["allowed"] for each in fields(cls)}
+    def choices(cls, which: str = "allowed") -> dict[str, tuple[Value, ...]]:
+        """Each field's "allowed" values, or its "usual" ones."""
+        return {each.name: each.metadata[which] for each in fields(cls)}
 
     def to_dict(self) -> dict[str, Value]:
-        return {
-            name: getattr(self, name) for name in ("structure", *self.__match_args__)
-        }  # torch 2.11 cannot trace vars()
+        # Not vars(self), which torch 2.11 cannot trace.
+        return {name: getattr(self, name) for name in ("structure", *self.__match_args__)}
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ import torch
 import triton
 from racing import Row, print_ratio, race, times, write_csv
 from torch import Tensor
-from vllm_moe import VERSION, VllmLayer
 
 import autotune
 from autotune import device as devices
+from autotune.engines import files
+from autotune.engines.problem import VllmProblem
 from autotune.kernels.moe.layout import MoEArguments
 from autotune.measure import gate
 from autotune.measure.roofline import measure_limits
@@ -61,8 +62,9 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
     problem, device = SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
     limits, timer = measure_limits(device), Timer(site.tensors)
-    peer = VllmLayer(problem, target.inputs(Case(1, routing), site))
-    print(f"{shape}, {routing} routing; {device.name}, Triton {triton.__version__}, vLLM {VERSION}; {limits}")
+    theirs = VllmProblem(**vars(problem))
+    peer = theirs.adapter().Layer(theirs, target.inputs(Case(1, routing), site))
+    print(f"{shape}, {routing} routing; {device.name}, Triton {triton.__version__}, vLLM {theirs.version()}; {limits}")
 
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
@@ -74,10 +76,12 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
             "ours": ours,
             "default": partial(ours, config=problem.default_config(tokens, device)),
             "vllm": peer,
-            "vllm_default": partial(peer, config=peer.default_config(tokens)),
+            "vllm_default": partial(peer, config=theirs.default_config(tokens, device)),
         }
         if best_folder is not None:
-            layers["vllm_best"] = partial(peer, config=peer.config_in(best_folder, tokens))
+            layers["vllm_best"] = partial(
+                peer, config=files.read(best_folder / files.paths(theirs, device.name)[0], "vllm")[tokens]
+            )
         if problem.dtype == "bf16":
             layers["grouped_mm"] = grouped_mm
         limit_us = mean(limits.time_us(target.cost(args)) for args in draws)

@@ -1,6 +1,8 @@
 """With a GPU the tests run on it; without one, on Triton's interpreter."""
 
 import os
+import shlex
+import sys
 
 import pytest
 import torch
@@ -31,5 +33,21 @@ def home(tmp_path, monkeypatch):
 
     monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("AUTOTUNE_CONFIG_DIR", raising=False)
+    monkeypatch.setenv("AUTOTUNE_SHIPPED", "0")
     autotune.reload()
     return tmp_path / "home"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process: exit code, stdout, stderr."""
+    from autotune import cli
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["autotune", *shlex.split(line)])
+        monkeypatch.setattr("signal.signal", lambda *args: None)
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run

@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 
 from autotune import device as devices
@@ -13,6 +15,19 @@ ROOT = Path(__file__).parents[1]
 DEVICE = devices.select()
 HERE = torch.device(DEVICE.torch_name)
 H100 = devices.named("NVIDIA H100 80GB HBM3")
+
+
+def shared(name):
+    """Outside files, which are not ours to ship."""
+    if not (path := ROOT.parent / "shared" / name).exists():
+        pytest.skip(f"needs ../shared/{name}, which is absent")
+    return path
+
+
+def package_folder(name):
+    if (found := find_spec(name)) is None:
+        pytest.skip(f"needs {name}, which is not installed")
+    return Path(found.origin).parent
 
 
 def site(seed=0):

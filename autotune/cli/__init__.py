@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import attention, listing, moe
+from autotune.cli import attention, listing, model, moe, verify
 from autotune.errors import AutotuneError, InputError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (moe.moe, attention.decode, attention.mla, attention.varlen):
+for command in (moe.moe, attention.decode, attention.mla, attention.varlen, model.model, verify.verify):
     app.command()(command)
 app.command("list")(listing.list_configs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,8 +16,6 @@ from rich.table import Table
 from autotune.problem import Problem
 from autotune.search.final import Winner
 from autotune.search.tune import Progress, TuneResult
-from autotune.store import places
-from autotune.store.catalogue import Catalogue
 
 _LOG_EVERY_S = 10
 
@@ -78,13 +75,7 @@ def _usage(result: TuneResult, function: str) -> str:
     plan = result.plan
     if plan.device.is_interpreter:
         return "This was a rehearsal: its times say nothing about a GPU, and its file is never served to one."
-    if plan.out in places.folders():
-        now = Catalogue(plan.target.problem, plan.device)
-        hiding = {now.serve(winner.bucket).path for winner in result.winners} - {plan.path}
-        if not hiding:
-            return f"autotune.{function}(...) now runs with it; restart programs that are already running."
-        return f"It is hidden by {hiding.pop()}. Remove that file, or unset AUTOTUNE_CONFIG_DIR."
-    return f"To have autotune.{function}(...) run with it:\n  export AUTOTUNE_CONFIG_DIR={shlex.quote(str(plan.out))}"
+    return plan.shelf.advice([winner.bucket for winner in result.winners], function)
 
 
 def print_result(result: TuneResult, function: str) -> None:

@@ -11,17 +11,23 @@ from typing import Annotated, Any
 from typer import Option
 
 from autotune.errors import InputError
+from autotune.models.split import Sizes, Split
 
 
 @dataclass(frozen=True)
 class Shared:
-    batch_sizes: Annotated[str | None, Option(metavar="1,8,64", help="Tune only these; others stay as they are.")] = (
-        None
-    )
+    model: Annotated[str | None, Option(metavar="PATH_OR_HUB_ID", help="Take the sizes from its config.")] = None
+    tp: Annotated[int, Option("--tp", "--tp-size", help="GPUs that share a layer. Sizes are divided for one.")] = 1
+    ep: Annotated[int, Option("--ep", "--ep-size", help="Groups of GPUs that each hold some experts.")] = 1
+    enable_expert_parallel: Annotated[bool, Option("--enable-expert-parallel", help="--ep equal to --tp.")] = False
+    engine: Annotated[str | None, Option(help="Whose MoE kernel: native, vllm or sglang.  [default: native]")] = None
+    batch_sizes: Annotated[str | None, Option(metavar="1,8,64", help="Tune only these; others stay.")] = None
     trials: Annotated[int | None, Option(help="How many configs to try.")] = None
     budget: Annotated[str | None, Option(metavar="5m", help="End within this time.")] = None
     space: Annotated[Path | None, Option(metavar="FILE", help="Search this TOML space instead of ours.")] = None
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write here instead of to the user's folder.")] = None
+    out: Annotated[Path | None, Option("--out", "--save-dir", metavar="DIR", help="Instead of the user's folder.")] = (
+        None
+    )
     device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu to rehearse on the interpreter.")] = "auto"
     seed: Annotated[int, Option(help="Seeds the inputs and the search.")] = 0
     jobs: Annotated[int | None, Option(help="Compiling processes.  [default: all cores but two]")] = None
@@ -30,11 +36,25 @@ class Shared:
     device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 
+    def __post_init__(self) -> None:
+        if self.engine not in (None, "native", "vllm", "sglang"):
+            raise InputError(f"--engine {self.engine} is not supported. Use native, vllm or sglang.")
+
+    @property
+    def split(self) -> Split:
+        return Split(self.tp, self.tp if self.enable_expert_parallel else self.ep)
+
+
+def given(**flags: object) -> Sizes:
+    """Those that were typed."""
+    return {name: value for name, value in flags.items() if value is not None and value is not False}
+
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of `Shared` as flags, and hands them to the command's first parameter as one value."""
     own = list(inspect.signature(command).parameters.values())[1:]
-    shared = inspect.signature(Shared).parameters
+    names = {parameter.name for parameter in own}
+    shared = {name: each for name, each in inspect.signature(Shared).parameters.items() if name not in names}
 
     @wraps(command)
     def wrapper(**flags: Any) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune import device as devices
@@ -18,6 +19,7 @@ from autotune.search.tune import TuneResult, tune
 from autotune.targets.base import Target
 
 _LARGEST_REHEARSED = 256
+_FUNCTIONS = {"moe": "fused_moe", "decode": "decode_attention", "mla": "mla_decode", "varlen": "varlen_attention"}
 
 
 def _say(text: str) -> None:
@@ -44,22 +46,25 @@ def _measured(result: TuneResult) -> dict[str, Any]:
     return {**_planned(result.plan), "results": winners, **run, "table": str(result.table)}
 
 
-def _dry_run(target: Target, flags: Shared, buckets: Sequence[int] | None) -> None:
+def _dry_run(target: Target, flags: Shared, buckets: Sequence[int] | None) -> dict[str, Any]:
     device = devices.select(flags.device) if flags.device_name is None else devices.named(flags.device_name)
     plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
     if device.is_interpreter:
         _say(
             'No GPU is in use, so the file is named for the interpreter. Plan for one with --device-name "NVIDIA H200".'
         )
-    if flags.as_json:
-        print(json.dumps({"problems": [_planned(plan)]}, indent=2))
-    else:
+    for caution in target.cautions(device):
+        _say(f"warning: {caution}")
+    if not flags.as_json:
         print(f"Would tune {display.shape(target.problem)} on {device.name}")
         print(f"at {', '.join(map(str, plan.buckets))} {target.problem.bucket_unit}\nand write {plan.path}")
+    return _planned(plan)
 
 
 def _announce(target: Target, device: Device, flags: Shared) -> None:
     _say(f"Tuning {display.shape(target.problem)}" + ("" if device.is_interpreter else f" on {device.name}"))
+    for caution in target.cautions(device):
+        _say(f"warning: {caution}")
     if device.is_interpreter:
         cause = "No GPU was found" if flags.device == "auto" and not devices.interpreting() else "No GPU is in use"
         _say(f"{cause}, so this is a rehearsal on Triton's interpreter: {display.shape(target.miniature().problem)}")
@@ -75,15 +80,9 @@ def _buckets(problem: Problem, flags: Shared, largest: int | None) -> Sequence[i
     return problem.buckets_up_to(largest)
 
 
-def run(target: Target, flags: Shared, function: str, largest: int | None = None) -> None:
-    """`function` is the operation's name in the package; `largest` is the command's --max-tokens or the like."""
-    budget_s, timeout_s = parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
-    buckets = _buckets(target.problem, flags, largest)
-    if flags.dry_run:
-        return _dry_run(target, flags, buckets)
-    if flags.device_name is not None:
-        raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
-    device = devices.select(flags.device)
+def _tune(
+    target: Target, device: Device, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
+) -> TuneResult:
     _announce(target, device, flags)
     if device.is_interpreter and buckets is not None:
         wanted = buckets
@@ -92,17 +91,54 @@ def run(target: Target, flags: Shared, function: str, largest: int | None = None
             _say("A rehearsal leaves out the larger batch sizes.")
     try:
         with display.progress_display() as progress:
-            result = tune(
+            return tune(
                 target, buckets=buckets or None, trials=flags.trials, budget_s=budget_s, space=flags.space,
-                out=flags.out, device=flags.device, seed=flags.seed, jobs=flags.jobs, timeout_s=timeout_s,
-                progress=progress,
+                out=flags.out, device=flags.device, seed=flags.seed, jobs=flags.jobs,
+                timeout_s=parse_seconds("--timeout", flags.timeout), progress=progress,
             )  # fmt: skip
     except KeyboardInterrupt:
         _say("Interrupted. Finished trials are kept: run the same command to go on.")
         sys.exit(130)
+
+
+def _tune_all(jobs: Mapping[Target, Sequence[int] | None], flags: Shared, done: list[dict[str, Any]]) -> list[str]:
+    """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
+    if flags.device_name is not None:
+        raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
+    device, faults = devices.select(flags.device), []
+    budget_s, started = parse_seconds("--budget", flags.budget), time.monotonic()
+    for target in jobs:
+        if refusal := target.refusal(device) or target.unready(device):
+            raise InputError(refusal)
+    for at, (target, buckets) in enumerate(jobs.items()):
+        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - started)) / (len(jobs) - at)
+        try:
+            result = _tune(target, device, flags, buckets, share_s)
+        except AutotuneError as error:
+            if len(jobs) == 1:
+                raise
+            faults.append(f"{display.shape(target.problem)}: {error}")
+            continue
+        done.append(_measured(result))
+        if not flags.as_json:
+            display.print_result(result, _FUNCTIONS.get(target.problem.op, "lookup"))
+        if result.unsolved:
+            faults.append(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")
+    return faults
+
+
+def run(targets: Sequence[Target], flags: Shared, largest: int | None = None, skipped: Sequence[str] = ()) -> None:
+    """`largest` is the command's --max-tokens or the like; `skipped` says what of a model cannot be tuned."""
+    run_jobs({target: _buckets(target.problem, flags, largest) for target in targets}, flags, skipped)
+
+
+def run_jobs(jobs: Mapping[Target, Sequence[int] | None], flags: Shared, skipped: Sequence[str] = ()) -> None:
+    parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
+    for reason in skipped:
+        _say(f"Left out: {reason}")
+    done = [_dry_run(target, flags, buckets) for target, buckets in jobs.items()] if flags.dry_run else []
+    faults = [] if flags.dry_run else _tune_all(jobs, flags, done)
     if flags.as_json:
-        print(json.dumps({"problems": [_measured(result)]}, indent=2))
-    else:
-        display.print_result(result, function)
-    if result.unsolved:
-        raise AutotuneError(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")
+        print(json.dumps({"problems": done, **({"skipped": list(skipped)} if skipped else {})}, indent=2))
+    if faults:
+        raise AutotuneError("\n".join(faults))

@@ -6,9 +6,35 @@ goes through Triton's own specialisation, so it fills the disk cache under the k
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.overrides import TorchFunctionMode
+
 from autotune.device import Architecture
+
+
+class CompileError(Exception):
+    pass
+
+
+class Disguise(TorchFunctionMode):
+    """Meta tensors pass for a GPU's, since an engine picks its kernel by asking, and its C++ kernels do nothing."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        asked = getattr(getattr(func, "__self__", None), "__name__", None)
+        if asked in ("device", "is_cuda") and args[0].is_meta:
+            return asked == "is_cuda" or torch.device("cuda", 0)
+        if func is torch.Tensor.get_device:
+            return 0
+        schema = getattr(getattr(func, "default", func), "_schema", None)
+        if schema is not None and not schema.returns:
+            return None
+        kwargs = kwargs or {}
+        return func(*args, **({**kwargs, "device": "meta"} if "cuda" in str(kwargs.get("device")) else kwargs))
 
 
 class _AbsentDriver:
@@ -37,7 +63,10 @@ def compile_instead_of_launching(arch: Architecture) -> list[Any]:
     kernels: list[Any] = []
 
     def compile_only(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+        try:
+            kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+        except Exception as error:
+            raise CompileError from error
         return kernels[-1]
 
     compile_only.original = run  # type: ignore[attr-defined]

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import summary
-from autotune.measure.ahead import compile_instead_of_launching
+from autotune.measure.ahead import CompileError, Disguise, compile_instead_of_launching
 from autotune.measure.results import Failure, Outcome
 from autotune.problem import Config
 from autotune.targets.base import Case, Site, Target
@@ -29,9 +30,12 @@ class Compiler:
         try:
             for bucket in buckets:
                 inputs = self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site)
-                self._target.launch(inputs, config, self._site.device)
+                with Disguise() if self._target.is_foreign else nullcontext():
+                    self._target.launch(inputs, config, self._site.device)
         except Exception as error:
-            failure = Failure("compile_error", summary(error))
+            # Another project's host code may trip over tensors with no data. The worker then compiles for itself.
+            if isinstance(error, CompileError) or not self._target.is_foreign:
+                failure = Failure("compile_error", summary(error))
         shared = max((kernel.metadata.shared for kernel in self._kernels), default=0)
         if failure is None and shared > self._arch.shared_bytes:
             cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"

@@ -52,7 +52,7 @@ def fused_moe(
             [experts, rows] or [experts], and for w1 also [experts, 2].
         block_shape: The rows and columns under one scale.
         a1_scale, a2_scale: Static fp8 scales of x and of the activated rows. Without them, scales are computed.
-        activation: "silu", "gelu" or "gelu_tanh".
+        activation: "silu", "gelu" or "gelu_tanh"; or "relu2", for which w1 has no gate rows: `w2 @ relu(w1 @ x) ** 2`.
         expert_map: [global experts], from an id to its place in the weights, or to -1 if it is held elsewhere.
         config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
         out: Where to write the result. It may be x.
@@ -125,11 +125,14 @@ def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[Mo
     x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, a1_scale, a2_scale, expert_map, activation = args
     require("x", x, ("tokens", "hidden"), HALVES)
     tokens, hidden = x.shape
-    require("w1", w1, ("experts", "2 * intermediate", hidden), (x.dtype, *FP8))
+    if activation not in _ACTIVATIONS:
+        raise InputError(f"activation is {activation!r}. Use one of: {', '.join(ACTIVATIONS)}.")
+    parts = 1 if activation == "relu2" else 2
+    require("w1", w1, ("experts", f"{parts} * intermediate", hidden), (x.dtype, *FP8))
     experts, rows, _ = w1.shape
-    if rows % 2 or w1.numel() == 0:
+    if rows % parts or w1.numel() == 0:
         raise InputError(f"w1 has shape {list(w1.shape)}. Each expert needs gate rows, then as many up rows.")
-    require("w2", w2, (experts, hidden, rows // 2), (w1.dtype,))
+    require("w2", w2, (experts, hidden, rows // parts), (w1.dtype,))
     require("topk_ids", topk_ids, (tokens, "topk"), INDICES)
     require("topk_weights", topk_weights, topk_ids.shape, FLOATS)
     if topk_ids.shape[1] == 0:
@@ -137,17 +140,16 @@ def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[Mo
     if expert_map is not None:
         require("expert_map", expert_map, ("global experts",), INDICES)
         expert_map = expert_map.contiguous()
-    if activation not in _ACTIVATIONS:
-        raise InputError(f"activation is {activation!r}. Use one of: {', '.join(ACTIVATIONS)}.")
     device = serving.device_of("x", x)
 
     block, scales = None, None
     if w1.dtype in FP8:
         require_fp8("w1", w1, device)
         block = _block(block_shape)
-        w1_scale, w2_scale = _scale_grid("w1", w1, w1_scale, block), _scale_grid("w2", w2, w2_scale, block)
+        w1_scale = _scale_grid("w1", w1, w1_scale, block, parts)
+        w2_scale = _scale_grid("w2", w2, w2_scale, block, 1)
         if block is None:
-            scales = "channel" if w1_scale.shape[1] > 2 or w2_scale.shape[1] > 1 else "tensor"
+            scales = "channel" if w1_scale.shape[1] > parts or w2_scale.shape[1] > 1 else "tensor"
         _require_static_scales(a1_scale, a2_scale)
     elif any(given is not None for given in (w1_scale, w2_scale, a1_scale, a2_scale, block_shape)):
         raise InputError(f"w1_scale, w2_scale, a1_scale, a2_scale and block_shape are for fp8, but w1 is {w1.dtype}.")
@@ -157,8 +159,8 @@ def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[Mo
     )  # fmt: skip
 
     problem = _problem(
-        experts, hidden, rows // 2, topk_ids.shape[1], HALVES.get(w1.dtype, "fp8"), block, scales,
-        a1_scale is not None, None if expert_map is None else expert_map.shape[0],
+        experts, hidden, rows // parts, topk_ids.shape[1], HALVES.get(w1.dtype, "fp8"), block, scales,
+        a1_scale is not None, None if expert_map is None else expert_map.shape[0], parts == 1,
     )  # fmt: skip
     args = MoEArguments(
         x if x.stride(1) == 1 else x.contiguous(), w1, w2, topk_weights.contiguous(), topk_ids.contiguous(),
@@ -176,13 +178,12 @@ def _block(block_shape: Sequence[int] | None) -> tuple[int, int] | None:
     raise InputError(f"block_shape is {block_shape!r}. It must be two sizes, the second a multiple of 32.")
 
 
-def _scale_grid(name: str, w: Tensor, scale: Tensor | None, block: tuple[int, int] | None) -> Tensor:
+def _scale_grid(name: str, w: Tensor, scale: Tensor | None, block: tuple[int, int] | None, parts: int) -> Tensor:
     """A view of any kind of weight scale as [experts, row blocks, column blocks]."""
     if scale is None:
         raise InputError(f"{name} is fp8, so {name}_scale is needed.")
     require(f"{name}_scale", scale, None, FLOATS)
     experts, rows, columns = w.shape
-    parts = 2 if name == "w1" else 1
     if block is not None:
         if scale.shape != (experts, parts * cdiv(rows // parts, block[0]), cdiv(columns, block[1])):
             require(f"{name}_scale", scale, (experts, cdiv(rows, block[0]), cdiv(columns, block[1])), FLOATS)

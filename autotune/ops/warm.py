@@ -54,5 +54,5 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
     if any(len(tensor) == 0 for tensor in batched.values()):
         raise InputError(f"{names[0]} is empty. The sample call needs at least one row.")
     for size in serving.sizes_that_differ(PROBLEMS[op], up_to):
-        resized = {name: _resized(tensor, size) for name, tensor in batched.items()} or {"max_seqlen_q": size}
-        operation(**{**sample, "out": None, **resized})
+        resized: dict[str, Any] = {name: _resized(tensor, size) for name, tensor in batched.items()}
+        operation(**{**sample, "out": None, **(resized or {"max_seqlen_q": size})})

@@ -14,7 +14,9 @@ from autotune.search.history import History
 from autotune.search.sampler import BucketSampler
 from autotune.search.space import Space, load_space
 from autotune.store import places, schema
+from autotune.store.catalogue import served_range
 from autotune.store.files import why_unwritable
+from autotune.store.shelf import Shelf
 from autotune.targets.base import Target
 
 StrPath = str | os.PathLike[str]
@@ -26,11 +28,22 @@ class Plan:
     device: Device
     buckets: tuple[int, ...]
     space: Space
-    out: Path
+    shelf: Shelf
+
+    @property
+    def out(self) -> Path:
+        return self.shelf.folder
 
     @property
     def path(self) -> Path:
-        return self.out / places.file_name(self.target.problem, self.device.name)
+        return self.shelf.path
+
+    def sizes_served(self, bucket: int) -> tuple[int, int]:
+        return served_range(bucket, {*self.shelf.grid, *self.buckets})
+
+    @property
+    def largest(self) -> int:
+        return self.sizes_served(self.buckets[-1])[1]
 
     def feasible(self, config: Config, bucket: int) -> bool:
         target = self.target
@@ -40,15 +53,15 @@ class Plan:
         """Makes sure that the result can be written. Returns the folder for the run's journal and trials."""
         if cause := why_unwritable(self.out):
             raise InputError(f"Cannot write to {self.out}: {cause}. Choose another folder with --out.")
-        if self.path.exists():
+        if (ours := self.path.with_name(places.file_name(self.target.problem, self.device.name))).exists():
             try:
-                schema.read(self.path)
+                schema.read(ours)
             except schema.TooNewError as error:
                 raise InputError(f"{error} Or leave it be, and choose another folder with --out.") from None
             except InputError:
                 pass  # the loader warns of it, and the merge moves it aside
         for root in (places.home(), self.out):
-            if not (cause := why_unwritable(folder := root / "runs" / self.path.stem)):
+            if not (cause := why_unwritable(folder := root / "runs" / ours.stem)):
                 return folder
         raise InputError(f"Cannot write to {folder}: {cause}. Choose another folder with --out.")
 
@@ -66,8 +79,8 @@ def make_plan(
     searched = load_space(target.space_file, target.problem)
     if space is not None:
         searched = load_space(Path(space).expanduser(), target.problem, searched)
-    folder = places.home() if out is None else Path(out).expanduser()
-    plan = Plan(target, device, tuple(sorted(set(buckets))), searched, folder.absolute())
+    shelf = target.shelf(device, None if out is None else Path(out).expanduser())
+    plan = Plan(target, device, tuple(sorted(set(buckets))), searched, shelf)
     if space is not None and not BucketSampler(searched, History(plan.buckets), plan.feasible, 0).propose(1):
         raise InputError(
             f"No config in {space} both fits {device.name} and suits these batch sizes. "

@@ -98,9 +98,8 @@ def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structu
             stages[key] = tuple(name for name in kind.choices() if name.startswith(f"{key}_"))
         else:
             take(key, content)
-    return Structure(
-        kind, {name: choices.get(name) or tuple(sorted(all_)) for name, all_ in kind.choices().items()}, stages
-    )
+    usual = {name: tuple(sorted(values)) for name, values in kind.choices("usual").items()}
+    return Structure(kind, usual | choices, stages)
 
 
 def load_space(path: Path, problem: Problem, base: Space | None = None) -> Space:

@@ -17,7 +17,20 @@ from autotune.store.files import replacing
 from autotune.store.schema import Provenance
 
 FORMAT = 1
-_TEXT = ("run", "op", "shape", "device", "triton", "torch", "driver", "workload", "phase", "structure", "config")
+_TEXT = (
+    "run",
+    "op",
+    "shape",
+    "device",
+    "triton",
+    "torch",
+    "driver",
+    "workload",
+    "engine",
+    "phase",
+    "structure",
+    "config",
+)
 SCHEMA = pa.schema(
     [
         *((name, pa.string()) for name in (*_TEXT, "status", "cause")),

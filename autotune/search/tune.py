@@ -28,8 +28,7 @@ from autotune.search.journal import Journal, open_journal, outcome_of
 from autotune.search.plan import Plan, StrPath, make_plan
 from autotune.search.runner import LocalRunner, Runner, Timeouts, spare_cores
 from autotune.search.table import write_table
-from autotune.store import places, schema
-from autotune.store.catalogue import Catalogue, served_range
+from autotune.store import schema
 from autotune.targets.base import Target
 
 _FINAL_S = 0.8  # about what racing and verifying one bucket takes
@@ -96,6 +95,8 @@ def tune(
         if value is not None and not value > 0:
             raise InputError(f"--{name} {value} must be above 0.")
     found = devices.select(str(device))
+    if cause := target.unready(found):
+        raise InputError(cause)
     plan = make_plan(target.miniature() if found.is_interpreter else target, found, buckets, space, out)
     if trials is None:
         trials = 4 if found.is_interpreter else plan.target.usual_trials(len(plan.buckets))
@@ -104,12 +105,12 @@ def tune(
     identity = plan.target, plan.buckets, plan.space, seed, plan.target.problem.kernel_version, triton.__version__
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     try:
-        with open_journal(plan.prepare_folders(), key, plan.path.stem) as journal:
+        with (
+            open_journal(plan.prepare_folders(), key, plan.path.stem) as journal,
+            LocalRunner(plan.target, found, plan.largest, seed, min(jobs or spare_cores(), trials), timeouts) as runner,
+        ):
             run = _Run(plan, journal, started, started + (budget_s or math.inf), progress or (lambda state: None))
-            with LocalRunner(
-                plan.target, found, run.largest, seed, min(jobs or spare_cores(), trials), timeouts
-            ) as runner:
-                return run.complete(runner, trials, seed)
+            return run.complete(runner, trials, seed)
     except OSError as error:
         raise AutotuneError(f"{error}. Mend that and run the same command; finished trials are kept.") from None
 
@@ -126,15 +127,11 @@ class _Run:
             self._history.add(outcome_of(trial, problem))
         self._resumed = len(self._history.outcomes)
         self._raced: list[Outcome] = []
-        self._folders = list(dict.fromkeys([plan.out, *places.folders()]))
-        catalogue = Catalogue(problem, device, self._folders)
         self._defaults = {bucket: problem.default_config(bucket, device) for bucket in plan.buckets}
-        self._incumbents = {bucket: now.config for bucket in plan.buckets if (now := catalogue.serve(bucket)).path}
-        self._grid = {*problem.buckets, *plan.buckets}
-        self.largest = served_range(plan.buckets[-1], self._grid)[1]
+        self._incumbents = plan.shelf.incumbents(plan.buckets)
         self._provenance = schema.Provenance(
             triton.__version__, str(torch.__version__), devices.driver_version(device), problem.kernel_version,
-            __version__, date.today().isoformat(), "+".join(plan.target.timed_kinds),
+            __version__, date.today().isoformat(), "+".join(plan.target.timed_kinds), plan.target.kernel_name,
         )  # fmt: skip
 
     def complete(self, runner: Runner, trials: int, seed: int) -> TuneResult:
@@ -152,7 +149,7 @@ class _Run:
             first = f" The first failed with {failures[0].status}: {failures[0].cause}." if failures else ""
             raise AutotuneError(f"No config was right, so none was written.{first} All causes are in {journal.table}.")
         entries = {winner.bucket: self._entry(winner) for winner in winners}
-        _, set_aside = schema.merge(plan.out, plan.target.problem, plan.device.name, entries)
+        set_aside = plan.shelf.write(entries)
         journal.finish()
         serving.reload()
         return TuneResult(
@@ -171,7 +168,7 @@ class _Run:
         for bucket, config in (*self._defaults.items(), *self._incumbents.items()):
             required.setdefault(config, []).append(bucket)
         search.require(required)
-        search.suggest(seeds.from_nearest_file(problem, plan.device, self._folders)[: trials // 4])
+        search.suggest(seeds.from_nearest_file(problem, plan.device, plan.shelf.folders)[: trials // 4])
         final_s = min(_FINAL_S * len(plan.buckets), 0.35 * (self._deadline - self._started))
         first: list[tuple[float, int]] = []  # when the first trial ended; the start-up before it is no guide
 
@@ -194,16 +191,11 @@ class _Run:
             left = (len(plan.buckets) - done) * ((runner.now() - began) / done if done else _FINAL_S)
             self._report("race", done, len(plan.buckets), left)
             finalists = FINALISTS if runner.now() + left < self._deadline else 1
-            cases = edge_cases(plan.target, bucket, *served_range(bucket, self._grid))
+            cases = edge_cases(plan.target, bucket, *plan.sizes_served(bucket))
             winners.append(final.decide(bucket, self._defaults[bucket], self._incumbents.get(bucket), cases, finalists))
         return [winner for winner in reversed(winners) if winner]
 
     def _entry(self, winner: Winner) -> schema.Entry:
-        times = (
-            winner.timing.time_us,
-            winner.timing.spread_us,
-            winner.default_us,
-            winner.limit_us,
-        )
+        times = winner.timing.time_us, winner.timing.spread_us, winner.default_us, winner.limit_us
         time_us, spread_us, default_us, limit_us = (None if each is None else round(each, 2) for each in times)
         return schema.Entry(winner.config.to_dict(), time_us, spread_us, default_us, limit_us, self._provenance)

@@ -1,20 +1,30 @@
 """Reading and writing files with care: as people really save them, and never half written."""
 
 import codecs
+import json
 import os
 import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import InputError
 
 MAX_BYTES = 16 << 20
+MAX_DEPTH = 100
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
 
 
 def read_text(path: Path) -> str:
-    """A small text file in UTF-8 or UTF-16, with or without a byte-order mark."""
+    """A small text file, with any line ends."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a file.")
@@ -24,14 +34,30 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which no such file is. Check the path.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not text at byte {error.start}. Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    too_deep = InputError(f"{path} is nested over {MAX_DEPTH} deep, which no config is.")
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}.") from None
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        containers = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
+        level = [child for container in containers for child in container]
+    if level:
+        raise too_deep
+    return document
 
 
 @contextmanager

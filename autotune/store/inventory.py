@@ -20,7 +20,7 @@ class Item:
     notes: list[str] = field(default_factory=list)
 
 
-def _problem_of(file: schema.ConfigFile, kind: type[Problem]) -> Problem:
+def problem_of(file: schema.ConfigFile, kind: type[Problem]) -> Problem:
     try:
         return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in file.shape.items()})
     except (TypeError, InputError):
@@ -33,8 +33,11 @@ def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]], tri
     if places.device_slug(file.device) != places.device_slug(device.name):
         notes.append(f"not served: it is for {file.device}")
         served = []
+    elif "engine" in file.shape:
+        notes.append(f"not served: it holds the times of a file for {file.shape['engine']}")
+        served = []
     elif file.op in problems:  # a user's own kernel is known only to the user's program
-        problem = _problem_of(file, problems[file.op])
+        problem = problem_of(file, problems[file.op])
         if path.name != (name := places.file_name(problem, device.name)):
             raise InputError(f"its name must be {name}")
         catalogue = Catalogue(problem, device, quiet=True)

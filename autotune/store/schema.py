@@ -13,11 +13,10 @@ from filelock import FileLock
 
 from autotune.errors import InputError
 from autotune.problem import Problem
-from autotune.store.files import read_text, replacing
+from autotune.store.files import read_json, replacing
 from autotune.store.places import device_slug, file_name
 
 FORMAT = 1
-MAX_DEPTH = 100
 
 
 class TooNewError(InputError):
@@ -35,6 +34,7 @@ class Provenance:
     autotune: str | None = None
     date: str | None = None
     workload: str | None = None
+    engine: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,26 +64,6 @@ class ConfigFile:
             raise InputError(f"{self.path} was measured for another shape than its name says: {dict(self.shape)}.")
 
 
-def _load_json(path: Path) -> Any:
-    text = read_text(path)
-    too_deep = InputError(f"{path} is nested over {MAX_DEPTH} deep, which no config is.")
-    try:
-        document = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise InputError(f"{path} is not JSON: {error}.") from None
-    level = [document]
-    for _ in range(MAX_DEPTH + 1):
-        containers = (
-            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
-        )
-        level = [child for container in containers for child in container]
-    if level:
-        raise too_deep
-    return document
-
-
 def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
     if not (key.isascii() and key.isdigit() and len(key) < 12 and int(key) > 0):
         raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count.")
@@ -98,7 +78,7 @@ def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
 
 
 def read(path: Path) -> ConfigFile:
-    document = _load_json(path)
+    document = read_json(path)
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not an autotune config: it has no format number.")

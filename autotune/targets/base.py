@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.problem import Config, Problem
 from autotune.store.places import shipped
+from autotune.store.shelf import Shelf
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Target(ABC):
     """One kernel for one problem. It is pickled to other processes, so it holds no tensors: `Site.kept` does."""
 
     problem: Problem
+    is_foreign: ClassVar[bool] = False  # `launch` runs host code that was not written for meta tensors
 
     @property
     def timed_kinds(self) -> Sequence[str]:
@@ -84,6 +86,18 @@ class Target(ABC):
     def space_file(self) -> Path:
         return shipped("search_spaces") / f"{self.problem.op}.toml"
 
+    @property
+    def kernel_name(self) -> str | None:
+        """For the record, if the kernel is another project's: its version, and any mode that bears on its speed."""
+        return None
+
+    def shelf(self, device: Device, out: Path | None) -> Shelf:
+        return Shelf(self.problem, device, out)
+
+    def cautions(self, device: Device) -> Sequence[str]:
+        """What a user should know before spending time on this."""
+        return ()
+
     def usual_trials(self, buckets: int) -> int:
         """How many configs a run tries, unless it is told."""
         return 80 + 40 * buckets
@@ -94,6 +108,10 @@ class Target(ABC):
 
     def refusal(self, device: Device) -> str | None:
         """Why nothing can be tuned on this device, with the fix."""
+        return None
+
+    def unready(self, device: Device) -> str | None:
+        """The same for what a plan can be made without, such as an engine."""
         return None
 
     def memory_bytes(self, size: int) -> int:

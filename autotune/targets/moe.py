@@ -17,6 +17,7 @@ from autotune.problem import Config, ceil_power_of_two, suggest
 from autotune.targets.base import Case, Cost, Expected, Site, Target
 from autotune.targets.moe_inputs import ROUTINGS, make_inputs
 from autotune.targets.moe_reference import Numerics, local_experts, reference
+from autotune.targets.recorded import RecordedRouting
 
 _REGISTERS = 255  # of a thread
 _BLOCK_REGISTERS = 65_536
@@ -25,14 +26,19 @@ _BLOCK_REGISTERS = 65_536
 @dataclass(frozen=True)
 class MoETarget(Target):
     problem: MoEProblem
-    routing: str = "uniform"
+    routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
     activation: str = "silu"
 
     def __post_init__(self) -> None:
-        for name, known in (("routing", ROUTINGS), ("activation", ACTIVATIONS)):
-            if (value := getattr(self, name)) not in known:
-                raise InputError(f"--{name} {value} is not supported. {suggest(value, known)}")
+        if self.problem.ungated and self.activation == "silu":
+            object.__setattr__(self, "activation", "relu2")
+        if self.activation not in ACTIVATIONS:
+            raise InputError(
+                f"--activation {self.activation} is not supported. {suggest(self.activation, ACTIVATIONS)}"
+            )
         problem = self.problem
+        if problem.ungated != (self.activation == "relu2"):
+            raise InputError("Experts without a gate have the activation relu2, and only they. Give both, or neither.")
         if problem.routed_experts < problem.experts:
             raise InputError(
                 f"--global-experts {problem.global_experts} is below --experts {problem.experts}. Raise it."
@@ -42,10 +48,12 @@ class MoETarget(Target):
                 f"--topk {problem.topk} is more than the {problem.routed_experts} experts that a token can choose "
                 f"from. Use --topk {problem.routed_experts} or less, or more --experts."
             )
+        if self.routing not in ROUTINGS and not isinstance(self.routing, RecordedRouting):
+            object.__setattr__(self, "routing", RecordedRouting.open(self.routing, problem))
 
     @property
     def timed_kinds(self) -> Sequence[str]:
-        return (self.routing,)
+        return (self.routing if isinstance(self.routing, str) else "recorded",)
 
     @property
     def hard_kinds(self) -> Sequence[str]:
@@ -60,7 +68,7 @@ class MoETarget(Target):
 
     def memory_bytes(self, size: int) -> int:
         p = self.problem
-        expert = 3 * p.intermediate * p.hidden
+        expert = p.expert_elements
         activations = 2 * size * (p.topk * (p.hidden + p.intermediate) + 3 * p.hidden)
         return p.experts * expert * p.weight_bytes + activations + 8 * (expert + size * p.hidden)  # and the reference
 
@@ -74,7 +82,7 @@ class MoETarget(Target):
             topk=min(p.topk, 2) if p.experts > 8 else p.topk,
             global_experts=p.global_experts and min(p.global_experts, 16),
         )
-        return replace(self, problem=small)
+        return replace(self, problem=small, routing=self.routing if isinstance(self.routing, str) else "skewed")
 
     @property
     def rehearsal_buckets(self) -> Sequence[int]:
@@ -104,7 +112,7 @@ class MoETarget(Target):
 
     def _suits_load(self, config: TiledConfig, tokens: int, device: Device) -> bool:
         rows, pairs = self.problem.rows_per_expert(tokens), tokens * self.problem.topk
-        busy = rows * (4 if self.routing == "skewed" else 1)
+        busy = rows * (1 if self.routing == "uniform" else 4)
         return (
             min(rows / 3, 64) <= config.block_m <= max(16, 6 * busy)
             and (config.sort_programs == 1 or pairs > 512)
@@ -119,18 +127,10 @@ class MoETarget(Target):
         if config.down_walk > 1 and config.down_walk * config.down_block_n > ceil_power_of_two(p.hidden):
             return False
         scaled = p.dtype == "fp8"  # each product is then held beside the sums, to be scaled
-        for block_n, block_k, warps, swap, n, k, sums in (
-            (config.up_block_n, config.up_block_k, config.up_warps, config.up_swap, p.intermediate, p.hidden, 2),
-            (
-                config.down_block_n,
-                config.down_block_k,
-                config.down_warps,
-                config.down_swap,
-                p.hidden,
-                p.intermediate,
-                1,
-            ),
-        ):
+        for gemm, n, k, sums in (("up", p.intermediate, p.hidden, p.parts), ("down", p.hidden, p.intermediate, 1)):
+            block_n, block_k, warps, swap = (
+                getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "warps", "swap")
+            )
             registers = (sums + scaled) * config.block_m * block_n / (32 * warps)
             if registers > min(_REGISTERS, _BLOCK_REGISTERS / (32 * warps)) - 48:
                 return False
@@ -146,7 +146,10 @@ class MoETarget(Target):
         return Numerics(self.problem.input_group, self.problem.inner_group(config))
 
     def inputs(self, case: Case, site: Site) -> MoEArguments:
-        return make_inputs(self.problem, case, site, self.activation)
+        is_recorded = isinstance(self.routing, RecordedRouting) and case.kind == "recorded" and site.has_values
+        if is_recorded and self.routing not in site.kept:
+            site.kept[self.routing] = self.routing.ids()  # type: ignore[union-attr]
+        return make_inputs(self.problem, case, site, self.activation, site.kept[self.routing] if is_recorded else None)
 
     def launch(self, inputs: MoEArguments, config: Config, device: Device) -> Tensor:
         out = inputs.x.new_empty(inputs.x.shape)
@@ -159,6 +162,6 @@ class MoETarget(Target):
     def cost(self, inputs: MoEArguments) -> Cost:
         p, chosen = self.problem, local_experts(inputs)
         chosen = chosen[chosen >= 0]
-        expert = 3 * p.intermediate * p.hidden
+        expert = p.expert_elements
         moved = len(chosen.unique()) * expert * p.weight_bytes + 2 * inputs.x.nbytes
         return Cost(moved, 2 * len(chosen) * expert, p.dtype == "fp8")

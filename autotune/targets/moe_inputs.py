@@ -33,20 +33,25 @@ def _half(problem: MoEProblem) -> torch.dtype:
     return torch.float16 if problem.dtype == "fp16" else torch.bfloat16
 
 
-def _weights(problem: MoEProblem, rows: int, columns: int, name: str, site: Site) -> tuple[Tensor, Tensor | None]:
+def _weights(
+    problem: MoEProblem, rows: int, columns: int, block: tuple[int, int] | None, name: str, site: Site
+) -> tuple[Tensor, Tensor | None]:
     if (problem, name) in site.kept:
         return site.kept[problem, name]
-    is_fp8, generator = problem.dtype == "fp8", site.generator(name)
-    dtype = getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn") if is_fp8 else _half(problem)
-    deviation = 32.0 if is_fp8 else columns**-0.5
+    generator, dtype, deviation, most = site.generator(name), _half(problem), columns**-0.5, 6.0
+    if problem.dtype == "fp8":
+        dtype, deviation = getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn"), 32.0
+    elif problem.weight_bytes == 1:  # an engine's integers, not yet packed
+        dtype, deviation, most = torch.int8, 2.5 if "int4" in problem.dtype else 40.0, 3.0
+        block = (1, vars(problem)["group_size"] or columns)
     w = torch.empty((problem.experts, rows, columns), dtype=dtype, device=site.tensors)
     if site.has_values:
         for chunk in w.view(-1).split(_CHUNK_ELEMENTS):
             values = torch.randn(chunk.shape, device=site.tensors, generator=generator)
-            chunk.copy_(values.clamp_(-6, 6).mul_(deviation))
+            chunk.copy_(values.clamp_(-most, most).mul_(deviation))
     scale = None
-    if is_fp8:
-        block = problem.block_shape or (1 if problem.scales == "channel" else rows, columns)
+    if dtype.itemsize == 1:
+        block = block or (1 if problem.scales == "channel" else rows, columns)
         grid = (problem.experts, cdiv(rows, block[0]), cdiv(columns, block[1]))
         scale = torch.empty(grid, device=site.tensors)
         if site.has_values:
@@ -68,24 +73,39 @@ def _rows(problem: MoEProblem, tokens: int, site: Site) -> Tensor:
     return x
 
 
-def _route(problem: MoEProblem, case: Case, site: Site) -> tuple[Tensor, Tensor]:
-    generator, experts = site.generator(case), problem.routed_experts
+def _route(problem: MoEProblem, case: Case, site: Site, recorded: Tensor | None) -> tuple[Tensor, Tensor]:
+    shared = vars(problem).get("shared_experts") or 0  # an engine's: they stand last, and every token has them
+    generator, experts = site.generator(case), problem.routed_experts - shared
     scores = torch.empty((case.size, experts), device=site.tensors).exponential_(generator=generator)
     if case.kind == "skewed":  # the n-th most popular expert is drawn 1/n as often as the first
         scores *= 1 + torch.randperm(experts, device=site.tensors, generator=generator)
     elif case.kind == "crowded":  # all tokens choose the same experts
         scores = scores[:1].expand(case.size, experts)
-    ids = scores.topk(problem.topk, largest=False).indices.int().contiguous()
+    ids = scores.topk(problem.topk - shared, largest=False).indices
+    if recorded is not None:  # tokens of one layer, each once while they last
+        layer = recorded[case.draw % len(recorded)].to(site.tensors)
+        order = torch.randperm(len(layer), device=site.tensors, generator=generator)
+        ids = layer[order.repeat(cdiv(case.size, len(layer)))[: case.size]]
+    last = torch.arange(experts, experts + shared, device=site.tensors).expand(case.size, shared)
+    ids = torch.cat([ids, last], 1).int()
     shares = 0.5 + torch.rand(ids.shape, device=site.tensors, generator=generator)
     return shares / shares.sum(1, keepdim=True), ids
 
 
-def make_inputs(problem: MoEProblem, case: Case, site: Site, activation: str = "silu") -> MoEArguments:
-    """Kinds: the two routings, "crowded", and "padded" (ids out of range, over NaN)."""
-    w1, w1_scale = _weights(problem, 2 * problem.intermediate, problem.hidden, "w1", site)
-    w2, w2_scale = _weights(problem, problem.hidden, problem.intermediate, "w2", site)
+def make_inputs(
+    problem: MoEProblem, case: Case, site: Site, activation: str = "silu", recorded: Tensor | None = None
+) -> MoEArguments:
+    """Kinds: the two routings, "crowded", and "padded" (ids out of range, over NaN).
+
+    Args:
+        recorded: [layers, tokens, topk]: a real model's ids, to draw from instead.
+    """
+    w1, w1_scale = _weights(
+        problem, problem.parts * problem.intermediate, problem.hidden, problem.block_shape, "w1", site
+    )
+    w2, w2_scale = _weights(problem, problem.hidden, problem.intermediate, problem.down_block_shape, "w2", site)
     if site.has_values:
-        x, (shares, ids) = _rows(problem, case.size, site), _route(problem, case, site)
+        x, (shares, ids) = _rows(problem, case.size, site), _route(problem, case, site, recorded)
     else:
         x = w1.new_empty((case.size, problem.hidden), dtype=_half(problem))
         shares, ids = (x.new_empty((case.size, problem.topk), dtype=dtype) for dtype in (torch.float32, torch.int32))

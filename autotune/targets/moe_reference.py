@@ -12,6 +12,8 @@ from autotune.kernels.moe.layout import MoEArguments
 from autotune.problem import cdiv
 from autotune.targets.base import Expected
 
+Block = tuple[int, int] | None
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -22,6 +24,7 @@ _ROW_ELEMENTS = 1 << 22  # and of rows
 # fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
 # and one such step in a row's largest values moves the row by several percent.
 _BOUNDARY = 1e-3
+_ROUNDED_BOUNDARY = 4e-3  # where they first fall on either side of one of bf16's
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Numerics:
 
     input_group: int = 0
     inner_group: int = 0
+    rounds_between: bool = False  # the first GEMM's result and the activation's pass through x's type
+    power_of_two_scales: bool = False
 
 
 def local_experts(args: MoEArguments) -> Tensor:
@@ -41,13 +46,17 @@ def local_experts(args: MoEArguments) -> Tensor:
     return torch.where((ids >= 0) & (ids < len(args.w1)), ids, -1)
 
 
-def _through_fp8(values: Tensor, group: int, static: Tensor | None, dtype: torch.dtype, nudge: float = 0.0) -> Tensor:
+def through_fp8(
+    values: Tensor, group: int, static: Tensor | None, dtype: torch.dtype, nudge: float = 0.0, coarse: bool = False
+) -> Tensor:
     if not group and static is None:
         return values
     largest, width = torch.finfo(dtype).max, values.shape[-1]
     if static is None:
         values = functional.pad(values, (0, -width % group)).unflatten(-1, (-1, group))
         peak = values.abs().amax(-1, keepdim=True).clamp_min(1e-20)
+        if coarse:  # scales are powers of two
+            peak = (peak / largest).log2().ceil().exp2() * largest
         stretch, scale = torch.full_like(peak, largest) / peak, peak / largest
     else:
         stretch, scale = 1 / static.float(), static.float()
@@ -55,7 +64,7 @@ def _through_fp8(values: Tensor, group: int, static: Tensor | None, dtype: torch
     return rounded.flatten(-2)[..., :width] if static is None else rounded
 
 
-def _dequantised(w: Tensor, scale: Tensor | None, experts: Tensor, block: tuple[int, int] | None) -> Tensor:
+def _dequantised(w: Tensor, scale: Tensor | None, experts: Tensor, block: Block) -> Tensor:
     if scale is None:
         return w[experts].float()
     _, rows, columns = w.shape
@@ -72,10 +81,20 @@ def _dequantised(w: Tensor, scale: Tensor | None, experts: Tensor, block: tuple[
     return values.unflatten(2, (-1, block_columns)).mul_(scale[..., None]).flatten(2)
 
 
-def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics: Numerics) -> Expected:
+def _activated(values: Tensor, activation: str, between: torch.dtype) -> Tensor:
+    values = values.to(between).float()
+    if activation == "relu2":
+        return values.relu().square().to(between).float()
+    gate, up = values.chunk(2, dim=-1)
+    return (_ACTIVATIONS[activation](gate) * up).to(between).float()
+
+
+def reference(args: MoEArguments, block_shape: Block, numerics: Numerics, down_block_shape: Block = None) -> Expected:
     (tokens, hidden), topk, fp8 = args.x.shape, args.topk_ids.shape[1], args.w1.dtype
-    x = _through_fp8(args.x.float(), numerics.input_group, args.a1_scale, fp8)
-    requantise = partial(_through_fp8, group=numerics.inner_group, static=args.a2_scale, dtype=fp8)
+    quantise = partial(through_fp8, dtype=fp8, coarse=numerics.power_of_two_scales)
+    x = quantise(args.x.float(), numerics.input_group, args.a1_scale)
+    requantise = partial(quantise, group=numerics.inner_group, static=args.a2_scale)
+    between, boundary = (args.x.dtype, _ROUNDED_BOUNDARY) if numerics.rounds_between else (torch.float32, _BOUNDARY)
     requantises = numerics.inner_group > 0 or args.a2_scale is not None
     pieces = hidden // 128 if hidden % 128 == 0 else 1
     total, doubt = x.new_zeros((tokens, hidden)), x.new_zeros((tokens, pieces))
@@ -92,18 +111,16 @@ def reference(args: MoEArguments, block_shape: tuple[int, int] | None, numerics:
         experts = by_load[at : at + max(1, min(_CHUNK_ELEMENTS // args.w1[0].numel(), most_rows // busiest))]
         at += len(experts)
         w1 = _dequantised(args.w1, args.w1_scale, experts, block_shape)
-        w2 = _dequantised(args.w2, args.w2_scale, experts, block_shape)
+        w2 = _dequantised(args.w2, args.w2_scale, experts, down_block_shape or block_shape)
         for nth in torch.arange(busiest, device=x.device).split(most_rows):
             live = nth < loads[experts, None]
-            pair = order[
-                torch.where(live, first_rows[experts, None] + nth, first_rows[experts[:1]])
-            ]  # pad with a real row
+            row = torch.where(live, first_rows[experts, None] + nth, first_rows[experts[:1]])  # padded with a real one
+            pair = order[row]
             token, share = pair // topk, (args.topk_weights.flatten()[pair].float() * live)[..., None]
-            gate, up = (x[token] @ w1.mT).chunk(2, dim=-1)
-            h = _ACTIVATIONS[args.activation](gate) * up
+            h = _activated(x[token] @ w1.mT, args.activation, between)
             total.index_add_(0, token.flatten(), (requantise(h) @ w2.mT).mul_(share).flatten(0, 1))
             if requantises:
-                steps = (requantise(h, nudge=_BOUNDARY) - requantise(h, nudge=-_BOUNDARY)) * share
+                steps = (requantise(h, nudge=boundary) - requantise(h, nudge=-boundary)) * share
                 reach = w2.unflatten(1, (pieces, -1)).norm(dim=2).square()
                 doubt.index_add_(0, token.flatten(), (steps.square() @ reach.mT).flatten(0, 1))
         del w1, w2  # before the next chunk's are made

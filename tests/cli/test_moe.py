@@ -1,30 +1,14 @@
 import json
 import shlex
-import sys
 
 import pytest
 from pyarrow import parquet
 
 import autotune
-from autotune import cli as command_line
 from autotune.store import places, schema
 from tests.support import DEVICE, cli, python
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The command in this process: exit code, stdout, stderr."""
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["autotune", *shlex.split(line)])
-        monkeypatch.setattr("signal.signal", lambda *args: None)
-        with pytest.raises(SystemExit) as exit:
-            command_line.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_with_no_gpu_the_main_job_rehearses_and_a_fresh_process_is_served_its_file(home):
@@ -101,28 +85,9 @@ def test_a_dry_run_plans_for_a_named_device_and_writes_nothing(run, home):
     assert code == 0 and not home.exists()
     assert [plan[key] for key in ("op", "experts", "hidden", "intermediate", "topk")] == ["moe", 512, 2048, 512, 10]
     assert plan["file"].endswith("device=NVIDIA_GB10.json")
-    assert plan["buckets"] == [
-        1,
-        2,
-        4,
-        8,
-        16,
-        24,
-        32,
-        48,
-        64,
-        96,
-        128,
-        256,
-        512,
-        1024,
-        1536,
-        2048,
-        3072,
-        4096,
-        8192,
-        16384,
-    ]
+    assert " ".join(map(str, plan["buckets"])) == (
+        "1 2 4 8 16 24 32 48 64 96 128 256 512 1024 1536 2048 3072 4096 8192 16384"
+    )
 
 
 @pytest.mark.parametrize(

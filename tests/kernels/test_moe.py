@@ -64,7 +64,7 @@ def test_each_number_format(name, config):
 @each_config
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation(activation, config):
-    problem = MoEProblem(2, 64, 64, 2, "fp16")
+    problem = MoEProblem(2, 64, 64, 2, "fp16", ungated=activation == "relu2")
     assert_right(problem, inputs(problem, 4)._replace(activation=activation), config)
 
 

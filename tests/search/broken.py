@@ -11,8 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-import autotune
-import autotune.kernels.common
 from autotune.problem import Config, Problem, one_of
 from autotune.targets.base import Cost, Expected, Target
 
@@ -118,5 +116,5 @@ def command():
     from autotune.cli.tuning import run
 
     target = broken(sys.argv[1], ["none"], range(1, 11), 0.3)
-    cli.app = lambda: run(target, Shared(trials=10, jobs=1, as_json=True), autotune.__name__)
+    cli.app = lambda: run([target], Shared(trials=10, jobs=1, as_json=True))
     cli.main()

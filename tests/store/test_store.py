@@ -19,11 +19,6 @@ PROBLEM = MoEProblem(dtype="fp8")
 A, B, C = (TiledConfig(up_stages=stages) for stages in (5, 6, 7))
 
 
-@pytest.fixture(autouse=True)
-def without_shipped_configs(monkeypatch):
-    monkeypatch.setenv("AUTOTUNE_SHIPPED", "0")
-
-
 def served(*sizes):
     catalogue = Catalogue(PROBLEM, H100)
     return [offer.config if offer.path else None for offer in map(catalogue.serve, sizes)]
@@ -159,9 +154,8 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch):
     for path in paths:
         file = schema.read(path)
         device = replace(devices.named(file.device), name=file.device)
-        (item,) = (
-            item for item in take_inventory(device, PROBLEMS, file.entries[1].provenance.triton) if item.path == path
-        )
+        (triton,) = {entry.provenance.triton for entry in file.entries.values()}
+        (item,) = (item for item in take_inventory(device, PROBLEMS, triton) if item.path == path)
         assert (item.served, item.notes) == (list(PROBLEMS[file.op].buckets), [])
 
 

@@ -62,7 +62,7 @@ def attend_ragged(
     # Last tiles first, since under a causal mask they have the most keys.
     tile = tiles - 1 - tl.program_id(0) // head_group % tiles
     kv_head = tl.program_id(0) // (head_group * tiles) * head_group + tl.program_id(0) % head_group
-    sequence = 0
+    sequence = tl.zeros((), tl.int32)
     for first in range(1, sequences + 1, SEARCH_BLOCK):
         other = first + tl.arange(0, SEARCH_BLOCK)
         offsets = tl.load(q_offsets + other, mask=other <= sequences, other=0)

@@ -95,10 +95,12 @@ def direct_gate_up(
         k = _inputs(start, BLOCK_K)
         row = tl.load(x + k, mask=k < W.k, other=0.0)
         gate_weights, gate_scales = _load_block(w, w_scale, expert, first_n, start, 0, W, BLOCK_N, BLOCK_K)
-        up_weights, up_scales = _load_block(w, w_scale, expert, first_n, start, 1, W, BLOCK_N, BLOCK_K)
+        if ACTIVATION != "relu2":
+            up_weights, up_scales = _load_block(w, w_scale, expert, first_n, start, 1, W, BLOCK_N, BLOCK_K)
         values = _round_statically(row.to(tl.float32), a1_scale, w, Q)
         gate += _sum_runs(gate_weights, values) * gate_scales
-        up += _sum_runs(up_weights, values) * up_scales
+        if ACTIVATION != "relu2":
+            up += _sum_runs(up_weights, values) * up_scales
 
     result = _round_statically(activate(tl.sum(gate, axis=0), tl.sum(up, axis=0), ACTIVATION), a2_scale, w, Q)
     n = first_n + tl.arange(0, BLOCK_N)

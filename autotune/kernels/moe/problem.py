@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.kernels.moe.config import DirectConfig, TiledConfig
 from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # the last has no gate
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class MoEProblem(Problem):
     buckets: ClassVar[tuple[int, ...]] = (
         1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096,
     )  # fmt: skip
+    dtypes: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "fp8")
 
     experts: int = 512
     hidden: int = 2048
@@ -33,10 +34,11 @@ class MoEProblem(Problem):
     scales: str | None = None  # fp8 without blocks: "channel" or "tensor"
     static_scales: bool = False  # activations come with their scales
     global_experts: int | None = None  # over all GPUs, when this one holds only some
+    ungated: bool = False  # w1 has one set of rows, and the activation is relu2
 
     def __post_init__(self) -> None:
         self.require_positive("experts", "hidden", "intermediate", "topk", "global_experts")
-        self.require_one_of("dtype", ("bf16", "fp16", "fp8"))
+        self.require_one_of("dtype", self.dtypes)
         if self.global_experts == self.experts:
             object.__setattr__(self, "global_experts", None)
         if self.dtype == "fp8":
@@ -61,6 +63,19 @@ class MoEProblem(Problem):
     @property
     def routed_experts(self) -> int:
         return self.global_experts or self.experts
+
+    @property
+    def parts(self) -> int:
+        """Of w1: gate and up, or only one."""
+        return 1 if self.ungated else 2
+
+    @property
+    def expert_elements(self) -> int:
+        return (self.parts + 1) * self.intermediate * self.hidden
+
+    @property
+    def down_block_shape(self) -> tuple[int, int] | None:
+        return self.block_shape
 
     @property
     def weight_bytes(self) -> int:
@@ -94,7 +109,7 @@ class MoEProblem(Problem):
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:
         """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
         spare = 0 if device.arch.has_warpgroup_mma else 1  # elsewhere, one stage is in registers
-        up = (2 * config.up_block_n + config.block_m) * config.up_block_k * max(1, config.up_stages - spare)
+        up = (self.parts * config.up_block_n + config.block_m) * config.up_block_k * max(1, config.up_stages - spare)
         down = (config.down_block_n + config.block_m) * config.down_block_k * max(1, config.down_stages - spare)
         return max(up, down) * self.weight_bytes
 

@@ -30,7 +30,9 @@ def token_choices(
 
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
+    if ACTIVATION == "relu2":  # its one set of rows is called the gate here
+        weight, up = tl.where(gate < 0, 0.0, 1.0), gate
+    elif ACTIVATION == "silu":
         weight = tl.sigmoid(gate)
     elif ACTIVATION == "gelu":
         weight = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)

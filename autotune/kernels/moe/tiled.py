@@ -144,9 +144,11 @@ def _gate_up_tile(
             rows = _load_rows(x, live, k, W, T)
             scales = _load_row_scales(x_scale, token, k, W, QX)
             gate_weights = _load_weights(w, expert, n, k, 0, W, T)
-            up_weights = _load_weights(w, expert, n, k, 1, W, T)
+            if ACTIVATION != "relu2":
+                up_weights = _load_weights(w, expert, n, k, 1, W, T)
             gate = _accumulate(gate, rows, scales, gate_weights, w_scale, expert, n, k, 0, W, T)
-            up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, W, T)
+            if ACTIVATION != "relu2":
+                up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, W, T)
 
     values = activate(gate, up, ACTIVATION)
     if T.swap:

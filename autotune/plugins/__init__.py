@@ -1,0 +1,1 @@
+"""Our operations inside transformers and vLLM."""

@@ -1,0 +1,68 @@
+"""Is a file's config right on this device, at each bucket, and how does it compare with the default?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autotune.device import Device
+from autotune.measure.results import Failure, Timing
+from autotune.problem import Config
+from autotune.search.final import edge_cases
+from autotune.search.runner import Runner
+from autotune.store.catalogue import served_range
+from autotune.targets.base import Target
+
+_ALLOWED = 0.02  # slower than the default; the measured spread counts instead if it is larger
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bucket: int
+    failure: Failure | None = None
+    timing: Timing | None = None
+    default: Timing | None = None  # None if the default itself fails
+
+    @property
+    def launches(self) -> bool:
+        return self.failure is None or self.failure.status == "wrong_result"
+
+    @property
+    def is_slower(self) -> bool:
+        if self.timing is None or self.default is None:
+            return False
+        return self.default.clearly_beats(self.timing) and self.timing.time_us > (1 + _ALLOWED) * self.default.time_us
+
+
+def verify(target: Target, configs: Mapping[int, Config], device: Device, runner: Runner) -> list[Verdict]:
+    problem = target.problem
+    defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
+    wanted: dict[Config, dict[int, float]] = {}
+    for bucket, config in (*configs.items(), *defaults.items()):
+        if not problem.obstacle(config, device):
+            wanted.setdefault(config, {})[bucket] = 0.0
+    for config, buckets in wanted.items():  # this compiles them side by side; each bucket is judged alone below
+        runner.submit(config, buckets)
+    unbuilt, left = {}, len(wanted)
+    while left:
+        for outcome in runner.collect(1.0):
+            left -= 1
+            if outcome.failure and outcome.failure.bucket is None:
+                unbuilt[outcome.config] = outcome.failure
+    runner.abandon()
+
+    def judge(bucket: int, config: Config, default: Config) -> Verdict:
+        if obstacle := problem.obstacle(config, device):
+            return Verdict(bucket, Failure("launch_error", obstacle))
+        if config in unbuilt:
+            return Verdict(bucket, unbuilt[config])
+        race = runner.race(bucket, [config] if default in (config, *unbuilt) else [config, default])
+        if isinstance(race, Failure):
+            race = runner.race(bucket, [config])
+        if isinstance(race, Failure):
+            return Verdict(bucket, race)
+        low, high = served_range(bucket, configs)
+        failure = runner.verify(config, edge_cases(target, bucket, low, high if bucket < max(configs) else bucket))
+        return Verdict(bucket, failure, race.timings[config], race.timings.get(default))
+
+    return [judge(bucket, configs[bucket], defaults[bucket]) for bucket in sorted(configs, reverse=True)][::-1]

@@ -1,0 +1,167 @@
+"""Names, files and folders against the real packages' own loaders. No kernel runs."""
+
+import json
+import os
+from importlib import import_module
+
+import pytest
+
+from autotune import device as devices
+from autotune.engines import files
+from autotune.engines.config import to_entries
+from autotune.engines.problem import ENGINES
+from autotune.engines.shelf import EngineShelf
+from autotune.errors import InputError
+from autotune.store.schema import Entry
+from tests.support import H100, package_folder
+
+MODES = {
+    "bf16": {},
+    "fp16": {"dtype": "fp16"},
+    "block": {"dtype": "fp8"},
+    "channel": {"dtype": "fp8", "scales": "channel"},
+    "tensor": {"dtype": "fp8", "scales": "tensor"},
+    "int8": {"dtype": "int8_w8a16"},
+    "int4": {"dtype": "int4_w4a16"},
+}
+CAUSES = {
+    "backend=": "not the Triton one",
+    "dtype=bf16": "never asks for dtype=bf16",
+    "dtype=float8": "never asks for dtype=float8",
+    "dtype=int8_w8a8": "vLLM never asks for dtype=int8_w8a8",
+    "H20,block_shape": "never asks for a block_shape with this dtype",
+    "device_name=,": "names no device",
+    "Intel(R)_Arc": "GROUP_SIZE_M is missing",
+}
+
+
+@pytest.fixture(params=ENGINES)
+def kind(request, monkeypatch):
+    """The engine's problem, with the engine believing that it is on an H100."""
+    package_folder(request.param)
+    kind = ENGINES[request.param]
+    monkeypatch.delenv(kind.variable, raising=False)
+    pretend(kind, H100.name, monkeypatch)
+    yield kind
+    kind().adapter().forget_files()
+
+
+def pretend(kind, name, monkeypatch):
+    adapter = kind().adapter()
+    if kind.engine == "sglang":
+        monkeypatch.setattr(adapter.loader, "get_device_name", lambda: name)
+    else:
+        platform = import_module("vllm.platforms").current_platform
+        monkeypatch.setattr(type(platform), "get_device_name", classmethod(lambda cls, device_id=0: name))
+        getattr(import_module("vllm.utils.platform_utils").get_device_name_as_file_name, "cache_clear", int)()
+
+
+def winner(problem):
+    stages = ("",) if problem.engine == "vllm" else ("up_", "down_")
+    each = {"block_n": 32, "block_k": 64, "group": 7, "warps": 8}
+    values = {stage + name: value for stage in stages for name, value in each.items()}
+    return problem.structures[0](block_m=32, **values, **{f"{stages[-1]}stages": 5})
+
+
+def served(problem, sizes):
+    problem.adapter().forget_files()
+    found = problem.adapter().served_configs(problem, sizes)
+    return {size: found[size] for size in sizes}
+
+
+def export(problem, device, monkeypatch, buckets=(8,)):
+    shelf = EngineShelf(problem, device, None)
+    shelf.folder.mkdir(parents=True, exist_ok=True)
+    shelf.write({bucket: Entry(winner(problem).to_dict()) for bucket in buckets})
+    variable, folder = shelf.advice(buckets, "").split("export ")[1].split("=", 1)
+    monkeypatch.setenv(variable, folder)
+    return shelf
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_loader_gets_our_bucket_and_all_others_stay_as_served(kind, mode, monkeypatch):
+    problem = kind(24, 1024, 384, 4, **MODES[mode])
+    sizes = problem.buckets_up_to(16_384)
+    before = served(problem, sizes)
+    export(problem, H100, monkeypatch)
+    assert before[8] != winner(problem)
+    assert served(problem, sizes) == {**before, 8: winner(problem)}
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H200 NVL", "NVIDIA GH200 480GB", "NVIDIA A100-SXM4-80GB"])
+def test_each_engine_spells_the_device_its_own_way(kind, name, monkeypatch):
+    pretend(kind, name, monkeypatch)
+    problem = kind(24, 1024, 384, 4)
+    export(problem, devices.named(name), monkeypatch)
+    assert served(problem, [8]) == {8: winner(problem)}
+
+
+def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind, monkeypatch):
+    other = kind(8, 4096, 7168, 2)
+    before = served(other, other.buckets)
+    assert any(config != other.default_config(size, H100) for size, config in before.items())
+    export(kind(24, 1024, 384, 4), H100, monkeypatch)
+    assert served(other, other.buckets) == before
+
+
+def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, monkeypatch, tmp_path):
+    first, second = kind(24, 1024, 384, 4), kind(12, 1024, 384, 4)
+    export(first, H100, monkeypatch)
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "another home"))
+    shelf = EngineShelf(second, H100, None)
+    shelf.folder.mkdir(parents=True)
+    shelf.write({1: Entry(winner(second).to_dict())})
+    os.environ[kind.variable] = str(shelf.folder)
+    assert (served(first, [8]), served(second, [1])) == ({8: winner(first)}, {1: winner(second)})
+
+
+def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engines_keys(kind, monkeypatch):
+    problem = kind(24, 1024, 384, 4, "fp8")
+    export(problem, H100, monkeypatch, [8])
+    monkeypatch.delenv(kind.variable)
+    shelf = export(problem, H100, monkeypatch, [100])
+    assert served(problem, [8, 100]) == dict.fromkeys([8, 100], winner(problem))
+    for path, entry in zip(files.paths(problem, H100.name), to_entries(winner(problem)), strict=True):
+        table = json.loads((shelf.folder / path).read_text())
+        assert table["100"] == entry and all(map(str.isdigit, table)) and "16384" in table
+    assert len(list(shelf.path.parent.glob("moe,*.json"))) == 1
+
+
+def test_a_file_that_the_engine_cannot_load_is_named(kind, monkeypatch):
+    problem = kind(24, 1024, 384, 4)
+    shelf = export(problem, H100, monkeypatch)
+    shelf.path.write_text("{")
+    with pytest.raises(InputError, match=f"cannot load {shelf.path.name}"):
+        shelf.incumbents([1])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_file_in_the_engines_wheel_is_read_or_refused_for_a_true_cause(engine):
+    folder = {"vllm": "model_executor/layers/fused_moe", "sglang": "srt/layers/moe/moe_runner/triton_utils"}[engine]
+    paths = sorted((package_folder(engine) / folder / "configs").rglob("E=*.json"))
+    refused = {}
+    for path in paths:
+        try:
+            files.parse_name(path.name).require_asked_by(engine)
+            assert files.read(path, engine)
+        except InputError as error:
+            refused[path] = str(error)
+    assert len(paths) - len(refused) > 300
+    for path, cause in refused.items():
+        assert any(sign in path.name and words in cause for sign, words in CAUSES.items()), cause
+        if "is missing" in cause:
+            assert any("GROUP_SIZE_M" not in entry for entry in json.loads(path.read_text()).values())
+
+
+@pytest.mark.parametrize(("version", "words"), [(None, "there is none"), ("0.9.2", "0.9.2 is not supported")])
+def test_a_missing_or_old_engine_gets_a_clear_message(version, words, monkeypatch):
+    from importlib import metadata
+
+    def installed(name):
+        if version is None:
+            raise metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(metadata, "version", installed)
+    with pytest.raises(InputError, match=words):
+        ENGINES["vllm"]().adapter()
