@@ -23,12 +23,16 @@ _INTERPRETING = devices.interpreting()  # Triton, too, reads this once, when ker
 _catalogues: dict[tuple[Problem, int | str], Catalogue] = {}
 _served: dict[tuple[Problem, int, int | str], Served] = {}
 _announced: set[Problem] = set()
+# By the problem's id, since hashing and comparing its fields is most of a lookup. Holding it keeps the id its own.
+_looked_up: dict[tuple[int, int, int], tuple[Config, Problem]] = {}
+_MOST_LOOKUPS = 1 << 16
 
 
 def reload() -> None:
     """Read the config folders afresh at the next call. Graphs that are already captured keep their kernels."""
     _catalogues.clear()
     _served.clear()
+    _looked_up.clear()
     _announced.clear()
     shortcut.forget()
 
@@ -65,22 +69,26 @@ def sizes_that_differ(kind: type[Problem], largest: int | None) -> list[int]:
 
 
 @cache
-def _has_gpu() -> bool:
-    return not _INTERPRETING and torch.cuda.is_available()
+def _has_many_gpus() -> bool:
+    return not _INTERPRETING and torch.cuda.is_available() and torch.cuda.device_count() > 1
 
 
 def lookup(problem: Problem, bucket: int, *, device: Device | torch.device | str | None = None) -> Config:
     """The config that would be served for this many tokens (or requests), by default on the current GPU."""
-    if device is None:
-        place = torch.cuda.current_device() if _has_gpu() else devices.INTERPRETER.name
-        if served := _served.get((problem, bucket, place)):
-            return served.config
+    if not isinstance(bucket, int) or bucket < 0:
+        raise InputError(f"bucket is {bucket!r}. Give a whole number of tokens or requests.")
+    key = id(problem), bucket, torch.cuda.current_device() if _has_many_gpus() else 0
+    if device is None and (known := _looked_up.get(key)):
+        return known[0]
     if not isinstance(problem, Problem):
         raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
-    if not isinstance(bucket, int) or bucket < 0:
-        raise InputError(f"bucket is {bucket!r}. Give a whole number of {problem.bucket_unit}.")
     found = device if isinstance(device, Device) else devices.select(str(device or "auto"))
-    return _serve(problem, bucket, found).config
+    config = _serve(problem, bucket, found).config
+    if device is None:
+        if len(_looked_up) >= _MOST_LOOKUPS:
+            _looked_up.clear()
+        _looked_up[key] = config, problem
+    return config
 
 
 def device_of(name: str, tensor: torch.Tensor) -> Device:
@@ -132,6 +140,7 @@ def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch:
         except Exception as error:
             _catalogues[problem, _key(device)].withdraw(served, summary(error))
             _served.clear()
+            _looked_up.clear()
             if noted := LOG.get():
                 noted.launches.clear()
     return launch(served.config)

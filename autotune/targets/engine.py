@@ -111,7 +111,7 @@ class EngineTarget(MoETarget):
     def numerics(self, config: Config) -> Numerics:
         p = self.problem
         if p.dtype != "fp8" or p.static_scales or p.scales == "tensor":
-            return Numerics(rounds_between=True)
+            return Numerics(rounds_between=True, rounds_weights=bool(p.group_size))
         if p.block_shape is None or p.down_block_shape is None:
             return Numerics(p.hidden, p.intermediate, True)
         return Numerics(p.block_shape[1], p.down_block_shape[1], True, p.adapter().has_power_of_two_scales())

@@ -24,7 +24,7 @@ _ROW_ELEMENTS = 1 << 22  # and of rows
 # fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
 # and one such step in a row's largest values moves the row by several percent.
 _BOUNDARY = 1e-3
-_ROUNDED_BOUNDARY = 4e-3  # where they first fall on either side of one of bf16's
+_ROUNDED_BOUNDARY = 2**-6  # where gate and up first pass through bf16, and each may land one step off
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Numerics:
     inner_group: int = 0
     rounds_between: bool = False  # the first GEMM's result and the activation's pass through x's type
     power_of_two_scales: bool = False
+    rounds_weights: bool = False  # to x's type, once they are scaled
 
 
 def local_experts(args: MoEArguments) -> Tensor:
@@ -112,6 +113,8 @@ def reference(args: MoEArguments, block_shape: Block, numerics: Numerics, down_b
         at += len(experts)
         w1 = _dequantised(args.w1, args.w1_scale, experts, block_shape)
         w2 = _dequantised(args.w2, args.w2_scale, experts, down_block_shape or block_shape)
+        if numerics.rounds_weights:
+            w1, w2 = w1.to(args.x.dtype).float(), w2.to(args.x.dtype).float()
         for nth in torch.arange(busiest, device=x.device).split(most_rows):
             live = nth < loads[experts, None]
             row = torch.where(live, first_rows[experts, None] + nth, first_rows[experts[:1]])  # padded with a real one

@@ -37,18 +37,31 @@ def skip_expert(args, expert):
     return args._replace(topk_ids=torch.where(args.topk_ids == expert, -1, args.topk_ids))
 
 
-@pytest.mark.parametrize("config", [TILED, DIRECT], ids=["tiled", "direct"])
-@pytest.mark.parametrize(
+each_fault = pytest.mark.parametrize(
     "fault",
     [swap_scales("w1_scale"), swap_scales("w2_scale"), drop_k_block, skip_expert],
     ids=["swapped-w1-scales", "swapped-w2-scales", "dropped-k-block", "skipped-expert"],
 )
+
+
+@pytest.mark.parametrize("config", [TILED, DIRECT], ids=["tiled", "direct"])
+@each_fault
 def test_catches_a_fault_in_one_expert(fault, config):
     args = TARGET.inputs(Case(2 if config is DIRECT and DEVICE.is_interpreter else 32, "uniform"), site())
     expected = TARGET.reference(args, config)
     gate.check(TARGET.launch(args, config, DEVICE), expected)
     with pytest.raises(gate.WrongResultError):
         gate.check(TARGET.launch(fault(args, int(args.topk_ids[0, 0])), config, DEVICE), expected)
+
+
+@each_fault
+def test_the_wider_slack_of_an_engines_kernel_hides_no_fault(fault):
+    problem, numerics = MoEProblem(12, 2048, 512, 10, "fp8"), Numerics(128, 128, rounds_between=True)
+    args = MoETarget(problem).inputs(Case(32, "uniform"), site())
+    expected = reference(args, problem.block_shape, numerics)
+    gate.check(reference(args, problem.block_shape, Numerics(128, 128)).value, expected)  # the same, less its roundings
+    with pytest.raises(gate.WrongResultError):
+        gate.check(reference(fault(args, int(args.topk_ids[0, 0])), problem.block_shape, numerics).value, expected)
 
 
 def test_a_config_is_held_to_the_numerics_that_it_declares():
