@@ -118,7 +118,10 @@ class Bench:
         recording = self._timer.record([partial(self._launch, inputs, config) for inputs in rotation])
         if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
             recording.replay()
-            error = max(error, gate.check(recording.result, expected))
+            if self._target.is_repeatable:
+                gate.check_same_bits(recording.result, result)
+            else:
+                error = max(error, gate.check(recording.result, expected))
         return Recording(recording.replay, recording.calls), error
 
     def _time(self, config: Config, bucket: int, cutoff_us: float) -> Timing:

@@ -55,3 +55,8 @@ def check(result: Tensor, expected: Expected) -> float:
             f"row {int(errors.argmax())} by {worst:.3g}"
         )
     return worst
+
+
+def check_same_bits(again: Tensor, first: Tensor) -> None:
+    if not torch.equal(again, first):
+        raise WrongResultError(f"the same call, made again, changed {int((again != first).sum())} values")

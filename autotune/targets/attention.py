@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ _PREFILL_TOKENS = 16_384  # of a timed ragged batch, as in a server's step
 @dataclass(frozen=True)
 class AttentionTarget(Target):
     problem: AttentionProblem
+    is_repeatable: ClassVar[bool] = True
 
     @property
     def _is_decode(self) -> bool:
@@ -69,7 +71,7 @@ class AttentionTarget(Target):
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         assert isinstance(config, SplitConfig | RaggedConfig)
         heads = self.problem.geometry()
-        width = sum(piece.block for piece in heads.values)
+        width = sum(piece.block for piece in heads.value_pieces)
         registers = config.block_m * (width + config.block_n) / (32 * config.warps)
         if (
             registers > min(208, 1600 / config.warps)

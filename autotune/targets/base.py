@@ -71,6 +71,7 @@ class Target(ABC):
 
     problem: Problem
     is_foreign: ClassVar[bool] = False  # `launch` runs host code that was not written for meta tensors
+    is_repeatable: ClassVar[bool] = False  # the same call must give the same bits
 
     @property
     def timed_kinds(self) -> Sequence[str]:

@@ -41,6 +41,7 @@ def _pack(problem: EngineProblem, w: Tensor, scale: Tensor, half: torch.dtype) -
 class EngineTarget(MoETarget):
     problem: EngineProblem
     is_foreign: ClassVar[bool] = True
+    is_repeatable: ClassVar[bool] = False
 
     @property
     def hard_kinds(self) -> Sequence[str]:

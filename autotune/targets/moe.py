@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class MoETarget(Target):
     problem: MoEProblem
     routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
     activation: str = "silu"
+    is_repeatable: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.problem.ungated and self.activation == "silu":

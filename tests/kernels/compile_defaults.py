@@ -3,6 +3,8 @@
 import json
 import sys
 
+from triton import knobs
+
 from autotune import AttentionTarget, DecodeProblem, MLAProblem, MoEProblem, MoETarget, VarlenProblem, device
 from autotune.measure.compiler import Compiler
 
@@ -20,6 +22,7 @@ def cases(arch):
 
 def main():
     absent, outcomes = device.named(sys.argv[1]), []
+    knobs.runtime.jit_post_compile_hook = lambda **what: None  # as vLLM sets one
     for target, buckets in cases(absent.arch):
         compiler = Compiler(target, absent)
         for bucket in buckets:

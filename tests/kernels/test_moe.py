@@ -19,7 +19,7 @@ OVERLAP, TMA = DEVICE.arch.has_dependent_launch, DEVICE.arch.has_tma
 DIRECT = DirectConfig(OVERLAP, up_block_n=32, up_block_k=128, down_block_n=32, down_block_k=64)
 PLAIN = TiledConfig()
 FANCY = TiledConfig(
-    block_m=32, tail_m=16, overlap=OVERLAP, sort_programs=4,
+    block_m=32, overlap=OVERLAP, sort_programs=4,
     up_block_n=128, up_block_k=256, up_group=4, up_swap=True, up_tma=TMA, up_stages=1,
     down_block_n=64, down_block_k=128, down_walk=2, down_group=2, down_swap=True, down_tma=TMA,
 )  # fmt: skip
@@ -169,7 +169,7 @@ def test_any_shape_routing_and_tiling(data):
     problem = MoEProblem(experts, *sizes, **FORMATS[pick(*FORMATS)], global_experts=pick(None, experts + 3))
     block_m = pick(16, 32, 64)
     tiled = TiledConfig(
-        block_m, pick(0, block_m // 32 * 16), OVERLAP and pick(False, True), pick(1, 2, 8),
+        block_m, OVERLAP and pick(False, True), pick(1, 2, 8),
         pick(32, 64, 128), pick(32, 128), pick(1, 4), 4, 2, pick(False, True), TMA and pick(False, True),
         pick(32, 128), pick(32, 128), pick(1, 4), pick(1, 4), 4, 2, pick(False, True), TMA and pick(False, True),
     )  # fmt: skip

@@ -133,9 +133,9 @@ def test_a_config_that_will_not_launch_gives_one_warning_and_the_next_source(
     if DEVICE.is_interpreter:  # which has no shared memory to run out of
         launch = op.launch
         monkeypatch.setattr(op, "launch", lambda p, a, config, out: 1 / (config != huge) and launch(p, a, config, out))
-    for tokens in (1, 2, 1):
-        assert autotune.fused_moe(**arguments(tokens, problem)).isfinite().all()
-    assert launched == [MANY, problem.default_config(2, DEVICE), MANY]
+    results = [autotune.fused_moe(**arguments(tokens, problem)) for tokens in (1, 2, 1)]
+    assert results[1].isfinite().all() and torch.equal(results[0], results[2])
+    assert launched[:2] == [MANY, problem.default_config(2, DEVICE)] and huge not in launched
     (record,) = caplog.records
     assert record.levelno == logging.WARNING and str(path) in record.getMessage()
 

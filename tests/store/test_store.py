@@ -101,7 +101,6 @@ def test_a_write_that_fails_leaves_the_old_file(home, monkeypatch):
         (lambda text: text.replace('"time_us": 1.0', '"time_us": "fast"'), "damaged time"),
         (lambda text: text.replace('"block_m": 16', '"block_m": [16]'), "block_m cannot be"),
         (lambda text: text.replace('"block_m"', '"BLOCK_M"'), "not a choice"),
-        (lambda text: text.replace('"tail_m": 0', '"tail_m": 64'), "tail_m must be below"),
         (lambda text: text.replace(H100.name, devices.INTERPRETER.name), "measured on Triton interpreter"),
         (lambda text: text.replace('"hidden": 2048', '"hidden": 1024'), "another shape"),
     ],

@@ -104,6 +104,13 @@ def test_a_zero_row_must_be_exactly_zero():
         gate.check(torch.full((1, 2), 1e-6), Expected(torch.zeros(1, 2), 0.01))
 
 
+def test_a_repeat_must_have_the_same_bits():
+    first = torch.ones(4, 2)
+    gate.check_same_bits(first.clone(), first)
+    with pytest.raises(gate.WrongResultError, match="changed 8 values"):
+        gate.check_same_bits(first.nextafter(2 * first), first)
+
+
 def test_poison_fills_outputs_and_scratch():
     with gate.Poison():
         floats, small = torch.empty(3), torch.zeros(1).new_empty((3,), dtype=torch.float8_e4m3fn)

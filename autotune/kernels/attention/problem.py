@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from autotune.device import Device
 from autotune.errors import InputError
 from autotune.kernels.attention.config import RaggedConfig, SplitConfig
+from autotune.kernels.constants import Constants
 from autotune.problem import Config, Problem, ceil_power_of_two
 
 MOST_QUERIES = 8
@@ -32,15 +33,15 @@ def pieces(width: int, first: int = 0) -> tuple[Piece, ...]:
 
 
 @dataclass(frozen=True)
-class Heads:
+class Heads(Constants):
     """What the kernels are compiled for, whichever the operation."""
 
     kv_heads: int
     group: int  # query heads for each KV head
     key_dim: int
     value_dim: int
-    keys: tuple[Piece, ...]
-    values: tuple[Piece, ...]
+    key_pieces: tuple[Piece, ...]
+    value_pieces: tuple[Piece, ...]
     values_in_keys: bool  # MLA: the values are the keys' first columns, and are loaded once
     page_size: int  # 0 when keys are packed
     window: int  # 0 for none
@@ -50,7 +51,7 @@ class Heads:
     @property
     def loaded_width(self) -> int:
         """Of one key and its value, in shared memory."""
-        return sum(piece.block for piece in self.keys + (() if self.values_in_keys else self.values))
+        return sum(piece.block for piece in self.key_pieces + (() if self.values_in_keys else self.value_pieces))
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class AttentionProblem(Problem):
         buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
         tile = config.block_n * heads.loaded_width
         widened = 2 * tile if self.cache_bytes == 1 else 0
-        return buffers * tile * self.cache_bytes + widened + 2 * config.block_m * sum(p.block for p in heads.keys)
+        return buffers * tile * self.cache_bytes + widened + 2 * config.block_m * sum(p.block for p in heads.key_pieces)
 
     def _shrunk(self, config: SplitConfig | RaggedConfig, device: Device, room: float) -> Config:
         """Until it takes no more than this share of the shared memory."""
@@ -125,7 +126,7 @@ class SplitProblem(AttentionProblem):
         swap = device.arch.has_warpgroup_mma and heads.value_dim >= 64
         config = SplitConfig(
             block_m=ceil_power_of_two(
-                heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.values[0].block))
+                heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))
             ),
             block_n=64,
             stages=3,
@@ -221,7 +222,7 @@ class VarlenProblem(AttentionProblem):
 
     def default_config(self, size: int, device: Device) -> Config:
         heads = self.geometry()
-        width = sum(piece.block for piece in heads.values)
+        width = sum(piece.block for piece in heads.value_pieces)
         block_m = ceil_power_of_two(size * heads.group // 4, 64, 128) if width <= 256 else 32
         config = RaggedConfig(block_m, block_n=64, warps=8 if block_m * width > 8192 else 4, stages=3, head_group=4)
         return self._shrunk(config, device, 0.75)

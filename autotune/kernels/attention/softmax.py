@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from autotune.kernels.constants import Constants
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Constants):
     block_m: int
     block_n: int
     swap: bool  # hold tiles as [keys or columns, rows]: Hopper's matrix units want 64 only on the left
@@ -54,11 +56,15 @@ def _load_pieces(
     rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, KEYS: tl.constexpr, H: tl.constexpr
 ) -> tl.tuple:
     tiles = ()  # type: tuple
-    for at in tl.static_range(len(H.keys if KEYS else H.values)):
+    for at in tl.static_range(len(H.key_pieces if KEYS else H.value_pieces)):
         if KEYS:
-            tiles = tiles + (_load_piece(rows, live, STRIDE, H.keys[at][0], H.keys[at][1], H.keys[at][2]),)
+            tiles = tiles + (
+                _load_piece(rows, live, STRIDE, H.key_pieces[at][0], H.key_pieces[at][1], H.key_pieces[at][2]),
+            )
         else:
-            tiles = tiles + (_load_piece(rows, live, STRIDE, H.values[at][0], H.values[at][1], H.values[at][2]),)
+            tiles = tiles + (
+                _load_piece(rows, live, STRIDE, H.value_pieces[at][0], H.value_pieces[at][1], H.value_pieces[at][2]),
+            )
     return tiles
 
 
@@ -159,8 +165,8 @@ def attend(
     k += kv_head * _aligned(k_strides[2], T.kv_unit)
     v += kv_head * _aligned(v_strides[2], T.kv_unit)
     sums = ()  # type: tuple
-    for at in tl.static_range(len(H.values)):
-        sums = sums + (_zeros(T.block_m, H.values[at][2], T),)
+    for at in tl.static_range(len(H.value_pieces)):
+        sums = sums + (_zeros(T.block_m, H.value_pieces[at][2], T),)
     top = sink * LOG2_E
     # Swapped, keys lie across warps, so the weights are added up in place, and across the tile only at the end.
     mass = _zeros(T.block_m, T.block_n, T) if T.swap else tl.zeros_like(top)
@@ -218,6 +224,8 @@ def store_rows(
 ) -> None:
     """Into a contiguous [rows, value_dim]."""
     for at in tl.static_range(len(results)):
-        column = tl.arange(0, H.values[at][2])[None, :]
-        place = out + row.to(tl.int64)[:, None] * H.value_dim + (H.values[at][0] + column)
-        tl.store(place, (results[at] * scale).to(out.dtype.element_ty), mask=live[:, None] & (column < H.values[at][1]))
+        column = tl.arange(0, H.value_pieces[at][2])[None, :]
+        place = out + row.to(tl.int64)[:, None] * H.value_dim + (H.value_pieces[at][0] + column)
+        tl.store(
+            place, (results[at] * scale).to(out.dtype.element_ty), mask=live[:, None] & (column < H.value_pieces[at][1])
+        )

@@ -32,7 +32,6 @@ class TiledConfig(Config):
     structure: ClassVar[str] = "tiled"
 
     block_m: int = one_of(*powers_of_two(16, 256), default=16)
-    tail_m: int = one_of(0, *powers_of_two(16, 128), default=0)
     overlap: bool = one_of(False, True, default=False)
     sort_programs: int = one_of(*powers_of_two(1, 64), default=1)
     up_block_n: int = one_of(*powers_of_two(16, 256), default=64)

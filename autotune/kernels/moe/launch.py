@@ -60,7 +60,7 @@ def _tiling(config: TiledConfig, gemm: str, w: Tensor, rows: Quantised) -> tuple
     )
     step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
     tma = tma and suits_tma(w)
-    tiling = tiled.Tiling(config.block_m, config.tail_m, block_n, block_k, step_k, stages, swap, tma, config.overlap)
+    tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap)
     return TensorDescriptor.from_tensor(w, [1, block_n, step_k]) if tma else w, tiling
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from autotune.kernels.constants import Constants
 from autotune.problem import cdiv
 
 
@@ -28,14 +29,14 @@ class MoEArguments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Routing:
+class Routing(Constants):
     topk: int
     experts: int  # held here
     ids: int  # valid ids are below this
 
 
 @dataclass(frozen=True)
-class Weights:
+class Weights(Constants):
     """Each expert's matrix of one GEMM: `n` outputs from `k` inputs. In w1, up's `n` rows follow gate's."""
 
     n: int
@@ -52,7 +53,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantised(Constants):
     """How a GEMM's input rows become fp8."""
 
     group: int = 0  # inputs under one scale; 0 when they stay as they are

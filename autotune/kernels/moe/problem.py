@@ -100,8 +100,6 @@ class MoEProblem(Problem):
         if isinstance(config, TiledConfig):
             if (config.up_tma or config.down_tma) and not device.arch.has_tma:
                 return f"up_tma and down_tma need TMA, which {device.name} lacks"
-            if config.tail_m >= config.block_m:
-                return "tail_m must be below block_m"
             if self.dtype == "fp8" and config.up_block_n < 32:
                 return "fp8 needs an up_block_n of at least 32"
         return None
@@ -150,7 +148,6 @@ class MoEProblem(Problem):
         group = 8 if rows > 2 * block_m else 1
         return TiledConfig(
             block_m=block_m,
-            tail_m=16 if block_m in (32, 64) else 0,
             overlap=device.arch.has_dependent_launch and not is_large,
             sort_programs=1 if tokens * self.topk <= 1024 else 32,
             up_block_n=up_block_n,

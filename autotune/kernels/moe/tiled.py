@@ -10,16 +10,16 @@ import triton
 import triton.language as tl
 
 from autotune.kernels.common import admit_next, await_previous
+from autotune.kernels.constants import Constants
 from autotune.kernels.moe.routing import DONE, EXPERT, FIRST, ROWS, TILE_FIELDS
 from autotune.kernels.moe.steps import activate, scale_statically, scale_to_range
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Constants):
     """What one GEMM is compiled for."""
 
     block_m: int
-    tail_m: int  # a smaller tile for when the rows fit it; 0 for none
     block_n: int
     block_k: int
     step_k: int  # of one dot: block_k, or less where the scales change within it
@@ -113,7 +113,8 @@ def _accumulate(
 
 
 @triton.jit
-def _zeros(BLOCK_M: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+def _zeros(T: tl.constexpr) -> tl.tensor:
+    BLOCK_M: tl.constexpr = T.block_m
     BLOCK_N: tl.constexpr = T.block_n
     return tl.zeros((BLOCK_N, BLOCK_M) if T.swap else (BLOCK_M, BLOCK_N), tl.float32)
 
@@ -122,7 +123,6 @@ def _zeros(BLOCK_M: tl.constexpr, T: tl.constexpr) -> tl.tensor:
 def _gate_up_tile(
     inputs: tl.tuple,
     tile: tl.tuple,
-    BLOCK_M: tl.constexpr,
     TOPK: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
@@ -130,6 +130,7 @@ def _gate_up_tile(
     QH: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
+    BLOCK_M: tl.constexpr = T.block_m
     x, x_scale, x_stride, w, w_scale, order, h, h_scale = inputs
     expert, first, count, n = tile
     row = first + tl.arange(0, BLOCK_M)
@@ -137,7 +138,7 @@ def _gate_up_tile(
     token = tl.load(order + row, mask=live, other=0) // TOPK
     x += token.to(tl.int64) * x_stride
 
-    gate, up = _zeros(BLOCK_M, T), _zeros(BLOCK_M, T)
+    gate, up = _zeros(T), _zeros(T)
     for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
         for step in tl.static_range(T.block_k // T.step_k):
             k = block + step * T.step_k
@@ -194,10 +195,7 @@ def gate_up(
     if count > 0:
         inputs = (x, x_scale, x_stride, w, w_scale, order, h, h_scale)
         tile = (expert, first, count, block * T.block_n)
-        if T.tail_m > 0 and count <= T.tail_m:
-            _gate_up_tile(inputs, tile, T.tail_m, TOPK, W, T, QX, QH, ACTIVATION)
-        else:
-            _gate_up_tile(inputs, tile, T.block_m, TOPK, W, T, QX, QH, ACTIVATION)
+        _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, ACTIVATION)
         if T.overlap:
             tl.debug_barrier()
             tl.atomic_add(entry + DONE, 1, sem="release")
@@ -207,12 +205,12 @@ def gate_up(
 def _down_tile(
     inputs: tl.tuple,
     tile: tl.tuple,
-    BLOCK_M: tl.constexpr,
     WALK: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
     QH: tl.constexpr,
 ) -> None:
+    BLOCK_M: tl.constexpr = T.block_m
     h, h_scale, w, w_scale, order, y = inputs
     expert, first, count, first_n = tile
     live = tl.arange(0, BLOCK_M) < count
@@ -223,7 +221,7 @@ def _down_tile(
     # Flattened, the next block's weights are on their way while this one is written.
     for nth in tl.range(0, WALK, num_stages=T.stages, flatten=True):
         n = first_n + nth * T.block_n
-        total = _zeros(BLOCK_M, T)
+        total = _zeros(T)
         for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
             for step in tl.static_range(T.block_k // T.step_k):
                 k = block + step * T.step_k
@@ -263,9 +261,6 @@ def down(
                 pass
         inputs = (h, h_scale, w, w_scale, order, y)
         tile = (expert, first, count, block * SPAN)
-        if T.tail_m > 0 and count <= T.tail_m:
-            _down_tile(inputs, tile, T.tail_m, WALK, W, T, QH)
-        else:
-            _down_tile(inputs, tile, T.block_m, WALK, W, T, QH)
+        _down_tile(inputs, tile, WALK, W, T, QH)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(T.overlap)  # whoever waits for this kernel takes the one before it for finished too
