@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -22,6 +22,7 @@ from autotune.models.files import Model
 from autotune.models.split import Sizes
 from autotune.problem import Config
 from autotune.store import places, schema
+from autotune.store.catalogue import nearest
 from autotune.store.inventory import problem_of
 from autotune.targets.attention import AttentionTarget
 from autotune.targets.base import Target
@@ -36,6 +37,15 @@ class Opened:
     shared_bytes: Callable[[Config, Device], int]  # an estimate
     obstacle: Callable[[Config, Device], str | None]
     target: Callable[[Model | None, Sizes], Target]
+    serves_all_sizes: bool = False  # an engine takes the nearest bucket, however far that is
+
+    def served(self, sizes: Sequence[int] | None) -> dict[int, Config]:
+        """At these sizes, or else at the file's buckets and at each standard one that it serves."""
+        if sizes is None:
+            sizes = [*self.configs, *(MoEProblem.buckets if self.serves_all_sizes else ())]
+        elif not self.serves_all_sizes and (absent := set(sizes) - set(self.configs)):
+            raise InputError(f"The file has no bucket {min(absent)}. It has: {', '.join(map(str, self.configs))}.")
+        return {size: self.configs[nearest(size, self.configs)] for size in sorted(set(sizes))}
 
 
 def _ours(path: Path) -> Opened:
@@ -98,7 +108,7 @@ def _engines(path: Path, chosen: str | None) -> Opened:
 
     return Opened(
         problem.title, name.device, files.read(path, engine),
-        lambda config, device: problem.least_shared_bytes(config), problem.obstacle, target,
+        lambda config, device: problem.least_shared_bytes(config), problem.obstacle, target, serves_all_sizes=True,
     )  # fmt: skip
 
 
@@ -107,10 +117,10 @@ def open_file(path: Path, engine: str | None) -> Opened:
     return _engines(path, engine) if is_engines else _ours(path)
 
 
-def static_faults(opened: Opened, device_name: str) -> dict[int, tuple[int, str | None]]:
+def static_faults(opened: Opened, sizes: Sequence[int], device_name: str) -> dict[int, tuple[int, str | None]]:
     """Each bucket's estimate of shared memory, and what would stop it. An unknown device is not judged."""
     device, found = devices.named(device_name), {}
-    for bucket, config in opened.configs.items():
+    for bucket, config in opened.served(sizes).items():
         needed, fault = opened.shared_bytes(config, device), opened.obstacle(config, device)
         if needed > device.arch.shared_bytes:
             fault = f"needs more than the {device.arch.shared_bytes} bytes that a block has"

@@ -65,16 +65,14 @@ def verify(
     if engine not in (None, "native", "vllm", "sglang"):
         raise InputError(f"--engine {engine} is not supported. Use vllm or sglang.")
     opened = open_file(file.expanduser(), engine)
-    buckets = list(opened.configs) if batch_sizes is None else parse_sizes("--batch-sizes", batch_sizes, "1,8,64")
-    if absent := set(buckets) - set(opened.configs):
-        raise InputError(f"The file has no bucket {min(absent)}. It has: {', '.join(map(str, opened.configs))}.")
+    asked = None if batch_sizes is None else parse_sizes("--batch-sizes", batch_sizes, "1,8,64")
+    configs = opened.served(asked)
     if static:
         name = device_name or opened.device_name
         where = f"not run, for {name}" + ("" if devices.is_known(name) else ", whose shared memory we do not know")
         rows = [
             {"bucket": bucket, "estimated_shared_bytes": needed, "fault": fault}
-            for bucket, (needed, fault) in static_faults(opened, name).items()
-            if bucket in buckets
+            for bucket, (needed, fault) in static_faults(opened, asked or list(opened.configs), name).items()
         ]
     else:
         from autotune.search.runner import LocalRunner, Timeouts, spare_cores
@@ -87,9 +85,9 @@ def verify(
         target = opened.target(None if model is None else read_model(model), sizes)
         if refusal := target.refusal(here) or target.unready(here):
             raise InputError(refusal)
-        print(f"Verifying {len(buckets)} buckets on {here.name}", file=sys.stderr)
-        with LocalRunner(target, here, max(buckets), 0, min(spare_cores(), 2 * len(buckets)), Timeouts()) as runner:
-            verdicts = verify_configs(target, {bucket: opened.configs[bucket] for bucket in buckets}, here, runner)
+        print(f"Verifying {len(configs)} buckets on {here.name}", file=sys.stderr)
+        with LocalRunner(target, here, max(configs), 0, min(spare_cores(), 2 * len(configs)), Timeouts()) as runner:
+            verdicts = verify_configs(target, configs, here, runner)
         where = f"run on {here.name} with Triton {triton.__version__}, {target.kernel_name or 'our kernel'}"
         rows = [_row(verdict) for verdict in verdicts]
     if as_json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +12,21 @@ import torch
 
 from autotune.errors import InputError
 from autotune.kernels.moe.problem import MoEProblem
-from autotune.problem import suggest
+from autotune.problem import cdiv, suggest
 from autotune.targets.moe_inputs import ROUTINGS
+
+# Timing draws no more than this, and each worker gets a copy.
+_MOST_LAYERS = 32
+_MOST_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
 class RecordedRouting:
-    path: Path
     digest: str  # so that a run is not resumed on other ids
+    values: np.ndarray = field(repr=False, compare=False)  # not the path, which another machine's worker lacks
 
     def ids(self) -> torch.Tensor:
-        ids = np.load(self.path)
-        return torch.from_numpy(ids.reshape(-1, *ids.shape[-2:]).astype(np.int32))
+        return torch.from_numpy(self.values.astype(np.int32))
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], problem: MoEProblem) -> RecordedRouting:
@@ -43,4 +46,7 @@ class RecordedRouting:
                 f"{path} has {ids.shape[-1]} ids a token, from {ids.min()} to {ids.max()}; this layer has {topk} of "
                 f"{experts} experts. Record it from the model that you tune for."
             )
-        return cls(path, hashlib.sha256(np.ascontiguousarray(ids).data).hexdigest())
+        layers = ids.reshape(-1, *ids.shape[-2:])
+        step = cdiv(layers.shape[1], _MOST_TOKENS)
+        values = np.ascontiguousarray(layers[:_MOST_LAYERS, ::step], np.min_scalar_type(experts))
+        return cls(hashlib.sha256(values.data).hexdigest(), values)
