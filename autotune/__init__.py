@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from autotune.ops.serving import lookup, reload
     from autotune.ops.warm import warmup
     from autotune.plugins.routing import record_routing
+    from autotune.plugins.transformers import enable_transformers
     from autotune.search.tune import tune
     from autotune.targets.attention import AttentionTarget
     from autotune.targets.engine import EngineTarget
@@ -31,6 +32,7 @@ _MODULES = {
     "ops.serving": ("lookup", "reload"),
     "ops.warm": ("warmup",),
     "plugins.routing": ("record_routing",),
+    "plugins.transformers": ("enable_transformers",),
     "search.tune": ("tune",),
     "targets.attention": ("AttentionTarget",),
     "targets.engine": ("EngineTarget",),

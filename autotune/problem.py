@@ -102,11 +102,22 @@ class Problem(ABC):
             for name, value in self.shape().items()
         }
 
+    def reach_needed(self, size: int) -> int | None:
+        """A further bucket to tune up to, if the standard ones would not serve this size."""
+        return ceil_power_of_two(size) if size > 2 * max(self.buckets) else None
+
+    @property
+    def is_ours(self) -> bool:
+        """Not of a user's own kernel, which no command knows."""
+        return type(self).__module__.startswith("autotune.")
+
     def command(self, size: int = 1) -> str:
         """The command that tunes this problem, for sizes up to this one at least."""
+        if not self.is_ours:
+            return f"autotune.tune(your target for {self!r})"
         flags = [f"--{name.replace('_', '-')} {text}".strip() for name, text in self.spelled().items()]
-        if size > 2 * max(self.buckets):
-            flags.append(f"--max-{self.bucket_unit} {ceil_power_of_two(size)}")
+        if reach := self.reach_needed(size):
+            flags.append(f"--max-{self.bucket_unit} {reach}")
         return f"autotune {self.op} {' '.join(flags)}"
 
     def buckets_up_to(self, largest: int) -> tuple[int, ...]:

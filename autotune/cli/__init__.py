@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import attention, listing, model, moe, verify
+from autotune.cli import attention, listing, missing, model, moe, verify
 from autotune.errors import AutotuneError, InputError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (moe.moe, attention.decode, attention.mla, attention.varlen, model.model, verify.verify):
     app.command()(command)
 app.command("list")(listing.list_configs)
+app.command()(missing.missing)
 
 
 def _print_version(asked: bool) -> None:

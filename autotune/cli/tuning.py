@@ -85,8 +85,8 @@ def _tune(
 ) -> TuneResult:
     _announce(target, device, flags)
     if device.is_interpreter and buckets is not None:
-        wanted = buckets
-        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_REHEARSED] if flags.batch_sizes else []
+        wanted, are_few = buckets, flags.batch_sizes or len(buckets) <= 3
+        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_REHEARSED] if are_few else []
         if len(buckets) < len(wanted):
             _say("A rehearsal leaves out the larger batch sizes.")
     try:

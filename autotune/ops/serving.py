@@ -15,6 +15,7 @@ from autotune.errors import InputError, summary
 from autotune.kernels.recording import LOG
 from autotune.ops import shortcut
 from autotune.problem import Config, Problem, ceil_power_of_two
+from autotune.store import missing
 from autotune.store.catalogue import Catalogue, Served, log
 
 GivenConfig = Config | Mapping[str, Any] | None
@@ -23,6 +24,7 @@ _INTERPRETING = devices.interpreting()  # Triton, too, reads this once, when ker
 _catalogues: dict[tuple[Problem, int | str], Catalogue] = {}
 _served: dict[tuple[Problem, int, int | str], Served] = {}
 _announced: set[Problem] = set()
+_noted: set[tuple[Problem, str, int | None]] = set()
 # By the problem's id, since hashing and comparing its fields is most of a lookup. Holding it keeps the id its own.
 _looked_up: dict[tuple[int, int, int], tuple[Config, Problem]] = {}
 _MOST_LOOKUPS = 1 << 16
@@ -34,6 +36,7 @@ def reload() -> None:
     _served.clear()
     _looked_up.clear()
     _announced.clear()
+    _noted.clear()
     shortcut.forget()
 
 
@@ -49,6 +52,10 @@ def _serve(problem: Problem, size: int, device: Device) -> Served:
         _catalogues[problem, place] = Catalogue(problem, device)
     catalogue = _catalogues[problem, place]
     served = _served[problem, size, place] = catalogue.serve(size)
+    gap = problem, device.name, problem.reach_needed(size)
+    if served.path is None and problem.is_ours and gap not in _noted:
+        _noted.add(gap)
+        missing.note(problem, device.name, size)
     if served.path is None and not catalogue.faults and problem not in _announced:
         _announced.add(problem)
         log.warning(
@@ -89,6 +96,10 @@ def lookup(problem: Problem, bucket: int, *, device: Device | torch.device | str
             _looked_up.clear()
         _looked_up[key] = config, problem
     return config
+
+
+def can_run_on(tensor: torch.Tensor) -> bool:
+    return _INTERPRETING or tensor.is_cuda
 
 
 def device_of(name: str, tensor: torch.Tensor) -> Device:

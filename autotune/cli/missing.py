@@ -1,0 +1,97 @@
+"""`autotune missing`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from autotune import device as devices
+from autotune.cli.options import Shared
+from autotune.errors import InputError
+from autotune.kernels.problems import PROBLEMS
+from autotune.problem import Problem
+from autotune.store import missing as noted
+from autotune.store import places
+from autotune.store.catalogue import Catalogue, nearest
+from autotune.store.inventory import problem_of
+
+if TYPE_CHECKING:
+    from autotune.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Gap:
+    problem: Problem
+    device_name: str
+    size: int  # the largest that was noted
+    buckets: list[int]  # that no file serves
+
+
+def _gaps() -> Iterator[Gap]:
+    sizes: dict[tuple[Problem, str], list[int]] = {}
+    for note in noted.notes():
+        try:
+            if isinstance(note, InputError):
+                raise note
+            if note.file.op not in PROBLEMS:
+                raise InputError(f"{note.file.path} is for a kernel that this version lacks.")
+            sizes.setdefault((problem_of(note.file, PROBLEMS[note.file.op]), note.file.device), []).append(note.size)
+        except InputError as error:
+            print(f"warning: {error} The note is left out.", file=sys.stderr)
+    for (problem, name), seen in sizes.items():
+        device = replace(devices.named(name), name=name)
+        if not devices.is_known(name):  # whatever was tuned on it suits it
+            device = replace(device, arch=devices.ARCHITECTURES["sm_90"])
+        catalogue = Catalogue(problem, device, quiet=True)
+        if untuned := [size for size in seen if catalogue.serve(size).path is None]:
+            buckets = problem.buckets_up_to(problem.reach_needed(max(untuned)) or max(problem.buckets))
+            if device.is_interpreter:  # which would take hours over them all
+                buckets = tuple({nearest(size, buckets) for size in untuned})
+            yield Gap(problem, name, max(untuned), [size for size in sorted(buckets) if size not in catalogue.tuned])
+
+
+def _row(gap: Gap) -> dict[str, Any]:
+    where = {"file": places.file_name(gap.problem, gap.device_name), "device": gap.device_name}
+    return {"op": gap.problem.op, **where, **gap.problem.shape(), "command": gap.problem.command(gap.size)}
+
+
+def _tune(gaps: list[Gap], flags: Shared) -> None:
+    from autotune.cli.tuning import run_jobs
+    from autotune.targets.ours import target_for
+
+    here, skipped = devices.select(flags.device), []
+    jobs: dict[Target, list[int]] = {}
+    for gap in gaps:
+        try:
+            if places.device_slug(gap.device_name) != places.device_slug(here.name):
+                raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
+            jobs[target_for(gap.problem)] = gap.buckets
+        except InputError as error:
+            skipped.append(f"{gap.problem.command(gap.size)}: {error}")
+    run_jobs(jobs, flags, skipped)
+
+
+def missing(
+    tune: Annotated[bool, Option("--tune", help="Tune all of them that were served on this kind of GPU.")] = False,
+    trials: Annotated[int | None, Option(help="How many configs to try for each.")] = None,
+    budget: Annotated[str | None, Option(metavar="5m", help="End all of them within this time.")] = None,
+    device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu for the interpreter.")] = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the shapes that your programs ran without a tuned config, or tune them."""
+    gaps = list(_gaps())
+    if tune and gaps:
+        _tune(gaps, Shared(trials=trials, budget=budget, device=device, as_json=as_json))
+    elif as_json:
+        print(json.dumps({"problems": [_row(gap) for gap in gaps]}, indent=2))
+    elif gaps:
+        for gap in gaps:
+            print(f"{gap.problem.command(gap.size)}  # {gap.device_name}")
+        print("These ran with the default config. To tune them all: autotune missing --tune")
+    else:
+        print("Nothing is missing: each shape that was noted has a tuned config.")

@@ -1,0 +1,48 @@
+"""Notes of the shapes that were served without a tuned config: a small file each, so that no process needs a lock."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.problem import Problem
+from autotune.store import places, schema
+from autotune.store.files import replacing
+
+
+@dataclass(frozen=True)
+class Note:
+    file: schema.ConfigFile  # with no buckets
+    size: int
+
+
+def folder() -> Path:
+    return places.home() / "missing"
+
+
+def note(problem: Problem, device_name: str, size: int) -> None:
+    """Never raises: a read-only home is common."""
+    shape = {"op": problem.op, "shape": problem.shape(), "device": device_name}
+    with suppress(Exception):
+        path = folder() / places.file_name(problem, device_name)
+        if reach := problem.reach_needed(size):  # a file of its own, which a smaller size cannot replace
+            path = path.with_suffix(f".{reach}.json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps({"format": schema.FORMAT, **shape, "size": size, "buckets": {}}), "utf-8")
+
+
+def notes() -> Iterator[Note | InputError]:
+    """Each note, or what is wrong with it."""
+    for path in sorted(folder().glob("*.json")):
+        try:
+            file = schema.read(path)
+            if type(size := file.document.get("size")) is not int or size < 0:
+                raise InputError(f"{path} is damaged: it has no size.")
+            yield Note(file, size)
+        except InputError as error:
+            yield error

@@ -1,0 +1,47 @@
+"""Run your model, run one command, run your model again."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import autotune
+from autotune.store import missing
+from tests.ops.test_moe import arguments
+from tests.support import DEVICE, H100
+
+PROBLEM = autotune.MoEProblem(2, 64, 32, 2)
+
+
+def listed(run):
+    return [problem["command"] for problem in json.loads(run("missing --json")[1])["problems"]]
+
+
+def test_a_shape_that_was_served_untuned_is_listed_once_then_tuned_then_served(run, caplog):
+    assert listed(run) == []
+    for _ in range(2):
+        autotune.fused_moe(**arguments(3, PROBLEM))
+        autotune.reload()
+    assert listed(run) == [PROBLEM.command()]
+    assert run("missing --tune --trials 1")[0] == 0
+    caplog.clear()
+    autotune.fused_moe(**arguments(3, PROBLEM))
+    assert caplog.records == [] and listed(run) == []
+
+
+def test_notes_written_side_by_side_stay_whole_and_keep_the_largest_size(run):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda size: missing.note(PROBLEM, H100.name, size), [20_000, *range(1, 60)]))
+    assert listed(run) == [f"{PROBLEM.command()} --max-tokens 32768"]
+    assert len(list(missing.folder().iterdir())) == 2
+
+
+def test_a_home_that_cannot_be_written_costs_no_call(home):
+    home.write_text("a file is in the way")
+    assert autotune.fused_moe(**arguments(1, PROBLEM)).isfinite().all()
+
+
+def test_another_gpus_note_and_a_damaged_one_are_named_and_left(run):
+    missing.note(PROBLEM, "NVIDIA GB10", 1)
+    (missing.folder() / "torn.json").write_text("{")
+    code, _, said = run("missing --tune")
+    assert code == 0 and "torn.json" in said and f"served on NVIDIA GB10, and this is {DEVICE.name}" in said
+    assert len(listed(run)) == 1
