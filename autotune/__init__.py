@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from autotune.analysis.trials import load_trials
+    from autotune.device import Device
     from autotune.engines.problem import SglangProblem, VllmProblem
     from autotune.errors import AutotuneError, InputError
     from autotune.kernels.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
@@ -16,13 +18,17 @@ if TYPE_CHECKING:
     from autotune.ops.warm import warmup
     from autotune.plugins.routing import record_routing
     from autotune.plugins.transformers import enable_transformers
+    from autotune.problem import Config, Problem, one_of
     from autotune.search.tune import tune
     from autotune.targets.attention import AttentionTarget
+    from autotune.targets.base import Case, Cost, Expected, Site, Target
     from autotune.targets.engine import EngineTarget
     from autotune.targets.moe import MoETarget
 
 # Loaded on first use: the command line must start without torch, and serving without Optuna.
 _MODULES = {
+    "analysis.trials": ("load_trials",),
+    "device": ("Device",),
     "engines.problem": ("SglangProblem", "VllmProblem"),
     "errors": ("AutotuneError", "InputError"),
     "kernels.attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
@@ -33,8 +39,10 @@ _MODULES = {
     "ops.warm": ("warmup",),
     "plugins.routing": ("record_routing",),
     "plugins.transformers": ("enable_transformers",),
+    "problem": ("Config", "Problem", "one_of"),
     "search.tune": ("tune",),
     "targets.attention": ("AttentionTarget",),
+    "targets.base": ("Case", "Cost", "Expected", "Site", "Target"),
     "targets.engine": ("EngineTarget",),
     "targets.moe": ("MoETarget",),
 }

@@ -52,6 +52,7 @@ class Device:
     processors: int
     cache_bytes: int = 50 << 20  # L2
     index: int | None = None  # None: not a GPU of this machine
+    uuid: str | None = None  # as nvidia-smi takes it, which counts GPUs otherwise
 
     @property
     def is_interpreter(self) -> bool:
@@ -114,9 +115,8 @@ def gpu(index: int) -> Device:
         getattr(found, "shared_memory_per_block_optin", 65_536),
         _E4M3 if not torch.version.hip and (found.major, found.minor) >= (8, 9) else None,
     )
-    return Device(
-        found.name, ARCHITECTURES.get(name, unlisted), found.multi_processor_count, found.L2_cache_size, index
-    )
+    arch, uuid = ARCHITECTURES.get(name, unlisted), f"GPU-{found.uuid}" if hasattr(found, "uuid") else None
+    return Device(found.name, arch, found.multi_processor_count, found.L2_cache_size, index, uuid)
 
 
 def select(choice: str = "auto") -> Device:
@@ -142,6 +142,19 @@ def select(choice: str = "auto") -> Device:
     if index >= count:
         raise InputError(f"--device {choice}: this machine has {count} GPU(s). Use cuda:0 to cuda:{count - 1}.")
     return gpu(index)
+
+
+def select_kinds(choice: str) -> list[list[Device]]:
+    """The same for `all`, or a list such as cuda:0,cuda:1. GPUs of one name stand together."""
+    choices = [part.strip() for part in choice.split(",")]
+    if choice == "all":
+        import torch
+
+        choices = [f"cuda:{index}" for index in range(0 if interpreting() else torch.cuda.device_count())] or ["auto"]
+    found = list(dict.fromkeys(map(select, choices)))
+    if len(choices) > 1 and (len(found) < len(choices) or INTERPRETER in found):
+        raise InputError(f"--device {choice} must name each GPU once, and only GPUs. Use, for example, cuda:0,cuda:1.")
+    return [[each for each in found if each.name == name] for name in dict.fromkeys(each.name for each in found)]
 
 
 def driver_version(device: Device) -> str | None:

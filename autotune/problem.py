@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar
@@ -18,6 +17,7 @@ def one_of(*allowed: Value, default: Any = MISSING, searched: bool = True) -> An
     """A config field, with every value that the kernel accepts for it.
 
     Args:
+        default: What an untuned kernel runs with.
         searched: Whether a space that does not name the field tries all of them, or only the default.
     """
     return field(default=default, metadata={"allowed": allowed, "usual": allowed if searched else (default,)})
@@ -72,7 +72,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Problem(ABC):
+class Problem:
     """The frozen shape of one operation. Fields are named as the command's flags are.
 
     A field that is None or False stays out of the file name, so adding one later renames no file.
@@ -84,9 +84,9 @@ class Problem(ABC):
     buckets: ClassVar[tuple[int, ...]]
     bucket_unit: ClassVar[str] = "tokens"
 
-    @abstractmethod
     def default_config(self, size: int, device: Device) -> Config:
         """A config that is safe on the device, with no tuning."""
+        return self.structures[0]()
 
     def obstacle(self, config: Config, device: Device) -> str | None:
         """Why this config cannot give a right result here, if it cannot."""

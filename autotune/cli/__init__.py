@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import attention, listing, missing, model, moe, verify
+from autotune.cli import attention, doctor, listing, missing, model, moe, report, verify
 from autotune.errors import AutotuneError, InputError
 
 app = typer.Typer(
@@ -21,7 +21,8 @@ app = typer.Typer(
 for command in (moe.moe, attention.decode, attention.mla, attention.varlen, model.model, verify.verify):
     app.command()(command)
 app.command("list")(listing.list_configs)
-app.command()(missing.missing)
+for other in (missing.missing, report.report, doctor.doctor):
+    app.command()(other)
 
 
 def _print_version(asked: bool) -> None:

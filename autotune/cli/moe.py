@@ -89,7 +89,7 @@ def moe(
         raise InputError(f"The warning is {names[0][0]}'s, but --engine is {shared.engine}. Drop --engine.")
     if shared.dry_run and shared.device_name is None:
         shared = replace(shared, device_name=names[0][1].device)
-    elif not shared.dry_run and not (here := devices.select(shared.device)).is_interpreter:
+    elif not shared.dry_run and not (here := devices.select_kinds(shared.device)[0][0]).is_interpreter:
         for engine, name in names:
             if name.device != device_slug(engine, here.name):
                 raise InputError(f"The warning is from a {name.device}, and this is a {here.name}. Run this there.")

@@ -28,9 +28,10 @@ class Shared:
     out: Annotated[Path | None, Option("--out", "--save-dir", metavar="DIR", help="Instead of the user's folder.")] = (
         None
     )
-    device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu to rehearse on the interpreter.")] = "auto"
+    device: Annotated[str, Option(help="auto, cuda, cuda:N, a list of those, all, or cpu to rehearse.")] = "auto"
+    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Use every GPU of this Ray cluster.")] = None
     seed: Annotated[int, Option(help="Seeds the inputs and the search.")] = 0
-    jobs: Annotated[int | None, Option(help="Compiling processes.  [default: all cores but two]")] = None
+    jobs: Annotated[int | None, Option(help="Compiling processes for each GPU.  [default: the spare cores]")] = None
     timeout: Annotated[str | None, Option(metavar="90s", help="When a candidate counts as hung.")] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan. Needs no GPU, writes nothing.")] = False
     device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None

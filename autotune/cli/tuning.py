@@ -15,6 +15,7 @@ from autotune.device import Device
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import Problem
 from autotune.search.plan import Plan, make_plan
+from autotune.search.team import Team, teams
 from autotune.search.tune import TuneResult, tune
 from autotune.targets.base import Target
 
@@ -46,8 +47,13 @@ def _measured(result: TuneResult) -> dict[str, Any]:
     return {**_planned(result.plan), "results": winners, **run, "table": str(result.table)}
 
 
-def _dry_run(target: Target, flags: Shared, buckets: Sequence[int] | None) -> dict[str, Any]:
-    device = devices.select(flags.device) if flags.device_name is None else devices.named(flags.device_name)
+def _planned_devices(flags: Shared) -> list[Device]:
+    if flags.device_name is not None:
+        return [devices.named(flags.device_name)]
+    return [gpus[0] for gpus in devices.select_kinds(flags.device)]
+
+
+def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[int] | None) -> dict[str, Any]:
     plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
     if device.is_interpreter:
         _say(
@@ -66,7 +72,7 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
     for caution in target.cautions(device):
         _say(f"warning: {caution}")
     if device.is_interpreter:
-        cause = "No GPU was found" if flags.device == "auto" and not devices.interpreting() else "No GPU is in use"
+        cause = "No GPU was found" if flags.device != "cpu" and not devices.interpreting() else "No GPU is in use"
         _say(f"{cause}, so this is a rehearsal on Triton's interpreter: {display.shape(target.miniature().problem)}")
 
 
@@ -81,8 +87,9 @@ def _buckets(problem: Problem, flags: Shared, largest: int | None) -> Sequence[i
 
 
 def _tune(
-    target: Target, device: Device, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
+    target: Target, team: Team, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
 ) -> TuneResult:
+    device = team.device
     _announce(target, device, flags)
     if device.is_interpreter and buckets is not None:
         wanted, are_few = buckets, flags.batch_sizes or len(buckets) <= 3
@@ -93,7 +100,7 @@ def _tune(
         with display.progress_display() as progress:
             return tune(
                 target, buckets=buckets or None, trials=flags.trials, budget_s=budget_s, space=flags.space,
-                out=flags.out, device=flags.device, seed=flags.seed, jobs=flags.jobs,
+                out=flags.out, device=team, seed=flags.seed, jobs=flags.jobs,
                 timeout_s=parse_seconds("--timeout", flags.timeout), progress=progress,
             )  # fmt: skip
     except KeyboardInterrupt:
@@ -101,21 +108,21 @@ def _tune(
         sys.exit(130)
 
 
-def _tune_all(jobs: Mapping[Target, Sequence[int] | None], flags: Shared, done: list[dict[str, Any]]) -> list[str]:
+def _tune_all(
+    jobs: Mapping[Target, Sequence[int] | None], found: Sequence[Team], flags: Shared, done: list[dict[str, Any]]
+) -> list[str]:
     """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
-    if flags.device_name is not None:
-        raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
-    device, faults = devices.select(flags.device), []
+    runs, faults = [(team, target) for team in found for target in jobs], []
     budget_s, started = parse_seconds("--budget", flags.budget), time.monotonic()
-    for target in jobs:
-        if refusal := target.refusal(device) or target.unready(device):
+    for team, target in runs:
+        if refusal := target.refusal(team.device) or target.unready(team.device):
             raise InputError(refusal)
-    for at, (target, buckets) in enumerate(jobs.items()):
-        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - started)) / (len(jobs) - at)
+    for at, (team, target) in enumerate(runs):
+        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - started)) / (len(runs) - at)
         try:
-            result = _tune(target, device, flags, buckets, share_s)
+            result = _tune(target, team, flags, jobs[target], share_s)
         except AutotuneError as error:
-            if len(jobs) == 1:
+            if len(runs) == 1:
                 raise
             faults.append(f"{display.shape(target.problem)}: {error}")
             continue
@@ -136,8 +143,15 @@ def run_jobs(jobs: Mapping[Target, Sequence[int] | None], flags: Shared, skipped
     parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
     for reason in skipped:
         _say(f"Left out: {reason}")
-    done = [_dry_run(target, flags, buckets) for target, buckets in jobs.items()] if flags.dry_run else []
-    faults = [] if flags.dry_run else _tune_all(jobs, flags, done)
+    done: list[dict[str, Any]] = []
+    faults: list[str] = []
+    if flags.dry_run:
+        done = [_dry_run(each, device, flags, jobs[each]) for device in _planned_devices(flags) for each in jobs]
+    elif flags.device_name is not None:
+        raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
+    else:
+        with teams(flags.device, flags.ray) as found:
+            faults = _tune_all(jobs, found, flags, done)
     if flags.as_json:
         print(json.dumps({"problems": done, **({"skipped": list(skipped)} if skipped else {})}, indent=2))
     if faults:

@@ -15,8 +15,9 @@ import torch
 
 from autotune.device import Device
 from autotune.errors import InputError, summary
+from autotune.machine import settle_assembler
 from autotune.measure import gate
-from autotune.measure.results import Failure, Outcome, Race, Status, Timing
+from autotune.measure.results import Failure, Limit, Outcome, Race, Status, Timing
 from autotune.measure.roofline import Limits, measure_limits
 from autotune.measure.timer import Recording, Timer, summarise
 from autotune.problem import Config
@@ -52,6 +53,7 @@ class Bench:
         self._references: OrderedDict[Hashable, Expected] = OrderedDict()
         if self._on_gpu:
             torch.cuda.set_device(self._site.tensors)
+            settle_assembler(device.arch)
             needed, free = target.memory_bytes(largest) + _WORKING_BYTES, torch.cuda.mem_get_info()[0]
             if needed > free:
                 raise InputError(
@@ -169,15 +171,16 @@ class Bench:
             config: summarise(means[:, index], max(error for _, error in checked[index]))
             for index, config in enumerate(configs)
         }
-        return Race(timings, self._limit_us(bucket), self.memory_bytes())
+        return Race(timings, self._limit(bucket), self.memory_bytes())
 
-    def _limit_us(self, bucket: int) -> float | None:
+    def _limit(self, bucket: int) -> Limit | None:
         if (limits := self._limits) is None:
             return None
-        return geometric_mean(
-            float(np.mean([limits.time_us(self._target.cost(inputs)) for inputs in self._rotation(bucket, kind, 8)]))
-            for kind in self._target.timed_kinds
-        )
+        means = []
+        for kind in self._target.timed_kinds:
+            costs = map(self._target.cost, self._rotation(bucket, kind, 8))
+            means.append(np.mean([(limits.time_us(cost), cost.bytes, cost.operations) for cost in costs], axis=0))
+        return Limit(*(np.prod(means, axis=0) ** (1 / len(means))).tolist())
 
     def _make_room(self) -> None:
         """Winners are verified at up to twice their bucket, in the memory that their race no longer needs."""

@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import pickle
 import resource
 import signal
 import sys
-from importlib import import_module
+from multiprocessing import spawn
 from multiprocessing.connection import Connection
 
 _PR_SET_PDEATHSIG = 1
@@ -24,10 +25,16 @@ def serve(descriptor: int, parent: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     connection = Connection(descriptor)
     from autotune.errors import AutotuneError, summary
+    from autotune.measure.supervisor import IMPORTING
 
     try:
-        module, name, args = connection.recv()
-        servant = getattr(import_module(module), name)(*args)
+        script, recipe = connection.recv()
+        if script is not None:
+            os.environ[IMPORTING] = "1"
+            sys.argv = [script]
+            spawn.import_main_path(script)
+        cls, args = pickle.loads(recipe)
+        servant = cls(*args)
     except Exception as error:
         ours = isinstance(error, AutotuneError)
         connection.send(error if ours else AutotuneError(f"A worker could not start: {summary(error)}"))

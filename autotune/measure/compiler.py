@@ -8,6 +8,7 @@ import torch
 
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import summary
+from autotune.machine import settle_assembler
 from autotune.measure.ahead import CompileError, Disguise, compile_instead_of_launching
 from autotune.measure.results import Failure, Outcome
 from autotune.problem import Config
@@ -19,6 +20,7 @@ class Compiler:
         self._target, self._site = target, Site(device, torch.device("meta"))
         # A rehearsal compiles too, for the architecture whose capabilities the interpreter claims.
         self._arch = ARCHITECTURES["sm_90"] if device.is_interpreter else device.arch
+        settle_assembler(self._arch)
         self._kernels = compile_instead_of_launching(self._arch)
 
     def is_spent(self) -> bool:

@@ -46,7 +46,16 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """The least time that the hardware allows a call, and the work that it follows from."""
+
+    limit_us: float
+    bytes: float
+    operations: float
+
+
+@dataclass(frozen=True)
 class Race:
     timings: Mapping[Config, Timing]
-    limit_us: float | None
+    limit: Limit | None
     memory_bytes: int | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -16,9 +17,10 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, InputError, summary
 
 _START_TIMEOUT_S = 300.0
+IMPORTING = "_AUTOTUNE_IMPORTING_SCRIPT"
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,29 @@ class Death:
     cause: str
 
 
+def script_of(*values: object) -> str | None:
+    """The path of the user's script, if one of these values, or of their fields, is of a class that it defines."""
+    if b"__main__" not in pickle.dumps(values):
+        return None
+    if not os.path.isfile(path := getattr(sys.modules["__main__"], "__file__", "")):
+        raise InputError("Workers cannot import a target from a notebook or a prompt. Move it to a .py file.")
+    return os.path.abspath(path)
+
+
 class Supervised:
-    """Serves `cls(*args)` in a child. Not multiprocessing's children: those run the user's main script again."""
+    """Serves `cls(*args)` in a child. Unlike multiprocessing's, it imports the user's script only if it must."""
 
     def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str]) -> None:
-        self._recipe = cls.__module__, cls.__name__, args
+        if os.environ.get(IMPORTING):
+            raise InputError(
+                'A worker imported your script, which tuned again. Put that under `if __name__ == "__main__":`.'
+            )
+        try:
+            self._recipe = script_of(args), pickle.dumps((cls, args))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module."
+            ) from None
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
         self._environment.update(environment)

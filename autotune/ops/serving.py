@@ -13,6 +13,7 @@ from autotune import device as devices
 from autotune.device import Device
 from autotune.errors import InputError, summary
 from autotune.kernels.recording import LOG
+from autotune.machine import settle_assembler
 from autotune.ops import shortcut
 from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.store import missing
@@ -141,6 +142,7 @@ def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch:
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
             return run(problem, size, device, given, launch)
+    settle_assembler(device.arch)
     if given is not None:
         return launch(_checked(problem, given, device))
     while (served := _serve(problem, size, device)).path is not None:

@@ -17,6 +17,7 @@ from autotune.search.sampler import BucketSampler
 from autotune.search.space import Space
 
 _CLEARLY_LOST = 1.05
+_LEAST_ROUNDS = 5  # of proposing and learning; a short search with all its trials in flight would be a random one
 
 
 def _all_values(problem: Problem) -> dict[str, list[Value]]:
@@ -72,10 +73,11 @@ class Search:
         with threadpool_limits(1):  # the other cores are compiling
             while True:
                 in_time = runner.now() < deadline
-                room = runner.capacity - len(self._flying) - sampler.queued
+                capacity = min(runner.capacity, max(8, trials // _LEAST_ROUNDS))
+                room = capacity - len(self._flying) - sampler.queued
                 left = trials - sum(config not in self._required for config in self._history.sent)
                 # Proposing in batches shares the cost of the forecasts.
-                if in_time and not exhausted and left > 0 and room >= max(1, runner.capacity // 4):
+                if in_time and not exhausted and left > 0 and room >= max(1, capacity // 4):
                     exhausted = sampler.propose(min(room, left)) == 0
                 while sampler.queued:
                     self._ask()

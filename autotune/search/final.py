@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal
 
-from autotune.measure.results import Failure, Outcome, Race, Timing
+from autotune.measure.results import Failure, Limit, Outcome, Race, Timing
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.runner import Runner
@@ -14,6 +16,7 @@ from autotune.targets.base import Case, Target
 
 Source = Literal["search", "default", "incumbent"]
 FINALISTS = 4
+_DRIFT = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,12 @@ class Winner:
     config: Config
     timing: Timing
     default: Timing | None  # None if the default failed
-    limit_us: float | None
+    limit: Limit | None
     source: Source
+
+    @property
+    def limit_us(self) -> float | None:
+        return self.limit.limit_us if self.limit else None
 
     @property
     def default_us(self) -> float | None:
@@ -84,11 +91,35 @@ class Final:
                     source: Source = (
                         "default" if config == default else "incumbent" if config == incumbent else "search"
                     )
-                    return Winner(bucket, config, standing[config], standing.get(default), race.limit_us, source)
+                    return Winner(bucket, config, standing[config], standing.get(default), race.limit, source)
                 self.record(Outcome(config, failure=Failure(failure.status, failure.cause, bucket)))
                 del standing[config]
             holders = []
         return None
+
+
+def side_by_side(decide: Callable[[int], Winner | None], buckets: Sequence[int], width: int) -> Iterator[Winner | None]:
+    """Each bucket's winner in turn, with up to `width` GPUs racing a bucket each."""
+    if width == 1:
+        yield from map(decide, buckets)
+        return
+    threads = ThreadPoolExecutor(width)
+    try:
+        yield from threads.map(decide, buckets)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def drift(winners: Sequence[Winner], history: History) -> str | None:
+    """A warning, if the same configs took other times in the race than in the search, or none steadily."""
+    changes = [each.timing.time_us / history.times_us[each.bucket][each.config] - 1 for each in winners]
+    change, spread = median(changes), median(each.timing.spread_us / each.timing.time_us for each in winners)
+    if max(abs(change), spread) <= _DRIFT:
+        return None
+    return (
+        f"times drifted by {change:+.0%} between the search and the race, and spread by {spread:.0%} within it. "
+        "The GPU may be shared or throttled; tune again when it is idle."
+    )
 
 
 def _choose(timings: dict[Config, Timing], default: Config, incumbent: Config | None) -> Config:

@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.sampler import BucketSampler
-from autotune.search.space import Space, load_space
+from autotune.search.space import Space, load_space, whole_space
 from autotune.store import places, schema
 from autotune.store.catalogue import served_range
 from autotune.store.files import why_unwritable
@@ -76,7 +76,7 @@ def make_plan(
         buckets = target.rehearsal_buckets if device.is_interpreter else target.problem.buckets
     if not buckets or any(type(bucket) is not int or not 0 < bucket <= 1 << 20 for bucket in buckets):
         raise InputError(f"--batch-sizes {list(buckets)} must be whole numbers from 1 to {1 << 20}, such as 1,8,64.")
-    searched = load_space(target.space_file, target.problem)
+    searched = load_space(target.space_file, target.problem) if target.space_file else whole_space(target.problem)
     if space is not None:
         searched = load_space(Path(space).expanduser(), target.problem, searched)
     shelf = target.shelf(device, None if out is None else Path(out).expanduser())
@@ -84,6 +84,6 @@ def make_plan(
     if space is not None and not BucketSampler(searched, History(plan.buckets), plan.feasible, 0).propose(1):
         raise InputError(
             f"No config in {space} both fits {device.name} and suits these batch sizes. "
-            f"Allow more values; {target.space_file} has the usual ones."
+            "Allow more values" + (f"; {target.space_file} has the usual ones." if target.space_file else ".")
         )
     return plan

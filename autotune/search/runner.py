@@ -22,6 +22,10 @@ class Runner(Protocol):
     def capacity(self) -> int:
         """How many trials in flight keep it busy."""
 
+    @property
+    def width(self) -> int:
+        """How many races it can run at once."""
+
     def now(self) -> float:
         """Seconds, by the clock on which its work is paid."""
 
@@ -49,14 +53,16 @@ def _as_failure(death: Death, status: Status) -> Failure:
     return Failure("timeout" if death.timed_out else status, death.cause)
 
 
-def spare_cores() -> int:
-    """Two are left to the search and to the process that feeds the GPU."""
+def spare_cores(gpus: int = 1) -> int:
+    """For each GPU's compilers. One is left to the search, and one to each process that feeds a GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores - 2, 32))
+    return max(1, min((cores - 1) // gpus - 1, 32))
 
 
 class LocalRunner:
     """A pool of processes compiles ahead of one that checks and times on the device."""
+
+    width = 1
 
     def __init__(self, target: Target, device: Device, largest: int, seed: int, jobs: int, timeouts: Timeouts) -> None:
         self._timeouts = timeouts

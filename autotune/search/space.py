@@ -102,6 +102,10 @@ def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structu
     return Structure(kind, usual | choices, stages)
 
 
+def whole_space(problem: Problem) -> Space:
+    return Space({kind: _parse_structure(kind, {}, None) for kind in problem.structures})
+
+
 def load_space(path: Path, problem: Problem, base: Space | None = None) -> Space:
     """A choice that the file leaves out takes its values from `base`, or else all that the kernel accepts."""
     text = read_text(path)

@@ -10,7 +10,9 @@ import numpy as np
 from autotune.problem import Config
 from autotune.search.space import Space, Structure
 
-_STEP = 0.15  # how much less alike two configs become for each step between their values
+# How much less alike two configs become for each step between their values. Stages multiply, so theirs is smaller.
+_STEP = 0.25
+_STAGED_STEP = 0.15
 _NOISE = 0.005
 _ENOUGH = 4  # times, to judge their spread by
 # The expected improvement of a standard normal variable whose mean is z, tabulated since numpy has no erf.
@@ -44,7 +46,7 @@ def likeness(space: Space, left: Sequence[Config], right: Sequence[Config]) -> n
 
 def _alike(structure: Structure, left: Sequence[Config], right: Sequence[Config], names: Sequence[str]) -> np.ndarray:
     a, b = _steps(structure, left, names), _steps(structure, right, names)
-    return np.exp(-_STEP * (a @ (1 - b).T + (1 - a) @ b.T))
+    return np.exp(-(_STAGED_STEP if structure.stages else _STEP) * (a @ (1 - b).T + (1 - a) @ b.T))
 
 
 class Forecast:

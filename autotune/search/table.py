@@ -12,7 +12,8 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from autotune.measure.results import Outcome
-from autotune.problem import Problem
+from autotune.problem import Config, Problem
+from autotune.search.final import Winner
 from autotune.store.files import replacing
 from autotune.store.schema import Provenance
 
@@ -36,6 +37,8 @@ SCHEMA = pa.schema(
         *((name, pa.string()) for name in (*_TEXT, "status", "cause")),
         *((name, pa.int64()) for name in ("kernel", "trial", "bucket", "shared_bytes", "memory_bytes")),
         *((name, pa.float64()) for name in ("time_us", "spread_us", "row_error", "compile_s", "measure_s")),
+        *((name, pa.float64()) for name in ("limit_us", "bytes", "operations")),
+        *((name, pa.bool_()) for name in ("is_default", "is_winner")),
     ],
     metadata={"autotune_trials_format": str(FORMAT)},
 )
@@ -51,11 +54,23 @@ def _rows(outcome: Outcome) -> Iterator[dict[str, Any]]:
 
 
 def write_table(
-    path: Path, problem: Problem, device_name: str, provenance: Provenance, phases: Mapping[str, Sequence[Outcome]]
+    path: Path,
+    problem: Problem,
+    device_name: str,
+    provenance: Provenance,
+    phases: Mapping[str, Sequence[Outcome]],
+    defaults: Mapping[int, Config],
+    winners: Mapping[int, Winner],
 ) -> None:
     run = {"run": path.stem, "op": problem.op, "shape": json.dumps(problem.shape()), "device": device_name}
     run.update(asdict(provenance))
-    numbered = enumerate((phase, outcome) for phase, outcomes in phases.items() for outcome in outcomes)
-    rows = [{**run, "phase": phase, "trial": at, **row} for at, (phase, outcome) in numbered for row in _rows(outcome)]
+    rows = []
+    for at, (phase, outcome) in enumerate((phase, each) for phase, outcomes in phases.items() for each in outcomes):
+        for row in _rows(outcome):
+            winner = winners.get(row["bucket"])
+            row.update(asdict(winner.limit) if winner and winner.limit else {})
+            row["is_default"] = outcome.config == defaults.get(row["bucket"])
+            row["is_winner"] = winner is not None and outcome.config == winner.config
+            rows.append({**run, "phase": phase, "trial": at, **row})
     with replacing(path) as draft:
         parquet.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd")

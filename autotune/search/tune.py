@@ -7,28 +7,30 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
+from typing import cast
 
 import torch
-import triton
 
 from autotune import __version__
-from autotune import device as devices
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.results import Outcome
 from autotune.ops import serving
-from autotune.problem import Config
+from autotune.problem import Config, cdiv
 from autotune.search import seeds
 from autotune.search.driver import Search
-from autotune.search.final import FINALISTS, Final, Winner, edge_cases
+from autotune.search.final import FINALISTS, Final, Winner, drift, edge_cases, side_by_side
 from autotune.search.history import History
 from autotune.search.journal import Journal, open_journal, outcome_of
 from autotune.search.plan import Plan, StrPath, make_plan
-from autotune.search.runner import LocalRunner, Runner, Timeouts, spare_cores
+from autotune.search.runner import Runner, Timeouts
 from autotune.search.table import write_table
+from autotune.search.team import Job, Team, Versions, teams
 from autotune.store import schema
+from autotune.store.catalogue import log
 from autotune.targets.base import Target
 
 _FINAL_S = 0.8  # about what racing and verifying one bucket takes
@@ -70,7 +72,8 @@ def tune(
     budget_s: float | None = None,
     space: StrPath | None = None,
     out: StrPath | None = None,
-    device: str | torch.device = "auto",
+    device: str | torch.device | Team = "auto",
+    ray: str | None = None,
     seed: int = 0,
     jobs: int | None = None,
     timeout_s: float | None = None,
@@ -86,38 +89,56 @@ def tune(
         budget_s: Stop searching in time to end after about this long.
         space: A TOML file to search instead of the target's own.
         out: The folder to write to. By default, the user's.
-        device: "auto", "cuda", "cuda:N", or "cpu". With no GPU, "auto" rehearses a miniature on the interpreter.
-        jobs: How many processes compile. By default, all cores but two.
+        device: "auto", "cuda", "cuda:N", "cpu", or GPUs of one kind: "all", "cuda:0,cuda:1". With no GPU, "auto"
+            rehearses a miniature on the interpreter.
+        ray: The address of a Ray cluster whose GPUs are of one kind, or "local".
+        jobs: How many processes compile for each GPU. By default, its share of the spare cores.
         timeout_s: After this long, a candidate that is compiling or running counts as hung.
     """
     started = time.monotonic()
     for name, value in (("trials", trials), ("budget", budget_s), ("jobs", jobs), ("timeout", timeout_s)):
         if value is not None and not value > 0:
             raise InputError(f"--{name} {value} must be above 0.")
-    found = devices.select(str(device))
-    if cause := target.unready(found):
-        raise InputError(cause)
-    plan = make_plan(target.miniature() if found.is_interpreter else target, found, buckets, space, out)
-    if trials is None:
-        trials = 4 if found.is_interpreter else plan.target.usual_trials(len(plan.buckets))
-    timeouts = Timeouts(timeout_s, timeout_s) if timeout_s else Timeouts()
-    # Trials carry over only where the same config would be measured the same way.
-    identity = plan.target, plan.buckets, plan.space, seed, plan.target.problem.kernel_version, triton.__version__
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    try:
-        with (
-            open_journal(plan.prepare_folders(), key, plan.path.stem) as journal,
-            LocalRunner(plan.target, found, plan.largest, seed, min(jobs or spare_cores(), trials), timeouts) as runner,
-        ):
-            run = _Run(plan, journal, started, started + (budget_s or math.inf), progress or (lambda state: None))
-            return run.complete(runner, trials, seed)
-    except OSError as error:
-        raise AutotuneError(f"{error}. Mend that and run the same command; finished trials are kept.") from None
+    is_named = isinstance(device, str | torch.device)
+    with teams(str(device), ray) if is_named else nullcontext([cast(Team, device)]) as (team, *others):
+        if others:
+            raise InputError(
+                f"These GPUs are unlike ({team.device.name}, {others[0].device.name}), and each kind needs its own "
+                "file. Call tune once for each kind, or use the command, which does."
+            )
+        found = team.device
+        if cause := target.unready(found):
+            raise InputError(cause)
+        plan = make_plan(target.miniature() if found.is_interpreter else target, found, buckets, space, out)
+        if trials is None:
+            trials = 4 if found.is_interpreter else plan.target.usual_trials(len(plan.buckets))
+        timeouts = Timeouts(timeout_s, timeout_s) if timeout_s else Timeouts()
+        # Trials carry over only where the same config would be measured the same way.
+        identity = plan.target, plan.buckets, plan.space, seed, target.problem.kernel_version, team.versions.triton
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+        for caution in team.cautions():
+            log.warning("warning: %s", caution)
+        try:
+            with (
+                open_journal(plan.prepare_folders(), key, plan.path.stem) as journal,
+                team.start(Job(plan.target, plan.largest, seed, trials, jobs, timeouts)) as runner,
+            ):
+                deadline = started + (budget_s or math.inf)
+                run = _Run(plan, journal, team.versions, started, deadline, progress or (lambda state: None))
+                return run.complete(runner, trials, seed)
+        except OSError as error:
+            raise AutotuneError(f"{error}. Mend that and run the same command; finished trials are kept.") from None
 
 
 class _Run:
     def __init__(
-        self, plan: Plan, journal: Journal, started: float, deadline: float, progress: Callable[[Progress], None]
+        self,
+        plan: Plan,
+        journal: Journal,
+        versions: Versions,
+        started: float,
+        deadline: float,
+        progress: Callable[[Progress], None],
     ) -> None:
         self._plan, self._journal, self._progress = plan, journal, progress
         self._started, self._deadline = started, deadline
@@ -130,19 +151,23 @@ class _Run:
         self._defaults = {bucket: problem.default_config(bucket, device) for bucket in plan.buckets}
         self._incumbents = plan.shelf.incumbents(plan.buckets)
         self._provenance = schema.Provenance(
-            triton.__version__, str(torch.__version__), devices.driver_version(device), problem.kernel_version,
-            __version__, date.today().isoformat(), "+".join(plan.target.timed_kinds), plan.target.kernel_name,
+            *versions, problem.kernel_version, __version__, date.today().isoformat(),
+            "+".join(plan.target.timed_kinds), plan.target.kernel_name,
         )  # fmt: skip
 
     def complete(self, runner: Runner, trials: int, seed: int) -> TuneResult:
         plan, journal = self._plan, self._journal
+        winners: list[Winner] = []
         try:
             self._search(runner, trials, seed)
             winners = self._race(runner)
         finally:
             if self._history.outcomes:
                 phases = {"search": self._history.outcomes, "race": self._raced}
-                write_table(journal.table, plan.target.problem, plan.device.name, self._provenance, phases)
+                write_table(
+                    journal.table, plan.target.problem, plan.device.name, self._provenance, phases,
+                    self._defaults, {winner.bucket: winner for winner in winners},
+                )  # fmt: skip
         failures = [outcome.failure for outcome in (*self._history.outcomes, *self._raced) if outcome.failure]
         if not winners:
             journal.finish()
@@ -152,6 +177,8 @@ class _Run:
         set_aside = plan.shelf.write(entries)
         journal.finish()
         serving.reload()
+        if not plan.device.is_interpreter and (drifted := drift(winners, self._history)):
+            log.warning("warning: %s", drifted)
         return TuneResult(
             plan, winners, [bucket for bucket in plan.buckets if bucket not in entries], len(self._history.outcomes),
             self._resumed, Counter(failure.status for failure in failures), time.monotonic() - self._started,
@@ -169,7 +196,7 @@ class _Run:
             required.setdefault(config, []).append(bucket)
         search.require(required)
         search.suggest(seeds.from_nearest_file(problem, plan.device, plan.shelf.folders)[: trials // 4])
-        final_s = min(_FINAL_S * len(plan.buckets), 0.35 * (self._deadline - self._started))
+        final_s = min(_FINAL_S * cdiv(len(plan.buckets), runner.width), 0.35 * (self._deadline - self._started))
         first: list[tuple[float, int]] = []  # when the first trial ended; the start-up before it is no guide
 
         def on_progress(done: int) -> None:
@@ -185,14 +212,22 @@ class _Run:
         search.run(trials, self._deadline - final_s, on_progress)
 
     def _race(self, runner: Runner) -> list[Winner]:
-        plan, winners = self._plan, []
+        plan, winners = self._plan, list[Winner | None]()
         final, began = Final(runner, self._history, self._raced.append), runner.now()
-        for done, bucket in enumerate(reversed(plan.buckets)):
-            left = (len(plan.buckets) - done) * ((runner.now() - began) / done if done else _FINAL_S)
-            self._report("race", done, len(plan.buckets), left)
-            finalists = FINALISTS if runner.now() + left < self._deadline else 1
+
+        def seconds_left() -> float:
+            each_s = (runner.now() - began) / len(winners) if winners else _FINAL_S / runner.width
+            return (len(plan.buckets) - len(winners)) * each_s
+
+        def decide(bucket: int) -> Winner | None:
+            finalists = FINALISTS if runner.now() + seconds_left() < self._deadline else 1
             cases = edge_cases(plan.target, bucket, *plan.sizes_served(bucket))
-            winners.append(final.decide(bucket, self._defaults[bucket], self._incumbents.get(bucket), cases, finalists))
+            return final.decide(bucket, self._defaults[bucket], self._incumbents.get(bucket), cases, finalists)
+
+        self._report("race", 0, len(plan.buckets), seconds_left())
+        for winner in side_by_side(decide, plan.buckets[::-1], runner.width):
+            winners.append(winner)
+            self._report("race", len(winners), len(plan.buckets), seconds_left())
         return [winner for winner in reversed(winners) if winner]
 
     def _entry(self, winner: Winner) -> schema.Entry:

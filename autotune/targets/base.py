@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from autotune.device import Device
 from autotune.problem import Config, Problem
@@ -45,6 +46,10 @@ class Site:
         if not self.has_values:
             return None
         return torch.Generator(self.tensors).manual_seed(zlib.crc32(repr((self.seed, label)).encode()))
+
+    def randn(self, *shape: int, label: object = None, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Seeded normal values. Give the case as the label, so that each draw differs."""
+        return torch.randn(shape, dtype=dtype, device=self.tensors, generator=self.generator(shape, label))
 
 
 @dataclass(frozen=True)
@@ -84,8 +89,9 @@ class Target(ABC):
         return ()
 
     @property
-    def space_file(self) -> Path:
-        return shipped("search_spaces") / f"{self.problem.op}.toml"
+    def space_file(self) -> Path | None:
+        """Without one, all the values that the configs allow are searched."""
+        return shipped("search_spaces") / f"{self.problem.op}.toml" if self.problem.is_ours else None
 
     @property
     def kernel_name(self) -> str | None:
@@ -141,5 +147,6 @@ class Target(ABC):
     @abstractmethod
     def reference(self, inputs: Any, config: Config) -> Expected: ...
 
-    @abstractmethod
-    def cost(self, inputs: Any) -> Cost: ...
+    def cost(self, inputs: Any) -> Cost:
+        """By default, that of reading the inputs once."""
+        return Cost(sum(leaf.nbytes for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)), 0)

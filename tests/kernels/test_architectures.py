@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.support import python
+from autotune.search import support
+from tests.support import ROOT, python
 
 SHARED_BYTES = {
     "sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448,
@@ -10,10 +11,27 @@ SHARED_BYTES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_default_configs_compile_and_fit_shared_memory(arch):
-    ran = python("-m", "tests.kernels.compile_defaults", arch)
-    assert ran.returncode == 0, ran.stderr[-2000:]
-    outcomes = json.loads(ran.stdout.splitlines()[-1])
-    assert [outcome for outcome in outcomes if outcome["fault"]] == []
-    assert 0 < max(outcome["shared"] for outcome in outcomes) <= SHARED_BYTES[arch]
+@pytest.mark.parametrize("arch", support.COMPILED_FOR)
+def test_default_configs_compile_and_fit_shared_memory(arch, run):
+    code, printed, _ = run(f"doctor --arch {arch} --json")
+    kernels = json.loads(printed)["kernels"]
+    assert [kernel for kernel in kernels if kernel["fault"]] == [] and code == 0
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[arch]
+    assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "varlen"}
+    assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
+
+
+def test_kernels_compile_while_a_hook_is_set_as_in_vllm():
+    program = """
+import autotune, triton
+from autotune.search.support import Builder
+triton.knobs.runtime.jit_post_compile_hook = lambda **what: print("hooked")
+builder = Builder(autotune.device.named("sm_90"))
+for problem in (autotune.MoEProblem(dtype="fp8"), autotune.DecodeProblem()):
+    print(builder.build(problem, 64)[1])
+"""
+    assert set(python("-c", program).stdout.split()) == {"hooked", "None"}
+
+
+def test_the_support_table_in_the_docs_is_current():
+    assert support.table() in (ROOT / "docs/support.md").read_text(), "renew it with: autotune doctor --support-table"

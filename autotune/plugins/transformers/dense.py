@@ -44,7 +44,7 @@ def attend(
     table, k, v, q = keys.tables[apart], _pages(k, apart), _pages(v, apart), q.transpose(1, 2)
     shared: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
     if queries == 1:
-        return decode_attention(q, k, v, table, keys.lengths, **shared)
+        return decode_attention(q, k, v, table, keys.lengths, **shared)  # type: ignore[return-value]
     offsets = torch.arange(0, (batch + 1) * queries, queries, device=q.device)
     result = varlen_attention(
         q.flatten(0, 1), k, v, offsets, None, queries, table.shape[1],

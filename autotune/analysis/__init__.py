@@ -1,0 +1,1 @@
+"""Trials as DataFrames, plots, and the report."""

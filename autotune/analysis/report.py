@@ -1,0 +1,87 @@
+"""The trials as one HTML page that needs no other file, and as CSV."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from autotune.analysis import plots, tables
+
+_PLOTTED_RUNS = 24
+_PLOTS = (plots.gain, plots.roofline, plots.heat_map, plots.importance, plots.convergence, plots.failures)
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>autotune report</title>
+<style>
+body { font: 15px/1.4 system-ui, sans-serif; max-width: 84rem; margin: 2rem auto; padding: 0 1rem }
+h2, p, details td:last-child { overflow-wrap: anywhere }
+section { border-top: 1px solid #bbb; margin-top: 2rem }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1rem }
+img { width: 100% }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
+th, td { padding: .15rem .6rem; text-align: right; border-bottom: 1px solid #eee; vertical-align: top }
+summary { cursor: pointer } details td:last-child { text-align: left }
+</style>
+<h1>autotune report</h1>"""
+
+
+def _image(figure: Figure) -> str:
+    data = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the headings have those names in full
+        figure.savefig(data, format="png", dpi=110)
+    title = escape(figure.axes[0].get_title("left"))
+    return f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+
+
+def _table(frame: pd.DataFrame) -> str:
+    with pd.option_context("display.max_colwidth", None):
+        return frame.to_html(escape=True, index=False, border=0, na_rep="", float_format="{:.2f}".format)
+
+
+def _section(run: pd.DataFrame, before: pd.DataFrame | None, is_plotted: bool) -> Iterator[str]:
+    found = tables.results(run).reset_index()
+    yield f"<section><h2>{escape(tables.problem_name(run))}</h2>"
+    yield f"<p>{escape(tables.run_name(run))}: {run['config'].nunique()} configs.</p>"
+    if is_plotted:
+        figures = [plot(run) for plot in _PLOTS] + ([] if before is None else [plots.comparison(run, before)])
+        yield f'<div class="plots">{"".join(map(_image, figures))}</div>'
+    if found.empty:
+        yield "<p>This run did not finish its final race.</p>"
+    else:
+        yield _table(found[["bucket", "structure", "default_us", "time_us", "spread_us", "gain", "limit_us"]])
+        yield f"<details><summary>Winning configs</summary>{_table(found[['bucket', 'config']])}</details>"
+    if len(failed := run[run["status"] != "ok"]):
+        causes = failed.groupby(["status", "cause"], observed=True).size().nlargest(50).reset_index(name="configs")
+        yield f"<details><summary>Failures</summary>{_table(causes[['configs', 'status', 'cause']])}</details>"
+    yield "</section>"
+
+
+def page(trials: pd.DataFrame) -> str:
+    """Each run is also set against the one before it of the same problem, if there is one."""
+    runs, latest = list(tables.runs(trials)), dict[str, pd.DataFrame]()
+    parts = [_HEAD, *(f"<p>{escape(line)}</p>" for line in trials.attrs.get("skipped", ()))]
+    if len(runs) > _PLOTTED_RUNS:
+        parts.append(f"<p>Of {len(runs)} runs, the first {_PLOTTED_RUNS} have plots. Name other files for theirs.</p>")
+    for at, run in enumerate(runs):
+        parts += _section(run, latest.get(name := tables.problem_name(run)), at < _PLOTTED_RUNS)
+        latest[name] = run
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip("\n ").startswith(tuple("=+-@\t\r")) else value
+
+
+def write_csv(trials: pd.DataFrame, path: Path) -> None:
+    text = {name: values.map(_as_text, na_action="ignore") for name, values in trials.select_dtypes("category").items()}
+    trials.assign(**text).to_csv(path, index=False, encoding="utf-8", compression=None)

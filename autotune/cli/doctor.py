@@ -1,0 +1,130 @@
+"""`autotune doctor`."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from typing import Annotated, Any
+
+from typer import Option
+
+from autotune import __version__, machine
+from autotune import device as devices
+from autotune.device import ARCHITECTURES, Device
+from autotune.engines.problem import ENGINES
+from autotune.errors import AutotuneError, InputError
+from autotune.problem import suggest
+from autotune.store import places
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _gpu(device: Device) -> dict[str, Any]:
+    arch, assembler, faults = device.arch, machine.settle_assembler(device.arch), []
+    if assembler and not assembler.knows:
+        faults.append(
+            f"Nothing can be compiled: no ptxas here knows {arch.name}. Upgrade Triton, or set {assembler.variable} "
+            "to the ptxas of a newer CUDA toolkit."
+        )
+    if arch.fp8_dtype is None:
+        faults.append("fp8 weights and caches cannot run: it has no fp8 matrix units.")
+    if arch.name not in ARCHITECTURES:
+        faults.append(f"{arch.name} is new to us, so only the portable paths are used.")
+    here = {} if device.index is None else {"driver": devices.driver_version(device), "busy": machine.why_busy(device)}
+    return {
+        "name": device.name, "index": device.index, "capability": arch.name, "processors": device.processors,
+        "shared_bytes": arch.shared_bytes, "fp8": arch.fp8_dtype, "tma": arch.has_tma,
+        "dependent_launch": arch.has_dependent_launch, "ptxas": assembler and asdict(assembler),
+        **here, "limits": faults,
+    }  # fmt: skip
+
+
+def _print_gpu(gpu: dict[str, Any]) -> None:
+    def have(value: object) -> str:
+        return "yes" if value is True else str(value or "no")
+
+    is_here, ptxas = gpu["index"] is not None, gpu["ptxas"]
+    print(f"\ncuda:{gpu['index']}: {gpu['name']}, {gpu['processors']} processors" if is_here else f"\n{gpu['name']}")
+    print(f"  capability {gpu['capability']}; {gpu['shared_bytes']} bytes of shared memory a block")
+    print(f"  fp8: {have(gpu['fp8'])}; TMA: {have(gpu['tma'])}; dependent launch: {have(gpu['dependent_launch'])}")
+    if ptxas:
+        print(f"  ptxas: {ptxas['origin']}, which {'knows' if ptxas['knows'] else 'does not know'} {gpu['capability']}")
+    if is_here:
+        print(f"  driver {gpu['driver'] or 'unknown'}; {gpu['busy'] or 'no other process is seen on it'}")
+    for limit in gpu["limits"]:
+        print(f"  {limit}")
+
+
+def _examine(absent: Device | None) -> dict[str, Any]:
+    import torch
+
+    gpus, no_gpu = [absent] if absent else [], None
+    try:
+        if absent is None and devices.select("cuda"):
+            gpus = [devices.gpu(index) for index in range(torch.cuda.device_count())]
+    except InputError as error:
+        no_gpu = str(error).removeprefix("--device cuda").strip(": ").partition(". ")[0]
+    others = {name: _version(name) for name in ("triton", "optuna", "transformers", "ray")}
+    return {
+        "versions": {
+            "autotune": __version__,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            **others,
+        },
+        "engines": {name: _version(name) for name in ENGINES},
+        "folders": {str(folder): len(list(folder.glob("*.json"))) for folder in places.folders()},
+        "gpus": [_gpu(gpu) for gpu in gpus],
+        "no_gpu": no_gpu,
+    }
+
+
+def _print_machine(found: dict[str, Any]) -> None:
+    for title in ("versions", "engines"):
+        listed = (f"{name} {version or 'not installed'}" for name, version in found[title].items())
+        print(f"{title.capitalize()}: {', '.join(listed)}")
+    print("Config folders, first to last:")
+    for folder, count in found["folders"].items():
+        print(f"  {folder}: {count} file(s)")
+    if found["no_gpu"]:
+        print(f"\nTuning commands rehearse on Triton's interpreter: {found['no_gpu']}.")
+    for gpu in found["gpus"]:
+        _print_gpu(gpu)
+    sys.stdout.flush()
+
+
+def doctor(
+    arch: Annotated[
+        str | None, Option(metavar="sm_121", help="Compile every kernel for a GPU that is not here.")
+    ] = None,
+    support_table: Annotated[bool, Option("--support-table", help="Print what runs where, as Markdown.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say what this machine can run, and why not."""
+    if arch is not None and arch not in ARCHITECTURES:
+        raise InputError(f"--arch {arch} is not an architecture that we know. {suggest(arch, ARCHITECTURES)}")
+    from autotune.search import support
+
+    if support_table:
+        return print(support.table(), end="")
+    absent = None if arch is None else devices.named(arch)
+    found = _examine(absent)
+    if not as_json:
+        _print_machine(found)
+    kernels = found["kernels"] = []
+    for built in support.compile_defaults(absent) if absent else ():
+        kernels.append(asdict(built))
+        if not as_json:
+            print(f"  {built.kernel}: {built.fault or f'compiles, with {built.shared_bytes} bytes shared'}", flush=True)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    if failed := sum(kernel["fault"] is not None for kernel in kernels):
+        raise AutotuneError(f"{failed} of {len(kernels)} kernels do not compile for {arch}.")
