@@ -63,9 +63,12 @@ def settle_assembler(arch: Architecture) -> Assembler | None:
     """Where Triton's ptxas is too old for this GPU, and the user chose none, has Triton use the system toolkit's."""
     if not arch.name.startswith("sm_"):
         return None
-    from triton.backends.nvidia import compiler
+    try:
+        from triton.backends.nvidia import compiler
 
-    path = compiler.get_ptxas(int(arch.name.removeprefix("sm_"))).path
+        path = compiler.get_ptxas(int(arch.name.removeprefix("sm_"))).path
+    except (ImportError, AttributeError, RuntimeError):  # serving calls this; Triton will say what it lacks
+        return None
     variables = "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_PTXAS_PATH"  # Triton reads one of them for each architecture
     named = next((name for name in variables if os.environ.get(name) == path), None)
     variable = named or variables["blackwell" not in Path(path).name]

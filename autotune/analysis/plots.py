@@ -119,6 +119,8 @@ def convergence(run: pd.DataFrame) -> Figure:
         axes.step(found.index, 100 * (values - 1), where="post", label=f"{name} bucket", marker="." * (len(found) < 20))
     axes.set_xlabel("trials")
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.set_yscale("symlog", linthresh=1)
+    axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter("{x:g}%")
     axes.legend()
     return figure

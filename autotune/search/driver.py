@@ -69,11 +69,11 @@ class Search:
         """Until `trials` configs beyond the required ones have been tried, the space is used up, or time is."""
         runner, sampler = self._runner, self._sampler
         done = sum(outcome.config not in self._required for outcome in self._history.outcomes)
-        exhausted = False
+        exhausted, is_whole = False, trials >= sum(each.size for each in self._space.structures.values())
         with threadpool_limits(1):  # the other cores are compiling
             while True:
                 in_time = runner.now() < deadline
-                capacity = min(runner.capacity, max(8, trials // _LEAST_ROUNDS))
+                capacity = runner.capacity if is_whole else min(runner.capacity, max(8, trials // _LEAST_ROUNDS))
                 room = capacity - len(self._flying) - sampler.queued
                 left = trials - sum(config not in self._required for config in self._history.sent)
                 # Proposing in batches shares the cost of the forecasts.

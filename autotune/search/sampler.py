@@ -27,6 +27,7 @@ Proposal = tuple[Config, list[int]]  # and the buckets at which it may win
 _WHOLE = 2048  # a structure with no more configs than this is weighed whole; a larger one, around its best
 _MUTATIONS = 900
 _RANDOM_START = 12
+_LOCAL_EVERY = 3
 _HOPELESS = -2.5  # standard deviations
 
 
@@ -67,15 +68,26 @@ class BucketSampler(BaseSampler):
 
     def propose(self, count: int) -> int:
         """Queue up to `count` configs for `Study.ask`. Returns how many; none means that the space is used up."""
-        candidates = self._candidates(200) or self._candidates(20_000)
+        beside = self._beside_the_best()
+        candidates = list(dict.fromkeys([*(self._candidates(200) or self._candidates(20_000)), *beside]))
         if not candidates:
             return 0
         forecasts = self._forecasts(candidates)
+        is_beside = {
+            bucket: np.array([bucket in beside.get(candidates[at], ()) for at in members], bool)
+            for bucket, (members, _) in forecasts.items()
+        }
         taken: list[int] = []
         for _ in range(min(count, len(candidates))):
-            gains = np.zeros(len(candidates))
-            for members, forecast in forecasts.values():
-                gains[members] = np.maximum(gains[members], forecast.expected_gain())
+            gains, local = np.zeros((2, len(candidates)))
+            for bucket, (members, forecast) in forecasts.items():
+                expected = forecast.expected_gain()
+                gains[members] = np.maximum(gains[members], expected)
+                local[members] = np.maximum(local[members], expected * is_beside[bucket])
+            local[taken] = 0
+            # A forecast can be sure and wrong. Now and then, step from a bucket's best whatever it says.
+            if len(self._history.sent) % _LOCAL_EVERY == 0 and local.any():
+                gains = local
             if len(self._history.sent) < _RANDOM_START:
                 gains[:] = 0  # the candidates are in random order; forecasts from nothing would try only extremes
             gains[taken] = -1
@@ -85,13 +97,27 @@ class BucketSampler(BaseSampler):
                 for bucket in self.buckets_for(candidates[best])
             }
             chances = {bucket: forecasts[bucket][1].chances()[place] for bucket, place in places.items()}
-            buckets = [bucket for bucket, chance in chances.items() if chance >= min(_HOPELESS, max(chances.values()))]
+            buckets = [
+                bucket
+                for bucket, chance in chances.items()
+                if chance >= min(_HOPELESS, max(chances.values())) or bucket in beside.get(candidates[best], ())
+            ]
             alike = likeness(self._space, [candidates[best]], candidates)[0]
             for bucket in buckets:
                 members, forecast = forecasts[bucket]
                 forecast.assume_timed(places[bucket], alike[members])
             self.enqueue(candidates[best], buckets)
         return len(taken)
+
+    def _beside_the_best(self) -> dict[Config, list[int]]:
+        """Untried configs, each with the buckets whose best it is one step from."""
+        found: dict[Config, list[int]] = {}
+        for bucket in self._history.times_us:
+            for best in self._history.best(bucket, 1):
+                for config in self._space.structures[type(best)].neighbours(best) if best in self._space else ():
+                    if config not in self._history.sent and bucket in self.buckets_for(config):
+                        found.setdefault(config, []).append(bucket)
+        return found
 
     def _forecasts(self, candidates: list[Config]) -> dict[int, tuple[np.ndarray, Forecast]]:
         """For each bucket: which candidates are feasible there, and their forecast."""

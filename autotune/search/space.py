@@ -65,6 +65,14 @@ class Structure:
             changes[name] = rng.choice(values) if rng.random() < 0.2 else values[rng.choice(steps)]
         return replace(config, **changes)
 
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        """All that are one step away."""
+        for name, values in self.choices.items():
+            at = values.index(getattr(config, name))
+            yield from (
+                replace(config, **{name: values[other]}) for other in (at - 1, at + 1) if 0 <= other < len(values)
+            )
+
     def cross(self, config: Config, other: Config) -> Iterator[Config]:
         """One config with a stage of the other. Both halves are usually compiled already."""
         for names in self.stages.values():

@@ -15,6 +15,7 @@ from autotune import machine
 from autotune.device import Device
 from autotune.search.pool import PoolRunner
 from autotune.search.runner import LocalRunner, Runner, Timeouts, spare_cores
+from autotune.store.catalogue import log
 from autotune.targets.base import Target
 
 
@@ -81,10 +82,14 @@ class LocalTeam:
 @contextmanager
 def teams(device: str, ray: str | None) -> Iterator[Sequence[Team]]:
     """One for each kind of GPU among those that `--device` names, or in the cluster that `--ray` does."""
-    if ray is not None:
-        from autotune.search.cluster import cluster_teams
+    with ExitStack() as stack:
+        found: Sequence[Team]
+        if ray is None:
+            found = [LocalTeam(gpus) for gpus in devices.select_kinds(device)]
+        else:
+            from autotune.search.cluster import cluster_teams
 
-        with cluster_teams(ray, device) as found:
-            yield found
-    else:
-        yield [LocalTeam(gpus) for gpus in devices.select_kinds(device)]
+            found = stack.enter_context(cluster_teams(ray, device))
+        for caution in (caution for team in found for caution in team.cautions()):
+            log.warning("warning: %s", caution)
+        yield found

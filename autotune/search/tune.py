@@ -116,8 +116,6 @@ def tune(
         # Trials carry over only where the same config would be measured the same way.
         identity = plan.target, plan.buckets, plan.space, seed, target.problem.kernel_version, team.versions.triton
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-        for caution in team.cautions():
-            log.warning("warning: %s", caution)
         try:
             with (
                 open_journal(plan.prepare_folders(), key, plan.path.stem) as journal,

@@ -96,7 +96,7 @@ class EngineTarget(MoETarget):
             return False
         for entry in entries:
             block_m, block_n, block_k = (entry.get(f"BLOCK_SIZE_{axis}", 32) for axis in "MNK")
-            if block_m * block_n * (2 if p.block_shape else 1) > 256 * 32 * entry.get("num_warps", 4):  # registers
+            if block_m * block_n * (2 if p.block_shape else 1) > 255 * 32 * entry.get("num_warps", 4):  # registers
                 return False
             if block_k > ceil_power_of_two(max(p.hidden, p.intermediate)):
                 return False

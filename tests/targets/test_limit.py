@@ -1,0 +1,16 @@
+import pytest
+
+from autotune import MoEProblem, MoETarget
+from autotune.kernels.moe.config import TiledConfig
+from autotune.measure.bench import Bench
+from autotune.measure.roofline import Limits
+from tests.support import DEVICE
+
+
+def test_a_race_reports_the_limit_and_the_work_that_it_follows_from():
+    bench = Bench(MoETarget(MoEProblem(4, 64, 32, 2)), DEVICE, 0, 1)
+    bench._limits = Limits(bytes_per_us=100, half_operations_per_us=1e6, fp8_operations_per_us=1e6)
+    limit = bench.race(1, [TiledConfig()]).limit
+    weights = 2 * 3 * 64 * 32  # of the token's two experts
+    assert (limit.bytes, limit.operations) == (2 * weights + 2 * 2 * 64, 2 * weights)
+    assert limit.limit_us == pytest.approx(limit.bytes / 100) and type(limit.limit_us) is float
