@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import parquet
+from pyarrow import compute, parquet
+from pyarrow import json as pa_json
 
 from autotune.errors import InputError, summary
 from autotune.search.table import FORMAT, SCHEMA
@@ -23,6 +26,7 @@ _TEXT = [field.name for field in SCHEMA if field.type == pa.string()]
 _COMPACT = pa.schema(
     [each.with_type(pa.dictionary(pa.int32(), each.type)) if each.name in _TEXT else each for each in SCHEMA]
 )
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 _NEEDED = {"run", "op", "shape", "device", "phase", "trial", "config", "status", "bucket", "time_us"}
 
 
@@ -48,8 +52,16 @@ def _read(path: Path) -> pa.Table:
     return pa.table(columns, schema=_COMPACT)
 
 
-def _choices(configs: pd.Series) -> dict[str, pd.Series]:
-    """A column for each choice. Each distinct config is parsed once."""
+def _parsed(configs: pa.Array) -> pd.DataFrame:
+    """A row for each. Arrow's parser is ten times as fast, but needs sound JSON and one type for each name."""
+    with suppress(pa.ArrowException):
+        lines = compute.binary_join_element_wise(configs, "", "\n")
+        table = pa_json.read_json(
+            pa.BufferReader(lines.buffers()[2].slice(0, compute.sum(compute.binary_length(lines)).as_py())),
+            pa_json.ReadOptions(use_threads=False),
+        )
+        if len(table) == len(configs) and all(kind in (*_NULLABLE, pa.string()) for kind in table.schema.types):
+            return table.to_pandas(types_mapper=_NULLABLE.get)
 
     def parse(text: str) -> dict[str, object]:
         try:
@@ -57,16 +69,19 @@ def _choices(configs: pd.Series) -> dict[str, pd.Series]:
         except (ValueError, AttributeError):
             return {}
 
-    distinct = pd.DataFrame.from_records([*map(parse, configs.cat.categories), {}]).drop(
-        columns="structure", errors="ignore"
-    )
-    columns = {}
-    for name, values in distinct.convert_dtypes().items():
+    return pd.DataFrame(list(map(parse, configs.to_pylist()))).convert_dtypes()
+
+
+def _choices(configs: pa.DictionaryArray) -> dict[str, Any]:
+    """A column for each choice. Each distinct config is parsed once."""
+    columns, rows = {}, configs.indices.fill_null(-1).to_numpy()
+    for name, values in _parsed(configs.dictionary).items() if len(configs.dictionary) else ():
         if pd.api.types.is_integer_dtype(values):
             values = pd.to_numeric(values, downcast="integer")
         elif not pd.api.types.is_bool_dtype(values):
             values = values.astype("string").astype("category")
-        columns[f"{CHOICE}{name}"] = pd.Series(values.array.take(configs.cat.codes.to_numpy()), configs.index)
+        if name != "structure":
+            columns[f"{CHOICE}{name}"] = values.array.take(rows, allow_fill=True)
     return columns
 
 
@@ -91,10 +106,13 @@ def load_trials(path: StrPath | Iterable[StrPath] | None = None) -> pd.DataFrame
             )
             skipped.append(f"{file} is left out: {cause}.")
             log.warning("warning: %s", skipped[-1])
-    table = pa.concat_tables(tables).unify_dictionaries()
+    table, columns, choices = pa.concat_tables(tables), {}, dict[str, Any]()
     del tables
-    nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
-    trials = table.to_pandas(types_mapper=nullable.get, split_blocks=True, self_destruct=True)
-    trials = pd.concat([trials, pd.DataFrame(_choices(trials["config"]), trials.index)], axis=1)
+    for name in SCHEMA.names:  # one at a time, so that no more than a column is held twice
+        column, table = table[name].combine_chunks(), table.drop_columns(name)
+        columns[name] = column.to_pandas(types_mapper=_NULLABLE.get)
+        choices = _choices(column) if name == "config" else choices
+        pa.default_memory_pool().release_unused()
+    trials = pd.DataFrame({**columns, **choices}, copy=False)
     trials.attrs["skipped"] = skipped
     return trials

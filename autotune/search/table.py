@@ -6,16 +6,18 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyarrow import parquet
 
 from autotune.measure.results import Outcome
 from autotune.problem import Config, Problem
-from autotune.search.final import Winner
 from autotune.store.files import replacing
 from autotune.store.schema import Provenance
+
+if TYPE_CHECKING:  # readers of a table should not wait for torch
+    from autotune.search.final import Winner
 
 FORMAT = 1
 _TEXT = (

@@ -68,6 +68,11 @@ def test_with_no_runs_the_frame_is_empty_and_the_report_says_what_to_do(run, tmp
     assert code == 2 and "Tune something first" in said
 
 
+def test_runs_that_give_one_name_values_of_two_types_load_together(tmp_path):
+    other = altered(tmp_path / "a.parquet", config=lambda row: '{"block_m": "auto"}')
+    assert {"auto", "16"} <= set(autotune.load_trials([REAL, other])["config_block_m"].dropna())
+
+
 def test_importance_finds_the_choice_that_sets_the_time(tmp_path):
     path = altered(tmp_path / "a.parquet", time_us=lambda row: 10.0 + json.loads(row["config"])["down_warps"])
     assert tables.importance(autotune.load_trials(path), 4096)["down_warps"] > 0.99
