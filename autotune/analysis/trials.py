@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import compute, parquet
 from pyarrow import json as pa_json
+from pyarrow import parquet
 
 from autotune.errors import InputError, summary
 from autotune.search.table import FORMAT, SCHEMA
@@ -27,6 +27,7 @@ _COMPACT = pa.schema(
     [each.with_type(pa.dictionary(pa.int32(), each.type)) if each.name in _TEXT else each for each in SCHEMA]
 )
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+_BATCH = 20_000
 _NEEDED = {"run", "op", "shape", "device", "phase", "trial", "config", "status", "bucket", "time_us"}
 
 
@@ -37,7 +38,8 @@ def _paths(given: Iterable[StrPath]) -> Iterator[Path]:
         yield from sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
 
 
-def _read(path: Path) -> pa.Table:
+def _read(path: Path, configs: dict[str, int]) -> pa.Table:
+    """With each config as its number in `configs`. Their text is most of a table, so it is held only once."""
     metadata = parquet.read_metadata(path)
     version, names = (metadata.metadata or {}).get(b"autotune_trials_format"), set(metadata.schema.names)
     if version is not None and int(version) > FORMAT:
@@ -49,16 +51,18 @@ def _read(path: Path) -> pa.Table:
     file = parquet.ParquetFile(path, metadata=metadata, read_dictionary=[name for name in _TEXT if name in names])
     table = file.read([name for name in SCHEMA.names if name in names], use_threads=False)
     columns = [table[each.name] if each.name in names else pa.nulls(len(table), each.type) for each in _COMPACT]
-    return pa.table(columns, schema=_COMPACT)
+    table = pa.table(columns, schema=_COMPACT)
+    own = table["config"].combine_chunks()
+    numbers = pa.array([configs.setdefault(text, len(configs)) for text in own.dictionary.to_pylist()], pa.int32())
+    return table.drop_columns("config").append_column("config", numbers.take(own.indices).fill_null(-1))
 
 
-def _parsed(configs: pa.Array) -> pd.DataFrame:
+def _parsed(configs: list[str]) -> pd.DataFrame:
     """A row for each. Arrow's parser is ten times as fast, but needs sound JSON and one type for each name."""
     with suppress(pa.ArrowException):
-        lines = compute.binary_join_element_wise(configs, "", "\n")
-        table = pa_json.read_json(
-            pa.BufferReader(lines.buffers()[2].slice(0, compute.sum(compute.binary_length(lines)).as_py())),
-            pa_json.ReadOptions(use_threads=False),
+        batches = ("\n".join(configs[at : at + _BATCH]).encode() for at in range(0, len(configs), _BATCH))
+        table = pa.concat_tables(
+            [pa_json.read_json(pa.BufferReader(each)) for each in batches], promote_options="default"
         )
         if len(table) == len(configs) and all(kind in (*_NULLABLE, pa.string()) for kind in table.schema.types):
             return table.to_pandas(types_mapper=_NULLABLE.get)
@@ -69,13 +73,13 @@ def _parsed(configs: pa.Array) -> pd.DataFrame:
         except (ValueError, AttributeError):
             return {}
 
-    return pd.DataFrame(list(map(parse, configs.to_pylist()))).convert_dtypes()
+    return pd.DataFrame(list(map(parse, configs))).convert_dtypes()
 
 
-def _choices(configs: pa.DictionaryArray) -> dict[str, Any]:
+def _choices(configs: pd.Categorical) -> dict[str, Any]:
     """A column for each choice. Each distinct config is parsed once."""
-    columns, rows = {}, configs.indices.fill_null(-1).to_numpy()
-    for name, values in _parsed(configs.dictionary).items() if len(configs.dictionary) else ():
+    columns, rows = {}, configs.codes.astype(int)
+    for name, values in _parsed(list(configs.categories)).items():
         if pd.api.types.is_integer_dtype(values):
             values = pd.to_numeric(values, downcast="integer")
         elif not pd.api.types.is_bool_dtype(values):
@@ -96,23 +100,26 @@ def load_trials(path: StrPath | Iterable[StrPath] | None = None) -> pd.DataFrame
     """
     if path is None:
         path = [runs] if (runs := places.home() / "runs").is_dir() else []
-    tables, skipped = [_COMPACT.empty_table()], []
+    tables, skipped, configs = [], [], dict[str, int]()
     for file in dict.fromkeys(_paths([path] if isinstance(path, str | os.PathLike) else path)):
         try:
-            tables.append(_read(file))
+            tables.append(_read(file, configs))
         except (OSError, ValueError, pa.ArrowException) as error:
             cause = (
                 str(error) if isinstance(error, InputError) else f"it is empty, cut short or damaged ({summary(error)})"
             )
             skipped.append(f"{file} is left out: {cause}.")
             log.warning("warning: %s", skipped[-1])
-    table, columns, choices = pa.concat_tables(tables), {}, dict[str, Any]()
+    table, columns = pa.concat_tables(tables) if tables else _COMPACT.empty_table(), {}
     del tables
     for name in SCHEMA.names:  # one at a time, so that no more than a column is held twice
         column, table = table[name].combine_chunks(), table.drop_columns(name)
-        columns[name] = column.to_pandas(types_mapper=_NULLABLE.get)
-        choices = _choices(column) if name == "config" else choices
-        pa.default_memory_pool().release_unused()
-    trials = pd.DataFrame({**columns, **choices}, copy=False)
+        if name == "config":
+            columns[name] = pd.Categorical.from_codes(
+                column.to_numpy() if len(column) else [], pd.Index(configs, dtype=object)
+            )
+        else:
+            columns[name] = column.to_pandas(types_mapper=_NULLABLE.get)
+    trials = pd.DataFrame({**columns, **_choices(columns["config"])}, copy=False)
     trials.attrs["skipped"] = skipped
     return trials

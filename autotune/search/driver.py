@@ -17,6 +17,7 @@ from autotune.search.sampler import BucketSampler
 from autotune.search.space import Space
 
 _CLEARLY_LOST = 1.05
+_LARGEST_BATCH = 32  # of proposals; many workers would idle while a larger one is made
 _LEAST_ROUNDS = 5  # of proposing and learning; a short search with all its trials in flight would be a random one
 
 
@@ -78,12 +79,13 @@ class Search:
                 left = trials - sum(config not in self._required for config in self._history.sent)
                 # Proposing in batches shares the cost of the forecasts.
                 if in_time and not exhausted and left > 0 and room >= max(1, capacity // 4):
-                    exhausted = sampler.propose(min(room, left)) == 0
+                    exhausted = sampler.propose(min(room, left, _LARGEST_BATCH)) == 0
                 while sampler.queued:
                     self._ask()
                 if not self._flying or not (in_time or self._required & self._flying.keys()):
                     break
-                for outcome in runner.collect(0.2):
+                wants_more = in_time and not exhausted and min(room, left) > _LARGEST_BATCH
+                for outcome in runner.collect(0 if wants_more else 0.2):
                     self._tell(outcome)
                     done += outcome.config not in self._required
                 on_progress(done)

@@ -27,7 +27,6 @@ class PoolRunner:
     def __init__(self, members: Sequence[Runner]) -> None:
         self._flying: dict[Runner, dict[Config, Mapping[int, float]]] = {member: {} for member in members}
         self._idle, self._changed = list(members), threading.Condition()
-        self._waiting: dict[Config, Mapping[int, float]] = {}
 
     @property
     def capacity(self) -> int:
@@ -47,21 +46,13 @@ class PoolRunner:
         if not self._flying:
             raise AutotuneError(f"All workers are lost ({error}). Run the same command; finished trials are kept.")
         log.warning("autotune: a worker was lost (%s). The other %d go on.", error, len(self._flying))
-        self._waiting = {**orphans, **self._waiting}
+        for config, cutoffs_us in orphans.items():
+            self.submit(config, cutoffs_us)
 
     def submit(self, config: Config, cutoffs_us: Mapping[int, float]) -> None:
-        self._waiting[config] = cutoffs_us
-        self._dispatch()
-
-    def _dispatch(self) -> None:
-        """Trials wait here, not behind one member's long compile while another member idles."""
-        while self._waiting:
-            member = min(self._flying, key=lambda each: len(self._flying[each]) / each.capacity)
-            if len(self._flying[member]) > member.capacity // 2:  # one for each compiler, and one for the GPU
-                return
-            config = next(iter(self._waiting))
-            self._flying[member][config] = self._waiting.pop(config)
-            member.submit(config, self._flying[member][config])
+        member = min(self._flying, key=lambda each: len(self._flying[each]) / each.capacity)
+        self._flying[member][config] = cutoffs_us
+        member.submit(config, cutoffs_us)
 
     def collect(self, timeout_s: float) -> list[Outcome]:
         deadline, outcomes = self.now() + timeout_s, []
@@ -73,13 +64,11 @@ class PoolRunner:
                         outcomes.append(outcome)
                 except LostError as error:
                     self._drop(member, error)
-            self._dispatch()
             if outcomes or self.now() >= deadline:
                 return outcomes
             time.sleep(_POLL_S)
 
     def abandon(self) -> None:
-        self._waiting.clear()
         for member, flying in self._flying.items():
             flying.clear()
             member.abandon()
