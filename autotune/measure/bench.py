@@ -61,6 +61,7 @@ class Bench:
                     "sizes of one GPU's shard, tune smaller batches, or stop other programs on the GPU."
                 )
             self._limits = measure_limits(device)
+        target.prepare()
         self._timer = Timer(self._site.tensors)
         self._baseline_bytes: int | None = None
 

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 
 from autotune.device import ARCHITECTURES, Device
-from autotune.errors import summary
+from autotune.errors import AutotuneError, summary
 from autotune.machine import settle_assembler
 from autotune.measure.ahead import CompileError, Disguise, compile_instead_of_launching
 from autotune.measure.results import Failure, Outcome
@@ -22,6 +22,8 @@ class Compiler:
         self._arch = ARCHITECTURES["sm_90"] if device.is_interpreter else device.arch
         settle_assembler(self._arch)
         self._kernels = compile_instead_of_launching(self._arch)
+        with suppress(AutotuneError):  # the worker that measures reports it
+            target.prepare()
 
     def is_spent(self) -> bool:
         return False

@@ -133,6 +133,10 @@ class Target(ABC):
     def rehearsal_buckets(self) -> Sequence[int]:
         return self.problem.buckets[:1]
 
+    def prepare(self) -> None:
+        """Called as a worker starts. Slow imports belong here, where all processes make them at once."""
+        return None
+
     def numerics(self, config: Config) -> Hashable:
         """Configs for which this is equal share a reference result."""
         return None

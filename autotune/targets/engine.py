@@ -59,6 +59,9 @@ class EngineTarget(MoETarget):
     def shelf(self, device: Device, out: Path | None) -> EngineShelf:
         return EngineShelf(self.problem, device, out)
 
+    def prepare(self) -> None:
+        self.problem.adapter()
+
     def usual_trials(self, buckets: int) -> int:
         return (20 + 4 * buckets) * (1 if self.problem.engine == "vllm" else 2)
 
