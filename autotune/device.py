@@ -21,6 +21,7 @@ class Architecture:
     has_tma: bool = False
     has_dependent_launch: bool = False
     has_warpgroup_mma: bool = False  # matrix instructions of 64 rows that read shared memory
+    has_tensor_memory: bool = False  # those keep their sums in a memory of their own
 
     @property
     def is_amd(self) -> bool:
@@ -28,15 +29,16 @@ class Architecture:
 
 
 _E4M3 = "float8_e4m3fn"
+_HOPPER = Architecture("sm_90", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True)
 ARCHITECTURES = {
     arch.name: arch
     for arch in (
         Architecture("sm_80", 166_912),
         Architecture("sm_86", 101_376),
         Architecture("sm_89", 101_376, _E4M3),
-        Architecture("sm_90", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True),
-        Architecture("sm_100", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True),
-        Architecture("sm_103", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True),
+        _HOPPER,
+        replace(_HOPPER, name="sm_100", has_tensor_memory=True),
+        replace(_HOPPER, name="sm_103", has_tensor_memory=True),
         Architecture("sm_120", 101_376, _E4M3, has_tma=True, has_dependent_launch=True),
         Architecture("sm_121", 101_376, _E4M3, has_tma=True, has_dependent_launch=True),
         Architecture("gfx942", 65_536, "float8_e4m3fnuz"),

@@ -123,7 +123,8 @@ class SplitProblem(AttentionProblem):
 
     def default_config(self, size: int, device: Device) -> Config:
         heads = self.geometry()
-        swap = device.arch.has_warpgroup_mma and heads.value_dim >= 64
+        # With tensor memory, Triton 3.6 gives swapped tiles about twice the shared memory, and MLA's would not fit.
+        swap = device.arch.has_warpgroup_mma and not device.arch.has_tensor_memory and heads.value_dim >= 64
         config = SplitConfig(
             block_m=ceil_power_of_two(
                 heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))
