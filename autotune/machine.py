@@ -1,4 +1,4 @@
-"""What else is on this machine: other users of a GPU, and an assembler that knows it."""
+"""What else is on this machine: packages, other users of a GPU, and an assembler that knows it."""
 
 from __future__ import annotations
 
@@ -9,11 +9,18 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from autotune.device import Architecture, Device
 
 _BUSY_PERCENT = 10
+
+
+def installed_version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
 
 
 def _output(*command: str) -> str:

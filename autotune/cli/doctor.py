@@ -5,29 +5,22 @@ from __future__ import annotations
 import json
 import platform
 import sys
-from contextlib import suppress
 from dataclasses import asdict
-from importlib import metadata
 from typing import Annotated, Any
 
 from typer import Option
 
-from autotune import __version__, machine
+from autotune import __version__
 from autotune import device as devices
 from autotune.device import ARCHITECTURES, Device
-from autotune.engines.problem import ENGINES
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import suggest
 from autotune.store import places
 
 
-def _version(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
-
-
 def _gpu(device: Device) -> dict[str, Any]:
+    from autotune import machine
+
     arch, assembler, faults = device.arch, machine.settle_assembler(device.arch), []
     if assembler and not assembler.knows:
         faults.append(
@@ -66,13 +59,16 @@ def _print_gpu(gpu: dict[str, Any]) -> None:
 def _examine(absent: Device | None) -> dict[str, Any]:
     import torch
 
+    from autotune import machine
+    from autotune.engines.problem import ENGINES
+
     gpus, no_gpu = [absent] if absent else [], None
     try:
         if absent is None and devices.select("cuda"):
             gpus = [devices.gpu(index) for index in range(torch.cuda.device_count())]
     except InputError as error:
         no_gpu = str(error).removeprefix("--device cuda").strip(": ").partition(". ")[0]
-    others = {name: _version(name) for name in ("triton", "optuna", "transformers", "ray")}
+    others = {name: machine.installed_version(name) for name in ("triton", "optuna", "transformers", "ray")}
     return {
         "versions": {
             "autotune": __version__,
@@ -80,7 +76,7 @@ def _examine(absent: Device | None) -> dict[str, Any]:
             "torch": torch.__version__,
             **others,
         },
-        "engines": {name: _version(name) for name in ENGINES},
+        "engines": {name: machine.installed_version(name) for name in ENGINES},
         "folders": {str(folder): len(list(folder.glob("*.json"))) for folder in places.folders()},
         "gpus": [_gpu(gpu) for gpu in gpus],
         "no_gpu": no_gpu,

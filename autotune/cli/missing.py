@@ -13,12 +13,8 @@ from typer import Option
 from autotune import device as devices
 from autotune.cli.options import Shared
 from autotune.errors import InputError
-from autotune.kernels.problems import PROBLEMS
 from autotune.problem import Problem
-from autotune.store import missing as noted
 from autotune.store import places
-from autotune.store.catalogue import Catalogue, nearest
-from autotune.store.inventory import problem_of
 
 if TYPE_CHECKING:
     from autotune.targets.base import Target
@@ -33,18 +29,22 @@ class Gap:
 
 
 def _gaps() -> Iterator[Gap]:
+    from autotune.kernels.problems import PROBLEMS
+    from autotune.store import missing as noted
+    from autotune.store.catalogue import Catalogue, nearest
+    from autotune.store.inventory import problem_of
+
     sizes: dict[tuple[Problem, str], list[int]] = {}
-    for note in noted.notes():
+    for path in sorted(noted.folder().glob("*.json")):
         try:
-            if isinstance(note, InputError):
-                raise note
+            note = noted.read(path)
             if note.file.op not in PROBLEMS:
-                raise InputError(f"{note.file.path} is for a kernel that this version lacks.")
+                raise InputError(f"{path} is for a kernel that this version lacks.")
             sizes.setdefault((problem_of(note.file, PROBLEMS[note.file.op]), note.file.device), []).append(note.size)
         except InputError as error:
             print(f"warning: {error} The note is left out.", file=sys.stderr)
     for (problem, name), seen in sizes.items():
-        device = replace(devices.named(name), name=name)
+        device = devices.named(name)
         if not devices.is_known(name):  # whatever was tuned on it suits it
             device = replace(device, arch=devices.ARCHITECTURES["sm_90"])
         catalogue = Catalogue(problem, device, quiet=True)

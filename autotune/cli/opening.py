@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from autotune import device as devices
@@ -18,6 +16,7 @@ from autotune.kernels.attention.problem import AttentionProblem
 from autotune.kernels.moe.config import DirectConfig
 from autotune.kernels.moe.problem import MoEProblem
 from autotune.kernels.problems import PROBLEMS
+from autotune.machine import installed_version
 from autotune.models.files import Model
 from autotune.models.split import Sizes
 from autotune.problem import Config
@@ -84,11 +83,7 @@ def _engine_of(path: Path, name: files.Name, chosen: str | None) -> str:
         return str(chosen)
     if name.engine or path.absolute().parent.name.startswith("triton_"):
         return name.engine or "sglang"
-    for engine in ENGINES:
-        with suppress(metadata.PackageNotFoundError):
-            metadata.version(engine)
-            return engine
-    return "vllm"
+    return next((engine for engine in ENGINES if installed_version(engine)), "vllm")
 
 
 def _engines(path: Path, chosen: str | None) -> Opened:

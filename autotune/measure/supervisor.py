@@ -38,9 +38,9 @@ class Death:
     cause: str
 
 
-def script_of(*values: object) -> str | None:
-    """The path of the user's script, if one of these values, or of their fields, is of a class that it defines."""
-    if b"__main__" not in pickle.dumps(values):
+def script_of(pickled: bytes) -> str | None:
+    """The path of the user's script, if this pickle holds a value of a class that it defines."""
+    if b"__main__" not in pickled:
         return None
     if not os.path.isfile(path := getattr(sys.modules["__main__"], "__file__", "")):
         raise InputError("Workers cannot import a target from a notebook or a prompt. Move it to a .py file.")
@@ -56,11 +56,12 @@ class Supervised:
                 'A worker imported your script, which tuned again. Put that under `if __name__ == "__main__":`.'
             )
         try:
-            self._recipe = script_of(args), pickle.dumps((cls, args))
+            pickled = pickle.dumps((cls, args))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InputError(
                 f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module."
             ) from None
+        self._recipe = script_of(pickled), pickled
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
         self._environment.update(environment)

@@ -81,21 +81,28 @@ def _has_many_gpus() -> bool:
     return not _INTERPRETING and torch.cuda.is_available() and torch.cuda.device_count() > 1
 
 
+@cache
+def _default_device(current: int) -> Device:
+    """Chosen once for each current GPU: a launcher may make its problem anew at every call."""
+    return devices.select()
+
+
 def lookup(problem: Problem, bucket: int, *, device: Device | torch.device | str | None = None) -> Config:
     """The config that would be served for this many tokens (or requests), by default on the current GPU."""
     if not isinstance(bucket, int) or bucket < 0:
         raise InputError(f"bucket is {bucket!r}. Give a whole number of tokens or requests.")
-    key = id(problem), bucket, torch.cuda.current_device() if _has_many_gpus() else 0
+    current = torch.cuda.current_device() if _has_many_gpus() else 0
+    key = id(problem), bucket, current
     if device is None and (known := _looked_up.get(key)):
         return known[0]
     if not isinstance(problem, Problem):
         raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
-    found = device if isinstance(device, Device) else devices.select(str(device or "auto"))
-    config = _serve(problem, bucket, found).config
-    if device is None:
-        if len(_looked_up) >= _MOST_LOOKUPS:
-            _looked_up.clear()
-        _looked_up[key] = config, problem
+    if device is not None:
+        return _serve(problem, bucket, device if isinstance(device, Device) else devices.select(str(device))).config
+    config = _serve(problem, bucket, _default_device(current)).config
+    if len(_looked_up) >= _MOST_LOOKUPS:
+        _looked_up.clear()
+    _looked_up[key] = config, problem
     return config
 
 

@@ -106,9 +106,9 @@ class _Team:
     def start(self, job: Job) -> Iterator[Runner]:
         if job.target.is_foreign:
             raise InputError("An engine's file is confirmed by its loader on this machine's GPU. Drop --ray.")
-        if script_of(job.target):
+        if script_of(pickled := pickle.dumps(job)):
             raise InputError("The nodes cannot import a script's target. Move it to a package that they all have.")
-        starts, members, cause = [(agent, agent.start.remote(pickle.dumps(job))) for agent in self.agents], [], None
+        starts, members, cause = [(agent, agent.start.remote(pickled)) for agent in self.agents], [], None
         try:
             for agent, started in starts:
                 try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +35,8 @@ def note(problem: Problem, device_name: str, size: int) -> None:
             draft.write_text(json.dumps({"format": schema.FORMAT, **shape, "size": size, "buckets": {}}), "utf-8")
 
 
-def notes() -> Iterator[Note | InputError]:
-    """Each note, or what is wrong with it."""
-    for path in sorted(folder().glob("*.json")):
-        try:
-            file = schema.read(path)
-            if type(size := file.document.get("size")) is not int or size < 0:
-                raise InputError(f"{path} is damaged: it has no size.")
-            yield Note(file, size)
-        except InputError as error:
-            yield error
+def read(path: Path) -> Note:
+    file = schema.read(path)
+    if type(size := file.document.get("size")) is not int or size < 0:
+        raise InputError(f"{path} is damaged: it has no size.")
+    return Note(file, size)

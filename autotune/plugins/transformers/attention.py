@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from autotune.errors import AutotuneError, InputError
 from autotune.plugins.declining import as_reason, cannot_take, say_once
 from autotune.plugins.transformers import dense
-from autotune.plugins.transformers.masks import NOTE, Keys
+from autotune.plugins.transformers.masks import Keys, noted_keys
 
 _DROPPED_BY_SDPA = ("softcap", "s_aux", "sinks", "output_attentions")
 _UNSUPPORTED = {
@@ -40,7 +40,7 @@ def _keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Keys | Non
         return Keys.first(queries if causal else k.shape[2], batch, q.device, causal)
     if mask.shape != (batch, 1, queries, k.shape[2]):
         return None
-    if not torch.compiler.is_compiling() and (noted := getattr(mask, NOTE, None)):
+    if noted := noted_keys(mask):
         return noted
     return Keys.among(mask[:, 0, 0]) if queries == 1 and mask.dtype == torch.bool else None
 
@@ -48,7 +48,7 @@ def _keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Keys | Non
 def _theirs(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Any:
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     if eager is None or not any(_is_set(options.get(name)) for name in _DROPPED_BY_SDPA):
-        noted = None if torch.compiler.is_compiling() else getattr(mask, NOTE, None)
+        noted = noted_keys(mask)
         return sdpa_attention_forward(module, q, k, v, None if noted and noted.are_all else mask, **options)
     if mask is None and _is_causal(module, q, options):
         mask = q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril()

@@ -15,7 +15,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from autotune.plugins.declining import say_once
 
-NOTE = "autotune_keys"
+_NOTE = "autotune_keys"
 
 
 @dataclass
@@ -38,6 +38,10 @@ class Keys:
     def among(cls, seen: Tensor) -> Keys:
         """From [batch, keys] of bool, without waiting for the device."""
         return cls(seen.logical_not().to(torch.uint8).argsort(dim=1, stable=True), seen.sum(1))
+
+
+def noted_keys(mask: Tensor | None) -> Keys | None:
+    return None if torch.compiler.is_compiling() else getattr(mask, _NOTE, None)
 
 
 def _prompt_keys(mask: Tensor, local_size: int | None) -> Keys | None:
@@ -79,5 +83,5 @@ def make_mask(**given: Any) -> Tensor | None:
         keys = Keys.among(mask[:, 0, 0])
     elif not (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         keys = _prompt_keys(mask[:, 0], given.get("local_size"))
-    setattr(mask, NOTE, keys)
+    setattr(mask, _NOTE, keys)
     return mask
