@@ -18,7 +18,8 @@ from tests.support import DEVICE, HERE, site
 
 FINE = SplitConfig(block_n=16, programs=8, merge_rows=16)
 RAGGED = RaggedConfig(block_m=16, block_n=16, warps=1, head_group=2)
-each_split = pytest.mark.parametrize("config", [None, FINE], ids=["default", "fine"])
+IN_PAGE = replace(FINE, in_page=True)
+each_split = pytest.mark.parametrize("config", [None, FINE, IN_PAGE], ids=["default", "fine", "in-page"])
 each_ragged = pytest.mark.parametrize("config", [None, RAGGED], ids=["default", "small"])
 
 
@@ -76,6 +77,22 @@ def test_decode_with_each_cache_type(dtype, kv_dtype, config):
 @pytest.mark.parametrize("page_size", [1, 16, 32, 64, 544])
 def test_each_page_size(page_size):
     assert_right(DecodeProblem(4, 1, 128, page_size=page_size), Batch([600, 65]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("page_size", "block_n", "programs"), [(544, 32, 1), (64, 64, 8), (64, 16, 32)])
+def test_tiles_within_a_page_where_the_keys_begin_inside_one(page_size, block_n, programs, layout):
+    problem = DecodeProblem(4, 1, 128, page_size=page_size, window=301, queries=2)
+    config = replace(IN_PAGE, block_n=block_n, programs=programs, swap=block_n == 64)
+    args = hostile_inputs(problem, Batch([700, 305, 40]), layout, site())
+    args.v[args.block_table[2, 0], :7] = torch.nan
+    args = args._replace(seq_starts=torch.tensor([0, 0, 7], device=HERE))
+    assert_matches(problem, args, *call(problem, args, config))
+
+
+def test_tiles_that_would_cross_a_page_are_refused():
+    with pytest.raises(autotune.InputError, match="divides the page size, 544"):
+        assert_right(DecodeProblem(4, 1, 128, page_size=544), Batch([600]), replace(IN_PAGE, block_n=64))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
@@ -200,6 +217,7 @@ def test_any_shape_lengths_and_tiling(data):
     if pick(False, True):
         problem, batch = DecodeProblem(**shape, queries=draw(st.integers(1, 8))), Batch(keys)
         config = SplitConfig(16, pick(16, 64), 4, 2, pick(False, True), False, pick(1, 8), pick(1, 2), 32)
+        config = replace(config, in_page=problem.page_size % config.block_n == 0 and pick(False, True))
     else:
         problem = VarlenProblem(**{**shape, "page_size": pick(None, 7)}, causal=pick(False, True))
         batch = Batch(keys, [draw(st.integers(0, 40)) for _ in keys], spare_tokens=1)

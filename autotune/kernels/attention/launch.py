@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ def _shared(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: 
         config.block_m, config.block_n, swap, args.softcap is not None,
         math.gcd(8, *q), math.gcd(16, *k, *v), args.k.stride(3), args.v.stride(3),
     )  # fmt: skip
+    if isinstance(config, SplitConfig) and config.in_page:
+        tiling = replace(tiling, in_page=True, k_stride_token=k[1], v_stride_token=v[1])
     scale_strides = (0 if scale is None else scale.stride(0) for scale in (args.k_scale, args.v_scale))
     table_stride = 0 if table is None else table.stride(0)
     return (q, k, v, *scale_strides, args.scale, args.out_scale, args.softcap or 1.0, table_stride), tiling

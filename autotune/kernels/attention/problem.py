@@ -119,6 +119,8 @@ class SplitProblem(AttentionProblem):
         assert isinstance(config, SplitConfig)
         if config.overlap and not device.arch.has_dependent_launch:
             return f"overlap needs dependent launch, which {device.name} lacks"
+        if config.in_page and (page_size := self.geometry().page_size) % config.block_n:
+            return f"in_page needs a block_n that divides the page size, {page_size}"
         return None
 
     def default_config(self, size: int, device: Device) -> Config:

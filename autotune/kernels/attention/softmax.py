@@ -24,6 +24,9 @@ class Tiling(Constants):
     kv_unit: int
     k_stride_d: int
     v_stride_d: int
+    in_page: bool = False  # a tile never crosses a page, so its rows lie at fixed distances from one address
+    k_stride_token: int = 0  # those distances
+    v_stride_token: int = 0
 
 
 @triton.jit
@@ -94,16 +97,36 @@ def head_scale(scale: tl.tensor, per_head: tl.tensor, stride: tl.tensor, kv_head
 
 
 @triton.jit
-def _pages(table: tl.tensor, position: tl.tensor, end: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    return tl.load(table + position // H.page_size, mask=position < end, other=-1)
+def tile_origin(begin: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Where the first tile of a range of keys begins."""
+    return begin // T.block_n * T.block_n if T.in_page else begin
+
+
+@triton.jit
+def _pages(
+    table: tl.tensor, start: tl.tensor, position: tl.tensor, end: tl.tensor, H: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """Of the tile that begins at `start`: one for each key, or one for all."""
+    key = start if T.in_page else position
+    return tl.load(table + key // H.page_size, mask=key < end, other=-1)
 
 
 @triton.jit
 def _locate(
-    cache: tl.tensor, strides: tl.tuple, page: tl.tensor, position: tl.tensor, H: tl.constexpr, T: tl.constexpr
+    cache: tl.tensor,
+    strides: tl.tuple,
+    page: tl.tensor,
+    start: tl.tensor,
+    position: tl.tensor,
+    TOKEN: tl.constexpr,
+    H: tl.constexpr,
+    T: tl.constexpr,
 ) -> tl.tensor:
     """In 64 bits: a cache that interleaves its layers has offsets past 2^32."""
-    if H.page_size > 0:
+    if T.in_page:
+        rows = cache + (page * _aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+        rows += tl.arange(0, T.block_n).to(tl.int64) * TOKEN
+    elif H.page_size > 0:
         rows = cache + (
             page * _aligned(strides[0], T.kv_unit) + position % H.page_size * _aligned(strides[1], T.kv_unit)
         )
@@ -173,18 +196,26 @@ def attend(
     to_base_2 = (cap if T.capped else scale) * LOG2_E
     row_end = tl.minimum(row_end, end)
 
+    origin = tile_origin(begin, T)
+    if T.in_page:
+        row_begin, clear_begin = tl.maximum(row_begin, begin), tl.maximum(clear_begin, begin)
+
     # Pages are read a tile ahead, by hand: Triton would spend half of the pipeline's stages on them.
-    page = _pages(table, begin + tl.arange(0, T.block_n), end, H) if H.page_size > 0 else 0
-    for start in tl.range(begin, end, T.block_n):
+    page = _pages(table, origin, origin + tl.arange(0, T.block_n), end, H, T) if H.page_size > 0 else 0
+    for start in tl.range(origin, end, T.block_n):
         position = start + tl.arange(0, T.block_n)
         live = page >= 0 if H.page_size > 0 else position < end
-        keys = _load_pieces(_locate(k, k_strides, page, position, H, T), live, T.k_stride_d, True, H)
+        if T.in_page:
+            live &= (position >= begin) & (position < end)
+        rows = _locate(k, k_strides, page, start, position, T.k_stride_token, H, T)
+        keys = _load_pieces(rows, live, T.k_stride_d, True, H)
         if H.values_in_keys:
             values = keys
         else:
-            values = _load_pieces(_locate(v, v_strides, page, position, H, T), live, T.v_stride_d, False, H)
+            rows = _locate(v, v_strides, page, start, position, T.v_stride_token, H, T)
+            values = _load_pieces(rows, live, T.v_stride_d, False, H)
         if H.page_size > 0:
-            page = _pages(table, position + T.block_n, end, H)
+            page = _pages(table, start + T.block_n, position + T.block_n, end, H, T)
 
         scores = _scores(queries, keys, T)
         if T.capped:

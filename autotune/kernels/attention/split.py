@@ -8,7 +8,15 @@ request in one part is written at once; the others are merged by a second launch
 import triton
 import triton.language as tl
 
-from autotune.kernels.attention.softmax import LOG2_E, attend, head_scale, load_queries, load_sinks, store_rows
+from autotune.kernels.attention.softmax import (
+    LOG2_E,
+    attend,
+    head_scale,
+    load_queries,
+    load_sinks,
+    store_rows,
+    tile_origin,
+)
 from autotune.kernels.common import admit_next, await_previous
 
 PLAN_BLOCK = tl.constexpr(128)  # requests in one step of the plan
@@ -119,9 +127,12 @@ def attend_parts(
     request, first_slot, parts = _find(lengths, starts, (batch, capacity, aim, least_tiles), slot, True, H, T.block_n)
     if parts > 0:
         first, last = _key_range(lengths, starts, request, True, capacity, H)
-        span = tl.cdiv(tl.cdiv(last - first, T.block_n), parts) * T.block_n
-        begin = first + (slot - first_slot) * span
+        origin = tile_origin(first, T)
+        span = tl.cdiv(tl.cdiv(last - origin, T.block_n), parts) * T.block_n
+        begin = origin + (slot - first_slot) * span
         end = tl.minimum(begin + span, last)
+        if T.in_page:
+            begin = tl.maximum(begin, first)
         row_end = last - (H.queries - 1) + query
         row_begin = row_end - H.window if H.window > 0 else row_end * 0
         results, log_sum = attend(
