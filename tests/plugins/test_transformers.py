@@ -166,6 +166,27 @@ def test_a_model_with_attention_of_its_own_gets_the_mask_that_it_expects(pair, c
     assert "takes no other" in reasons(caplog)[0]
 
 
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
+SPARSE = {
+    "deepseek_v32": {**FAMILIES["deepseek_v3"], **INDEXER, "index_topk": 3},
+    "minimax_m3_vl_text": {
+        **INDEXER, "index_block_size": 2, "index_topk_blocks": 2, "rotary_dim": 8, "dense_intermediate_size": 64,
+        "layer_types": ["minimax_m3_sparse"] * 2,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.parametrize("padded", [False, True])
+def test_sparse_attention_goes_to_transformers_with_its_choice_of_keys(family, padded, pair, launches, caplog):
+    ours, theirs = pair(family, **SPARSE[family])
+    theirs.set_attn_implementation("sdpa")  # a rounding of eager's could tip the choice
+    given = prompt() if padded else {"input_ids": prompt()["input_ids"]}
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    assert_close(*(torch.stack(model.generate(**given, **options).logits) for model in (ours, theirs)))
+    assert not launches and ["it is sparse" in reason for reason in reasons(caplog)] == [True]
+
+
 def test_a_call_that_needs_gradients_gets_them(pair, launches, caplog):
     gradients, ids = [], prompt()["input_ids"]
     for model in pair("qwen3_moe"):

@@ -57,13 +57,28 @@ def _theirs(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, o
     return eager(module, q, k, v, mask, **options)
 
 
+def _sparse_mask(module: Any, q: Tensor, k: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """A sparse model puts its choice of keys into the mask by itself only under the names "eager" and "sdpa"."""
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    chosen, blocks = options.pop("indices", None), options.pop("block_indices", None)
+    if blocks is not None and hasattr(getattr(module, "indexer", None), "build_block_mask"):
+        if (positions := options.get("position_ids")) is None:
+            positions = torch.arange(keys - queries, keys, device=q.device)
+        return module.indexer.build_block_mask(blocks, mask, keys, q.dtype, q.device, positions.expand(batch, -1))
+    if chosen is None or mask is None or chosen.shape[:-1] != (batch, queries):
+        raise AutotuneError(f'{type(module).__name__} is sparse in a way that we lack. Use attn_implementation="sdpa".')
+    seen = torch.zeros((batch, 1, queries, keys), dtype=torch.bool, device=q.device)
+    seen.scatter_(3, chosen[:, None].long(), True)
+    return mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, torch.finfo(q.dtype).min)
+
+
 def forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> Any:
     """`query` is [batch, heads, queries, width], and the result [batch, queries, heads, value width]."""
     if any(options.get(name) is not None for name in ("indices", "block_indices")):
-        # Such a model puts its choice of keys into the mask only under the names "eager" and "sdpa".
-        raise AutotuneError(f'{type(module).__name__} is sparse, which we lack. Use attn_implementation="sdpa".')
+        say_once(type(module).__name__, "transformers", "it is sparse")
+        return _theirs(module, query, key, value, _sparse_mask(module, query, key, attention_mask, options), options)
     sinks = options.get("s_aux")
     reasons = [reason for name, reason in _UNSUPPORTED.items() if _is_set(options.get(name))]
     reason = reasons[0] if reasons else cannot_take(query, key, value, *(() if sinks is None else (sinks,)))
