@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import torch
 import triton
@@ -48,6 +49,25 @@ def grouped_mm(args: MoEArguments) -> Tensor:
     return (args.topk_weights.to(rows.dtype)[:, None] @ rows)[:, 0]
 
 
+def through_plugin(peer: Any) -> Layer:
+    """Our kernel as vLLM calls it, set up as the peer's own layer is."""
+    from vllm import config
+    from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+    from vllm.v1.worker import workspace
+
+    from autotune.plugins.vllm.moe import Experts
+
+    layer = peer.experts.moe_config
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(layer.device)
+    with config.set_current_vllm_config(config.VllmConfig(device_config=config.DeviceConfig(layer.device.type))):
+        kernel = make_moe_kernel(peer.experts.quant_config, layer, Experts)
+    return lambda args: kernel.apply(
+        args.x, args.w1, args.w2, args.topk_weights, args.topk_ids, activation=layer.activation,
+        global_num_experts=layer.num_experts, expert_map=None, apply_router_weight_on_input=False,
+    )  # fmt: skip
+
+
 def eager_costs(layer: Layer, args: MoEArguments) -> tuple[float, int]:
     """A call's host time in microseconds, and the memory that it takes beyond its result."""
     torch.cuda.reset_peak_memory_stats()
@@ -69,12 +89,13 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
 
-    rows = []
+    plugged, rows = through_plugin(peer), []
     for tokens in problem.buckets:
         draws = [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]
         layers: dict[str, Layer] = {
             "ours": ours,
             "default": partial(ours, config=problem.default_config(tokens, device)),
+            "ours_in_vllm": plugged,
             "vllm": peer,
             "vllm_default": partial(peer, config=theirs.default_config(tokens, device)),
         }
@@ -86,7 +107,8 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
             layers["grouped_mm"] = grouped_mm
         limit_us = mean(limits.time_us(target.cost(args)) for args in draws)
         row = {"shape": shape, "routing": routing, "tokens": tokens, "limit_us": limit_us}
-        gate.check(ours(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
+        for layer in (ours, plugged):
+            gate.check(layer(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
         exact = Expected(reference(draws[0], problem.block_shape, Numerics()).value, 0)
         for name, layer in layers.items():
             row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
@@ -95,6 +117,7 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
         rows.append(row | race(timer, layers, draws))
         print(f"{tokens:5}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "our default", "default")
+    print_ratio(rows, "our own kernel as vLLM's plugin", "ours_in_vllm")
     print_ratio(rows, "what vLLM serves", "vllm")
     print_ratio(rows, "vLLM's fastest config here", "vllm", "vllm_default", "vllm_best")
     if problem.dtype == "bf16":

@@ -7,10 +7,20 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import torch
+import triton
+
+from autotune.device import Device
 from autotune.measure.timer import Timer, summarise
 
 Row = dict[str, Any]
 ROUNDS = 15
+
+
+def announce(device: Device, *more: str) -> None:
+    print(", ".join([device.name, f"torch {torch.__version__}", f"Triton {triton.__version__}", *more]), flush=True)
+    if device.is_interpreter:
+        print("This only rehearses the script: its times say nothing about a GPU.")
 
 
 def race(timer: Timer, entrants: Mapping[str, Callable[[Any], Any]], draws: Sequence[Any]) -> Row:
@@ -26,7 +36,7 @@ def race(timer: Timer, entrants: Mapping[str, Callable[[Any], Any]], draws: Sequ
 def times(row: Row) -> str:
     names = [key.removesuffix("_spread_us") for key in row if key.endswith("_spread_us")]
     parts = (f"{name} {row[f'{name}_us']:7.1f} ±{row[f'{name}_spread_us']:4.1f}" for name in names)
-    return f"{'  '.join(parts)}  {row['limit_us'] / row['ours_us']:4.0%} of the limit"
+    return "  ".join(parts) + (f"  {row['limit_us'] / row['ours_us']:4.0%} of the limit" if "limit_us" in row else "")
 
 
 def print_ratio(rows: Sequence[Row], label: str, *peers: str) -> None:

@@ -77,12 +77,12 @@ class Layer:
             moe_parallel_config=moe.FusedMoEParallelConfig.make_no_parallel(),
             in_dtype=sample.x.dtype,
         )
-        self._experts = (TritonWNA16Experts if p.group_size else TritonExperts)(layer, self._quant)
+        self.experts = (TritonWNA16Experts if p.group_size else TritonExperts)(layer, self._quant)
 
     def __call__(self, args: MoEArguments, config: Config | None = None) -> Tensor:
         """With no config, as vLLM would serve it."""
         p, x, quant = self._problem, args.x, self._quant
-        shapes = self._experts.workspace_shapes(
+        shapes = self.experts.workspace_shapes(
             len(x), args.w1.shape[1], p.hidden, p.topk, p.routed_experts, p.experts, None, self._activation
         )
         first, second = (x.new_empty(math.prod(shape)) for shape in shapes[:2])
@@ -93,7 +93,7 @@ class Layer:
         override = fused_moe.override_config(to_entries(config)[0] if config else None)
         override.__enter__()
         try:  # not `with`: after an exception, vLLM would leave the override in place
-            self._experts.apply(
+            self.experts.apply(
                 out, rows, args.w1, args.w2, args.topk_weights, args.topk_ids, self._activation,
                 p.routed_experts, args.expert_map, scale, args.a2_scale, first, second, None, False,
             )  # fmt: skip

@@ -1,0 +1,28 @@
+"""The benchmarks that can rehearse without a GPU write whole tables. No time is judged."""
+
+import csv
+
+import pytest
+
+from tests.support import ROOT, python
+
+pytestmark = pytest.mark.interpreter
+
+
+def rows_of(script, flags, folder):
+    ran = python(ROOT / "benchmarks" / script, *flags.split(), "--csv", folder / "rows.csv", TRITON_INTERPRET="1")
+    assert ran.returncode == 0 and "only rehearses" in ran.stdout, ran.stderr[-3000:]
+    return list(csv.DictReader((folder / "rows.csv").read_text().splitlines()))
+
+
+def test_a_users_kernel_is_raced_against_tritons_own_choice(tmp_path):
+    (row,) = rows_of("own_kernel.py", "--rows 2 --width 300", tmp_path)
+    assert row["rows"] == "2" and {"ours_us", "triton_us", "ours_tuning_s", "triton_tuning_s"} <= row.keys()
+
+
+def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
+    pytest.importorskip("transformers")
+    rows = rows_of("in_transformers.py", "--layers 1 --batches 2 --prompt 3 --steps 1 --rounds 1", tmp_path)
+    assert [row["entrant"] for row in rows] == [
+        f"{name}, {mode}" for mode in ("plain", "compiled") for name in ("eager", "grouped_mm", "batched_mm", "ours")
+    ]
