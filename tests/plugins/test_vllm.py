@@ -91,6 +91,21 @@ print([("autotune" in str(each)) for each in chosen])
     assert "because it has a bias" in ran.stderr and "dtype not supported" in ran.stderr
 
 
+def test_graphs_compiled_with_and_without_the_plugin_are_cached_apart():
+    package_folder("vllm")
+    program = f"""{AS_ON_CUDA}
+from vllm.compilation.caching import aot_compile_hash_factors as key
+from vllm.config import DeviceConfig, VllmConfig
+from autotune.plugins.vllm import register
+config = VllmConfig(device_config=DeviceConfig("cpu"))
+before, again = key(config), key(config)
+register()
+print(before == again, before == key(config))
+"""
+    ran = python("-c", program, AUTOTUNE_VLLM="1")
+    assert ran.stdout.endswith("True False\n"), ran.stderr[-3000:]
+
+
 def layer(problem, **changes):
     moe = vllm("model_executor.layers.fused_moe.config")
     return moe.FusedMoEConfig(

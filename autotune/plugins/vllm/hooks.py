@@ -5,12 +5,14 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from vllm import envs
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+from autotune import __version__
 from autotune.plugins.declining import say_once
-from autotune.plugins.vllm import attention, moe
+from autotune.plugins.vllm import SWITCH, attention, moe
 
 _METHOD = "UnquantizedFusedMoEMethod"
 
@@ -22,6 +24,8 @@ def install() -> str | None:
         return "this is no NVIDIA GPU"
     if _METHOD in op_registry_oot:
         return "another plugin has replaced its MoE method"
+    # Compiled graphs are cached by these variables, and loaded unchecked. Ours differ: they quantise no queries.
+    envs.environment_variables[SWITCH] = lambda: __version__
     CustomOp.register_oot(moe.UnquantizedMethod, name=_METHOD)
     for name, backend in (("AUTOTUNE_ATTN", attention.Backend), ("AUTOTUNE_MLA", attention.MLABackend)):
         register_backend(name, f"{backend.__module__}.{backend.__name__}")
