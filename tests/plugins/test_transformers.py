@@ -169,6 +169,7 @@ def test_a_model_with_attention_of_its_own_gets_the_mask_that_it_expects(pair, c
 INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
 SPARSE = {
     "deepseek_v32": {**FAMILIES["deepseek_v3"], **INDEXER, "index_topk": 3},
+    "glm_moe_dsa": {**FAMILIES["deepseek_v3"], **INDEXER, "index_topk": 3},
     "minimax_m3_vl_text": {
         **INDEXER, "index_block_size": 2, "index_topk_blocks": 2, "rotary_dim": 8, "dense_intermediate_size": 64,
         "layer_types": ["minimax_m3_sparse"] * 2,
@@ -183,6 +184,11 @@ def test_sparse_attention_goes_to_transformers_with_its_choice_of_keys(family, p
     theirs.set_attn_implementation("sdpa")  # a rounding of eager's could tip the choice
     given = prompt() if padded else {"input_ids": prompt()["input_ids"]}
     options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    indexer = ours.model.layers[0].self_attn.indexer
+    if family == "minimax_m3_vl_text" and not hasattr(indexer, "build_block_mask"):  # its padding never reaches us
+        with pytest.raises(autotune.AutotuneError, match='Use attn_implementation="sdpa"'):
+            ours.generate(**given, **options)
+        return
     assert_close(*(torch.stack(model.generate(**given, **options).logits) for model in (ours, theirs)))
     assert not launches and ["it is sparse" in reason for reason in reasons(caplog)] == [True]
 

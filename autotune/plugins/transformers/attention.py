@@ -58,9 +58,11 @@ def _theirs(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, o
 
 
 def _sparse_mask(module: Any, q: Tensor, k: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-    """A sparse model puts its choice of keys into the mask by itself only under the names "eager" and "sdpa"."""
+    """Some sparse models put their choice of keys into the mask only under the names "eager" and "sdpa"."""
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
     chosen, blocks = options.pop("indices", None), options.pop("block_indices", None)
+    if mask is not None and hasattr(sys.modules[type(module).__module__], "build_attention_mask_from_topk"):
+        return mask  # made from the choice, under any name
     if blocks is not None and hasattr(getattr(module, "indexer", None), "build_block_mask"):
         if (positions := options.get("position_ids")) is None:
             positions = torch.arange(keys - queries, keys, device=q.device)
