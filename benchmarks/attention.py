@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import triton
 import vllm
 from attention_peers import decode_peers, varlen_peers
-from racing import Row, print_ratio, race, times, write_csv
+from racing import Row, announce, print_ratio, race, times, write_csv
 
 import autotune
 from autotune import DecodeProblem, MLAProblem, VarlenProblem
@@ -89,7 +88,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path)
     flags, device, rows = parser.parse_args(), devices.select("cuda"), []
     limits = measure_limits(device)
-    print(f"{device.name}, torch {torch.__version__}, Triton {triton.__version__}, vLLM {vllm.__version__}; {limits}")
+    announce(device, f"vLLM {vllm.__version__}; {limits}")
     for shape in flags.shapes or SHAPES:
         rows += measure(shape, limits)
         write_csv(flags.csv, rows)

@@ -12,8 +12,7 @@ from statistics import mean
 from typing import Any
 
 import torch
-import triton
-from racing import Row, print_ratio, race, times, write_csv
+from racing import Row, announce, print_ratio, race, times, write_csv
 from torch import Tensor
 
 import autotune
@@ -84,7 +83,7 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
     limits, timer = measure_limits(device), Timer(site.tensors)
     theirs = VllmProblem(**vars(problem))
     peer = theirs.adapter().Layer(theirs, target.inputs(Case(1, routing), site))
-    print(f"{shape}, {routing} routing; {device.name}, Triton {triton.__version__}, vLLM {theirs.version()}; {limits}")
+    announce(device, f"vLLM {theirs.version()}; {shape}, {routing} routing; {limits}")
 
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)

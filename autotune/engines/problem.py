@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any, ClassVar
 
 from packaging.version import Version
@@ -12,6 +12,7 @@ from autotune.device import Device
 from autotune.engines.config import SglangConfig, VllmConfig, to_entries
 from autotune.errors import AutotuneError, InputError, summary
 from autotune.kernels.moe.problem import MoEProblem
+from autotune.machine import installed_version
 from autotune.problem import Config
 
 INTEGER_DTYPES = ("int8_w8a16", "int4_w4a16")
@@ -61,13 +62,12 @@ class EngineProblem(MoEProblem):
         return w1, (self.experts, self.hidden, self.intermediate // packed)
 
     def version(self) -> str:
-        try:
-            return metadata.version(self.engine)
-        except metadata.PackageNotFoundError:
+        if (version := installed_version(self.engine)) is None:
             raise InputError(
                 f"--engine {self.engine} tunes the installed {self.title}'s kernel, and there is none. Run this in "
                 f"{self.title}'s environment, or drop --engine to tune ours."
-            ) from None
+            )
+        return version
 
     def adapter(self) -> Any:
         """The module that imports the engine, which takes seconds."""
