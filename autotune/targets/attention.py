@@ -47,7 +47,7 @@ class AttentionTarget(Target):
         return (1, 2) if self._is_decode else (64,)
 
     def usual_trials(self, buckets: int) -> int:
-        return 60 + 10 * buckets if self._is_decode else 60
+        return 40 + 6 * buckets if self._is_decode else 48
 
     def refusal(self, device: Device) -> str | None:
         if self.problem.cache_bytes == 1 and device.arch.fp8_dtype is None:
@@ -85,12 +85,10 @@ class AttentionTarget(Target):
                 and config.head_group <= heads.kv_heads
                 and config.block_m <= max(64, 2 * bucket * heads.group)
             )
-        if device.is_interpreter and config.merge_rows < 4:  # which pays by the program
-            return False
         load_registers = config.block_n * heads.loaded_width / (32 * config.warps)  # for addresses and operands
         return (
             config.block_m <= ceil_power_of_two(heads.group * heads.queries, 16)
-            and config.merge_rows <= max(4, heads.kv_heads * heads.group * heads.queries)
+            and (config.overlap or not device.arch.has_dependent_launch)  # it saves 2 to 3 us at any size
             and 16 <= load_registers <= 320
             and not (config.swap and (config.warps < 4 or not device.arch.has_warpgroup_mma))
         )

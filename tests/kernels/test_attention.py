@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 import autotune
 from autotune import DecodeProblem, MLAProblem, VarlenProblem
 from autotune.kernels.attention.config import RaggedConfig, SplitConfig
+from autotune.kernels.attention.launch import launch
 from autotune.measure import gate
 from autotune.targets.attention_inputs import LAYOUTS, PAGE_STRIDE_BYTES, Batch, hostile_inputs
 from autotune.targets.attention_reference import reference
 from autotune.targets.base import Expected
-from tests.support import DEVICE, HERE, site
+from tests.support import DEVICE, H100, HERE, site
 
-FINE = SplitConfig(block_n=16, programs=8, merge_rows=16)
+FINE = SplitConfig(block_n=16, programs=8)
 RAGGED = RaggedConfig(block_m=16, block_n=16, warps=1, head_group=2)
 IN_PAGE = replace(FINE, in_page=True)
 each_split = pytest.mark.parametrize("config", [None, FINE, IN_PAGE], ids=["default", "fine", "in-page"])
@@ -95,6 +96,21 @@ def test_tiles_that_would_cross_a_page_are_refused():
         assert_right(DecodeProblem(4, 1, 128, page_size=544), Batch([600]), replace(IN_PAGE, block_n=64))
 
 
+def test_the_config_that_triton_compiles_wrongly_is_refused():
+    with pytest.raises(autotune.InputError, match="swap needs at least 2 stages"):
+        assert_right(MLAProblem(), Batch([600]), SplitConfig(block_n=64, stages=1, swap=True))
+
+
+@pytest.mark.parametrize("parts", [2, 4, 5, 17, 65, 260])
+def test_each_number_of_parts_merges(parts):
+    problem, device = DecodeProblem(3, 1, 24), replace(DEVICE, processors=parts)
+    args = hostile_inputs(problem, Batch([16 * parts]), "apart", site())
+    result, lse = torch.empty_like(args.q), args.q.new_empty(args.q.shape[:-1], dtype=torch.float32)
+    with gate.Poison():
+        launch(problem, args, replace(FINE, programs=1), device, result, lse)
+    assert_matches(problem, args, result, lse)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
 def test_each_cache_layout_without_a_copy(layout):
     args, _ = assert_right(DecodeProblem(4, 2, 128), Batch([70, 33]), layout=layout)
@@ -170,6 +186,11 @@ def test_mla(heads, latent, rope, kv_dtype, config):
     assert_right(MLAProblem(heads, latent, rope, kv_dtype=kv_dtype), Batch([200, 0, 7]), config)
 
 
+def test_mla_and_varlen_in_fp16():
+    assert_right(MLAProblem(16, 256, 64, dtype="fp16"), Batch([200, 0, 7]))
+    assert_right(VarlenProblem(4, 2, 64, causal=True, dtype="fp16"), Batch([75, 20], [30, 20]))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("lengths", [[2, 2], [2, 3, 4], [2, 0, 3, 4, 0, 0]])
 def test_tiny_ragged_batches_of_16_heads_of_72_as_views_of_one_tensor(lengths, causal):
@@ -187,8 +208,9 @@ def test_varlen_with_more_and_fewer_keys_than_queries(causal, window, page_size,
 
 
 @each_ragged
-def test_varlen_over_an_fp8_cache_with_lengths_soft_cap_and_sinks(config):
-    problem = VarlenProblem(4, 2, 64, causal=True, page_size=16, kv_dtype="fp8")
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_varlen_over_an_fp8_cache_with_lengths_soft_cap_and_sinks(dtype, config):
+    problem = VarlenProblem(4, 2, 64, causal=True, page_size=16, dtype=dtype, kv_dtype="fp8")
     lengths = {"seq_lens": torch.tensor([75, 20], device=HERE), "cu_seqlens_k": None}
     assert_right(problem, Batch([75, 20], [30, 20]), config, softcap=3.0, sinks=sinks(problem), **lengths)
 
@@ -216,13 +238,28 @@ def test_any_shape_lengths_and_tiling(data):
     }  # fmt: skip
     if pick(False, True):
         problem, batch = DecodeProblem(**shape, queries=draw(st.integers(1, 8))), Batch(keys)
-        config = SplitConfig(16, pick(16, 64), 4, 2, pick(False, True), False, pick(1, 8), pick(1, 2), 32)
+        config = SplitConfig(16, pick(16, 64), 4, 2, pick(False, True), False, pick(1, 8), pick(1, 2))
         config = replace(config, in_page=problem.page_size % config.block_n == 0 and pick(False, True))
     else:
         problem = VarlenProblem(**{**shape, "page_size": pick(None, 7)}, causal=pick(False, True))
         batch = Batch(keys, [draw(st.integers(0, 40)) for _ in keys], spare_tokens=1)
         config = RaggedConfig(pick(16, 64), pick(16, 64), head_group=pick(1, 4))
     assert_right(problem, batch, config, pick(*LAYOUTS[:3]), sinks=pick(None, sinks(problem)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, "fp8"])
+@pytest.mark.parametrize(("page_size", "queries"), [(16, 1), (64, 8)])
+@pytest.mark.parametrize("head_dim", [128, 192, 256, 512])
+def test_the_compiler_gets_the_defaults_right(head_dim, page_size, queries, kv_dtype):
+    problem = DecodeProblem(16, 2, head_dim, page_size=page_size, queries=queries, kv_dtype=kv_dtype)
+    assert_right(problem, Batch([20_000, 9, 700]))
+
+
+@pytest.mark.gpu
+def test_prefetching_stays_within_the_cache():
+    assert MLAProblem().default_config(3, H100).prefetch
+    assert_right(MLAProblem(), Batch([20_000, 9, 700]))
 
 
 @pytest.mark.gpu

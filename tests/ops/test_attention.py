@@ -95,7 +95,7 @@ def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_
                 sizes.append(result.nbytes)
             return result
 
-    config, totals = SplitConfig(block_n=64, merge_rows=4), []
+    config, totals = SplitConfig(block_n=64), []
     store(home, DECODE, {2: config})
     for lengths in ((3, 3), (2000, 1000)):
         given, sizes = decode_call(lengths), []

@@ -23,8 +23,8 @@ class SplitConfig(Config):
     overlap: bool = one_of(False, True, default=False)
     programs: int = one_of(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, default=2)
     least_tiles: int = one_of(*powers_of_two(1, 32), default=1)
-    merge_rows: int = one_of(*powers_of_two(1, 32), default=1)
     in_page: bool = one_of(False, True, default=False)
+    prefetch: bool = one_of(False, True, default=False)
 
 
 @dataclass(frozen=True)

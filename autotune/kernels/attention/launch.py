@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from autotune.device import Device
-from autotune.kernels.attention import ragged, split
+from autotune.kernels.attention import merge, ragged, split
 from autotune.kernels.attention.config import RaggedConfig, SplitConfig
 from autotune.kernels.attention.problem import AttentionProblem, Heads
 from autotune.kernels.attention.softmax import Tiling
+from autotune.kernels.common import suits_tma
 from autotune.kernels.recording import scratch, start
 from autotune.problem import Config, cdiv, ceil_power_of_two
-
-_MERGE_TILE = 8192  # elements
 
 
 class AttentionArguments(NamedTuple):
@@ -49,6 +48,11 @@ def _strides(tensor: Tensor) -> tuple[int, ...]:
     """All but the last, as three. That of a dimension of size 1 is never used, and could spoil the alignment."""
     strides = [stride * (size > 1) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
     return (0,) * (3 - len(strides)) + tuple(strides)
+
+
+def _can_prefetch(cache: Tensor, device: Device) -> bool:
+    """A tile must be one aligned run of memory."""
+    return not device.is_interpreter and cache.stride(1) == cache.shape[3] and suits_tma(cache[:, :, 0])
 
 
 def _shared(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: bool) -> tuple[tuple[Any, ...], Tiling]:
@@ -90,6 +94,8 @@ def _launch_split(
     part_out = scratch(out, (slots, rows, heads.value_dim), torch.float32)
     part_lse = scratch(out, (slots, rows), torch.float32)
     scalars, tiling = _shared(args, config, config.swap)
+    if config.prefetch and _can_prefetch(args.k, device):
+        tiling = replace(tiling, prefetch=True)
 
     start(
         split.attend_parts, (slots * programs_a_slot,),
@@ -97,12 +103,13 @@ def _launch_split(
         args.v_scale, out, lse, part_out, part_lse, *scalars, *plan, heads, tiling, config.overlap,
         warps=config.warps, stages=config.stages, overlap=config.overlap,
     )  # fmt: skip
-    block_rows, block_columns = config.merge_rows, ceil_power_of_two(heads.value_dim, 16, 128)
+    tile = ceil_power_of_two(rows * heads.value_dim / merge.DEPTH.value, 512, 2048)
+    mergers = 2 * cdiv(rows * heads.value_dim, tile * merge.DEPTH.value)
     start(
-        split.merge_parts, (batch, cdiv(rows, block_rows), cdiv(heads.value_dim, block_columns)),
-        args.seq_lens, args.seq_starts, out, lse, part_out, part_lse, *plan, heads, config.block_n,
-        min(64, _MERGE_TILE // (block_rows * block_columns)), block_rows, block_columns, config.overlap,
-        warps=8, overlap=config.overlap,
+        merge.merge_parts, (slots * mergers,),
+        args.seq_lens, args.seq_starts, out, lse, part_out, part_lse, *plan, mergers, heads, config.block_n,
+        tile, ceil_power_of_two(heads.value_dim, 16), config.overlap,
+        warps=4, overlap=config.overlap,
     )  # fmt: skip
 
 

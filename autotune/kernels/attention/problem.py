@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from autotune.device import Device
 from autotune.errors import InputError
@@ -13,6 +13,7 @@ from autotune.problem import Config, Problem, ceil_power_of_two
 
 MOST_QUERIES = 8
 WIDEST = 1024
+_Tiles = TypeVar("_Tiles", SplitConfig, RaggedConfig)
 
 
 class Piece(NamedTuple):
@@ -93,7 +94,7 @@ class AttentionProblem(Problem):
         widened = 2 * tile if self.cache_bytes == 1 else 0
         return buffers * tile * self.cache_bytes + widened + 2 * config.block_m * sum(p.block for p in heads.key_pieces)
 
-    def _shrunk(self, config: SplitConfig | RaggedConfig, device: Device, room: float) -> Config:
+    def _shrunk(self, config: _Tiles, device: Device, room: float) -> _Tiles:
         """Until it takes no more than this share of the shared memory."""
         for name, least in (
             ("stages", 3),
@@ -121,24 +122,34 @@ class SplitProblem(AttentionProblem):
             return f"overlap needs dependent launch, which {device.name} lacks"
         if config.in_page and (page_size := self.geometry().page_size) % config.block_n:
             return f"in_page needs a block_n that divides the page size, {page_size}"
+        if config.prefetch and not (config.in_page and device.arch.has_tma):
+            return "prefetch needs in_page, and a GPU with TMA"
+        if config.swap and config.stages == 1:  # Triton 3.6 compiles it to wrong addresses in shared memory
+            return "swap needs at least 2 stages"
         return None
 
     def default_config(self, size: int, device: Device) -> Config:
-        heads = self.geometry()
-        # With tensor memory, Triton 3.6 gives swapped tiles about twice the shared memory, and MLA's would not fit.
-        swap = device.arch.has_warpgroup_mma and not device.arch.has_tensor_memory and heads.value_dim >= 64
+        heads, arch = self.geometry(), device.arch
+        is_hopper = arch.has_warpgroup_mma and not arch.has_tensor_memory
         config = SplitConfig(
             block_m=ceil_power_of_two(
                 heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))
             ),
             block_n=64,
             stages=3,
-            swap=swap,
-            overlap=device.arch.has_dependent_launch,
-            programs=2,
-            merge_rows=32 if device.is_interpreter else 1 if size <= 8 else 4,  # the interpreter pays by the program
+            # With tensor memory, Triton 3.6 gives swapped tiles about twice the shared memory, and MLA's would not fit.
+            swap=is_hopper and heads.value_dim >= 64,
+            overlap=arch.has_dependent_launch,
         )
-        return self._shrunk(config, device, 0.75)
+        config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
+        in_page = heads.page_size % config.block_n == 0
+        return replace(
+            config,
+            swap=config.swap and config.stages > 1,
+            programs=2 if 2 * self.shared_bytes(config, device) <= arch.shared_bytes else 1,  # one wave
+            in_page=in_page,
+            prefetch=in_page and is_hopper and heads.values_in_keys and config.stages <= 2,
+        )
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Tiling(Constants):
     in_page: bool = False  # a tile never crosses a page, so its rows lie at fixed distances from one address
     k_stride_token: int = 0  # those distances
     v_stride_token: int = 0
+    prefetch: bool = False  # the next tile of keys is called into L2 while this one is worked on
 
 
 @triton.jit
@@ -136,6 +137,20 @@ def _locate(
 
 
 @triton.jit
+def _prefetch(
+    k: tl.tensor, page_stride: tl.tensor, page: tl.tensor, start: tl.tensor, H: tl.constexpr, T: tl.constexpr
+) -> None:
+    """One thread asks for the whole tile."""
+    first = k + (page * _aligned(page_stride, T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * T.k_stride_token)
+    size = tl.where(page >= 0, T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [first, size], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def _scores(queries: tl.tuple, keys: tl.tuple, T: tl.constexpr) -> tl.tensor:
     scores = None
     for at in tl.static_range(len(queries)):
@@ -202,7 +217,12 @@ def attend(
 
     # Pages are read a tile ahead, by hand: Triton would spend half of the pipeline's stages on them.
     page = _pages(table, origin, origin + tl.arange(0, T.block_n), end, H, T) if H.page_size > 0 else 0
+    if T.prefetch:
+        next_page = _pages(table, origin + T.block_n, None, end, H, T)
     for start in tl.range(origin, end, T.block_n):
+        if T.prefetch:
+            _prefetch(k, k_strides[0], next_page, start + T.block_n, H, T)
+            next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
         position = start + tl.arange(0, T.block_n)
         live = page >= 0 if H.page_size > 0 else position < end
         if T.in_page:

@@ -1,0 +1,83 @@
+"""How decode's work is divided, on the device.
+
+Under a CUDA graph the host does not know the lengths, so it launches a fixed number of slots, and each program
+works out the same plan from the real lengths: cut the requests into parts of about equal size, one to a slot.
+"""
+
+import triton
+import triton.language as tl
+
+PLAN_BLOCK = tl.constexpr(128)  # requests in one step of the plan
+PLAN_ARGUMENTS = ["batch", "capacity", "aim", "least_tiles"]
+
+
+@triton.jit
+def key_range(
+    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, H: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that any of a request's queries sees."""
+    end = tl.minimum(tl.maximum(tl.load(lengths + request, mask=live, other=0), 0), capacity).to(tl.int32)
+    begin = end * 0
+    if starts is not None:
+        begin = tl.minimum(tl.maximum(tl.load(starts + request, mask=live, other=0), 0), end).to(tl.int32)
+    if H.window > 0:
+        begin = tl.maximum(begin, end - (H.queries - 1) - H.window)
+    return begin, end
+
+
+@triton.jit
+def _tiles(
+    lengths: tl.tensor, starts: tl.tensor, first: tl.tensor, plan: tl.tuple, H: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    batch, capacity, _, _ = plan
+    request = first + tl.arange(0, PLAN_BLOCK)
+    begin, end = key_range(lengths, starts, request, request < batch, capacity, H)
+    return request, tl.cdiv(end - begin, BLOCK_N)
+
+
+@triton.jit
+def _parts_a_tile(slots: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """A hair more, so that a share of exactly two is not rounded down to one. It never adds up to a slot."""
+    return slots * 1.00001 / tl.maximum(tiles, 1)
+
+
+@triton.jit
+def find(
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    plan: tl.tuple,
+    wanted: tl.tensor,
+    H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request that has the wanted slot, its first slot, and its parts: 0 if the slot is spare.
+
+    A request has no more parts than its share of the aim, or else one, so `aim + batch` slots always suffice.
+    """
+    batch, _, aim, least_tiles = plan
+    total = 0
+    for first in range(0, batch, PLAN_BLOCK):
+        total += tl.sum(_tiles(lengths, starts, first, plan, H, BLOCK_N)[1])
+    rate = _parts_a_tile(aim, total)
+
+    # A short request takes a whole slot. While they are few the others make room, or a few would start a second wave.
+    short = tl.zeros((), tl.int64)  # their number, and in the lower half their tiles
+    for first in range(0, batch, PLAN_BLOCK):
+        tiles = _tiles(lengths, starts, first, plan, H, BLOCK_N)[1]
+        short += tl.sum(tl.where((tiles > 0) & (tiles * rate < 1), tiles.to(tl.int64) + (1 << 32), 0))
+    taken = (short >> 32).to(tl.int32)
+    if 2 * taken <= aim:
+        rate = tl.minimum(rate, _parts_a_tile(aim - taken, total - short.to(tl.int32)))
+
+    found = tl.zeros((), tl.int64)  # the three answers in 21 bits each, so that one sum brings them all
+    used = 0
+    for first in range(0, batch, PLAN_BLOCK):
+        request, tiles = _tiles(lengths, starts, first, plan, H, BLOCK_N)
+        span = tl.maximum(tl.cdiv(tiles, tl.maximum((tiles * rate).to(tl.int32), 1)), least_tiles)
+        parts = tl.where(request < batch, tl.maximum(tl.cdiv(tiles, span), 1), 0)
+        slot = used + tl.cumsum(parts, 0) - parts
+        hit = (slot <= wanted) & (wanted < slot + parts)
+        found += tl.sum(tl.where(hit, request.to(tl.int64) << 42 | slot.to(tl.int64) << 21 | parts, 0))
+        if first + PLAN_BLOCK < batch:
+            used += tl.sum(parts)
+    return (found >> 42).to(tl.int32), (found >> 21 & 0x1FFFFF).to(tl.int32), (found & 0x1FFFFF).to(tl.int32)
