@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -51,8 +52,9 @@ def _obstacle(module: Any) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _judge(module: Any) -> tuple[str | None, str | None]:
-    """Our name for its activation, and what stops us."""
+def _judge(module_id: int) -> tuple[str | None, str | None]:
+    """Our name for its activation, and what stops us. By id, since torch 2.11 takes no module for a constant."""
+    module = ctypes.cast(module_id, ctypes.py_object).value
     gate = getattr(module._apply_gate, "__func__", None) or id(module._apply_gate), id(getattr(module, "act_fn", None))
     if module not in _judged or _judged[module][0] != gate:
         activation = _activation(module)
@@ -63,7 +65,7 @@ def _judge(module: Any) -> tuple[str | None, str | None]:
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     w1, w2 = getattr(module, first), module.down_proj
-    activation, reason = _judge(module)
+    activation, reason = _judge(id(module))
     reason = reason or cannot_take(hidden_states, top_k_weights, w1, w2)
     if activation and not reason:
         scales: dict[str, Any] = {}

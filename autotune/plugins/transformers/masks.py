@@ -16,6 +16,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from autotune.plugins.declining import say_once
 
 _NOTE = "autotune_keys"
+_WHEN_ASKED = object()  # `generate` makes a compiled step's mask outside it, and that step reads no note
 
 
 @dataclass
@@ -41,7 +42,11 @@ class Keys:
 
 
 def noted_keys(mask: Tensor | None) -> Keys | None:
-    return None if torch.compiler.is_compiling() else getattr(mask, _NOTE, None)
+    if mask is None or torch.compiler.is_compiling():
+        return None
+    if getattr(mask, _NOTE, None) is _WHEN_ASKED:
+        setattr(mask, _NOTE, Keys.among(mask[:, 0, 0]))
+    return getattr(mask, _NOTE, None)
 
 
 def _prompt_keys(mask: Tensor, local_size: int | None) -> Keys | None:
@@ -73,14 +78,15 @@ def make_mask(**given: Any) -> Tensor | None:
     mask = sdpa_mask(**given)
     if torch.compiler.is_compiling():
         return mask
-    batch, keys = given["batch_size"], None
+    batch = given["batch_size"]
+    keys: Any = None
     if given["q_length"] == 1 and mask is None:  # a note saves each layer from making its own table
         keys = Keys.first(given["kv_length"], batch, given.get("device", "cpu"))
         mask = keys.lengths.new_ones((), dtype=torch.bool).expand(batch, 1, 1, given["kv_length"])
     elif mask is None or mask.shape[1] != 1:
         return mask
     elif given["q_length"] == 1:
-        keys = Keys.among(mask[:, 0, 0])
+        keys = _WHEN_ASKED
     elif not (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         keys = _prompt_keys(mask[:, 0], given.get("local_size"))
     setattr(mask, _NOTE, keys)
