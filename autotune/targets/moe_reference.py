@@ -22,8 +22,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _CHUNK_ELEMENTS = 1 << 25  # of weights in float32 at one time
 _ROW_ELEMENTS = 1 << 22  # and of rows
 # fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
-# and one such step in a row's largest values moves the row by several percent.
-_BOUNDARY = 1e-3
+# and one such step in a row's largest values moves the row by several percent. On an H100, 1.3e-3 has been seen.
+_BOUNDARY = 2e-3
 _ROUNDED_BOUNDARY = 2**-6  # where gate and up first pass through bf16, and each may land one step off
 
 
