@@ -28,6 +28,7 @@ BACK_ENDS = {  # experts, attention
     "ours": ("autotune", "autotune"),
 }
 MODES = {"plain": {"disable_compile": True}, "compiled": {"cache_implementation": "static"}}  # with CUDA graphs
+LONGEST_S = 2  # of one entrant's further rounds
 
 
 class Clock(list[float]):
@@ -73,7 +74,11 @@ def measure(model: Any, back_end: str, mode: str, ids: Tensor, flags: argparse.N
 
     if ids.is_cuda:  # before the warm-up, since a graph takes its memory as it is captured
         torch.cuda.reset_peak_memory_stats()
-    rates = [tokens_a_second() for _ in range(2 + flags.rounds)][2:]
+    for _ in range(1 if mode == "plain" else 2):
+        tokens_a_second()
+    rates, deadline = [tokens_a_second()], time.monotonic() + LONGEST_S
+    while len(rates) < flags.rounds and time.monotonic() + len(ids) * flags.steps / rates[-1] < deadline:
+        rates.append(tokens_a_second())
     return decode_row(f"{back_end}, {mode}", len(ids), rates, torch.cuda.max_memory_allocated() if ids.is_cuda else 0)
 
 
@@ -90,6 +95,8 @@ def main() -> None:
         prompts = torch.randint(model.config.vocab_size, (max(flags.batches), flags.prompt))
     check(model, prompts[:1])
     for mode, batch, back_end in product(flags.modes, flags.batches, BACK_ENDS):
+        if (back_end, mode) == ("eager", "compiled"):  # its loop asks the device which experts to run
+            continue
         try:
             rows.append(measure(model, back_end, mode, prompts[:batch], flags))
         except Exception as error:

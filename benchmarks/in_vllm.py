@@ -1,6 +1,6 @@
 """Decode speed of a whole vLLM engine with dummy weights, with the plugin on and off. docs/benchmarks.md.
 
-python benchmarks/in_vllm.py [--eager] [--csv FILE]
+python benchmarks/in_vllm.py [--no-compile] [--csv FILE]
 """
 
 import argparse
@@ -44,9 +44,10 @@ def measure(model: str, is_on: bool, flags: argparse.Namespace) -> list[Row]:
 
     most, rows = max(flags.batches), []
     llm = LLM(
-        model, load_format="dummy", skip_tokenizer_init=True, enforce_eager=flags.eager, enable_prefix_caching=False,
+        model, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
         max_model_len=flags.prompt + flags.steps + 1, max_num_seqs=most, max_num_batched_tokens=most * flags.prompt,
-        kv_cache_memory_bytes=2 << 30,
+        kv_cache_memory_bytes=2 << 30, gpu_memory_utilization=0.25,
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} if flags.no_compile else {},
     )  # fmt: skip
     llm.apply_model(spread_routing)
     torch.manual_seed(0)
@@ -69,7 +70,9 @@ def spread_routing(model: torch.nn.Module) -> None:
 
 def main() -> None:
     parser = decode_parser(__doc__)
-    parser.add_argument("--eager", action="store_true", help="without vLLM's compiler and CUDA graphs")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="only CUDA graphs: vLLM's compiler needs its own torch"
+    )
     flags, rows = parser.parse_args(), []
     announce(devices.select("cuda"))
     with tempfile.TemporaryDirectory() as model:

@@ -32,7 +32,7 @@ def decode_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--prompt", type=int, default=512, help="tokens of each request")
     parser.add_argument("--steps", type=int, default=64, help="decode steps of each round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--csv", type=Path)
     return parser
 

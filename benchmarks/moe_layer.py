@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from racing import Row, announce, print_ratio, race, times, write_csv
+from shapes import MOE_SHAPES
 from torch import Tensor
 
 import autotune
@@ -28,13 +29,6 @@ from autotune.targets.moe_inputs import ROUTINGS
 from autotune.targets.moe_reference import Numerics, reference
 
 Layer = Callable[[MoEArguments], Tensor]
-SHAPES = {
-    "qwen3-next-fp8": autotune.MoEProblem(512, 2048, 512, 10, "fp8"),
-    "qwen3-next-fp8-tp4": autotune.MoEProblem(512, 2048, 128, 10, "fp8"),
-    "deepseek-v3-fp8-tp8": autotune.MoEProblem(256, 7168, 256, 8, "fp8"),
-    "qwen3-30b-bf16": autotune.MoEProblem(128, 2048, 768, 8, "bf16"),
-    "mixtral-bf16-tp2": autotune.MoEProblem(8, 4096, 7168, 2, "bf16"),
-}
 
 
 def grouped_mm(args: MoEArguments) -> Tensor:
@@ -78,7 +72,7 @@ def eager_costs(layer: Layer, args: MoEArguments) -> tuple[float, int]:
 
 
 def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
-    problem, device = SHAPES[shape], devices.select("cuda")
+    problem, device = MOE_SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
     limits, timer = measure_limits(device), Timer(site.tensors)
     theirs = VllmProblem(**vars(problem))
@@ -128,12 +122,12 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(SHAPES)}")
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(MOE_SHAPES)}")
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     parser.add_argument("--vllm-best", type=Path, metavar="DIR", help="holds vLLM's files from a full grid")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), []
-    for shape in flags.shapes or SHAPES:
+    for shape in flags.shapes or MOE_SHAPES:
         for routing in flags.routing:
             rows += measure(shape, routing, flags.vllm_best)
             write_csv(flags.csv, rows)

@@ -1,6 +1,8 @@
 """Runs a tuning command from a cold compile cache with no known configs, and watches its time and GPU memory.
 
 python benchmarks/tuning.py moe --experts 512 --dtype fp8 [--out DIR]
+
+A TRITON_CACHE_DIR that does not exist yet is used, and so keeps the kernels for a later benchmark.
 """
 
 import json
@@ -21,7 +23,9 @@ def used_bytes() -> int:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as cold, tempfile.TemporaryFile() as printed:
-        environment = {"AUTOTUNE_HOME": f"{cold}/home", **os.environ, "TRITON_CACHE_DIR": cold, "AUTOTUNE_SHIPPED": "0"}
+        environment = {"AUTOTUNE_HOME": f"{cold}/home", **os.environ, "AUTOTUNE_SHIPPED": "0"}
+        if os.path.exists(environment.get("TRITON_CACHE_DIR", cold)):
+            environment["TRITON_CACHE_DIR"] = cold
         command = [sys.executable, "-m", "autotune", *sys.argv[1:], "--device", "cuda", "--json"]
         idle, started = used_bytes(), time.monotonic()
         samples = [idle]

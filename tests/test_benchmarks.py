@@ -23,6 +23,5 @@ def test_a_users_kernel_is_raced_against_tritons_own_choice(tmp_path):
 def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
     pytest.importorskip("transformers")
     rows = rows_of("in_transformers.py", "--layers 1 --batches 2 --prompt 3 --steps 1 --rounds 1", tmp_path)
-    assert [row["entrant"] for row in rows] == [
-        f"{name}, {mode}" for mode in ("plain", "compiled") for name in ("eager", "grouped_mm", "batched_mm", "ours")
-    ]
+    both = [f"{name}, {mode}" for mode in ("plain", "compiled") for name in ("grouped_mm", "batched_mm", "ours")]
+    assert [row["entrant"] for row in rows] == ["eager, plain", *both]

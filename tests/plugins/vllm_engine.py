@@ -3,6 +3,7 @@
 Without a GPU it is vLLM's CPU worker, with every Triton kernel, vLLM's too, on the interpreter.
 """
 
+import inspect
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.fx.passes.split_module import split_module
 
 os.environ.update(AUTOTUNE_VLLM="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -53,6 +55,8 @@ def main(folder):
         options = {
             "enforce_eager": True, "distributed_executor_backend": "uni", "compilation_config": {"custom_ops": ["none"]}
         }  # fmt: skip
+    elif "tuple_return" not in inspect.signature(split_module).parameters:  # vLLM's compiler needs a newer torch
+        options = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     llm = LLM(
         str(folder), skip_tokenizer_init=True, max_model_len=64, max_num_seqs=3, max_num_batched_tokens=16,
         block_size=16, kv_cache_memory_bytes=1 << 22, gpu_memory_utilization=0.02, **options,

@@ -1,0 +1,11 @@
+"""The MoE layers that the benchmarks time."""
+
+from autotune import MoEProblem
+
+MOE_SHAPES = {
+    "qwen3-next-fp8": MoEProblem(512, 2048, 512, 10, "fp8"),
+    "qwen3-next-fp8-tp4": MoEProblem(512, 2048, 128, 10, "fp8"),
+    "deepseek-v3-fp8-tp8": MoEProblem(256, 7168, 256, 8, "fp8"),
+    "qwen3-30b-bf16": MoEProblem(128, 2048, 768, 8, "bf16"),
+    "mixtral-bf16-tp2": MoEProblem(8, 4096, 7168, 2, "bf16"),
+}
