@@ -140,12 +140,14 @@ class MoEProblem(Problem):
 
     def _default_tiled(self, tokens: int, rows: float, device: Device) -> TiledConfig:
         is_fp8, wide = self.dtype == "fp8", device.arch.has_warpgroup_mma
-        block_m = ceil_power_of_two(rows if rows < 32 else 1.3 * rows, 16, 128 if wide and not is_fp8 else 64)
+        block_m = ceil_power_of_two(
+            rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 128 if wide and not is_fp8 else 64
+        )
         block_k, is_large = 128 // self.weight_bytes, block_m >= 64
         up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or is_large else 64)
         down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 128)
         walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, self.intermediate), 1, 8) if rows >= 1 else 1
-        group = 8 if rows > 2 * block_m else 1
+        group = 8 if rows >= 2 * block_m else 4 if is_large else 1
         return TiledConfig(
             block_m=block_m,
             overlap=device.arch.has_dependent_launch and not is_large,

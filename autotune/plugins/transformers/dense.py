@@ -40,7 +40,9 @@ def attend(
         k, v = (cache.clone(memory_format=torch.contiguous_format) for cache in (k, v))
         apart = k.shape[1] * k.shape[2]
     if apart not in keys.tables:
-        keys.tables[apart] = keys.positions + apart * torch.arange(batch, device=q.device)[:, None]
+        keys.tables[apart] = keys.positions
+        if apart:
+            keys.tables[apart] = keys.positions + torch.arange(0, batch * apart, apart, device=q.device)[:, None]
     table, k, v, q = keys.tables[apart], _pages(k, apart), _pages(v, apart), q.transpose(1, 2)
     shared: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
     if queries == 1:

@@ -38,7 +38,8 @@ class Keys:
     @classmethod
     def among(cls, seen: Tensor) -> Keys:
         """From [batch, keys] of bool, without waiting for the device."""
-        return cls(seen.logical_not().to(torch.uint8).argsort(dim=1, stable=True), seen.sum(1))
+        nth = torch.arange(1, seen.shape[1] + 1, device=seen.device).repeat(len(seen), 1)
+        return cls(torch.searchsorted(seen.cumsum(1), nth), seen.sum(1))  # a sort would take as long as the attention
 
 
 def noted_keys(mask: Tensor | None) -> Keys | None:
