@@ -30,7 +30,7 @@ def run(sweep: Sweep, workers: int, jobs: int) -> tuple[int, float]:
     def decide(bucket: int) -> object:
         return final.decide(bucket, history.best(bucket, 9)[-1], None, cases, FINALISTS)
 
-    assert all(side_by_side(decide, sweep.buckets, runner.width))
+    assert all(side_by_side(decide, sweep.buckets[::-1], runner.width))
     return len(history.outcomes), time.monotonic() - started
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import optuna
@@ -79,7 +80,7 @@ class Search:
                 left = trials - sum(config not in self._required for config in self._history.sent)
                 # Proposing in batches shares the cost of the forecasts.
                 if in_time and not exhausted and left > 0 and room >= max(1, capacity // 4):
-                    exhausted = sampler.propose(min(room, left, _LARGEST_BATCH)) == 0
+                    exhausted = sampler.propose(min(room, left, _LARGEST_BATCH), is_whole and deadline == math.inf) == 0
                 while sampler.queued:
                     self._ask()
                 if not self._flying or not (in_time or self._required & self._flying.keys()):

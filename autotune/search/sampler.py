@@ -66,8 +66,12 @@ class BucketSampler(BaseSampler):
             self._feasible_at[config] = [bucket for bucket in self._history.times_us if self._feasible(config, bucket)]
         return self._feasible_at[config]
 
-    def propose(self, count: int) -> int:
-        """Queue up to `count` configs for `Study.ask`. Returns how many; none means that the space is used up."""
+    def propose(self, count: int, slow_first: bool = False) -> int:
+        """Queue up to `count` configs for `Study.ask`. Returns how many; none means that the space is used up.
+
+        Args:
+            slow_first: All will be tried anyway, so leave the quickest to compile for the end, when compilers idle.
+        """
         beside = self._beside_the_best()
         candidates = list(dict.fromkeys([*(self._candidates(200) or self._candidates(20_000)), *beside]))
         if not candidates:
@@ -78,6 +82,7 @@ class BucketSampler(BaseSampler):
             for bucket, (members, _) in forecasts.items()
         }
         taken: list[int] = []
+        compile_s = self._compile_times(candidates) if slow_first else None
         for _ in range(min(count, len(candidates))):
             gains, local = np.zeros((2, len(candidates)))
             for bucket, (members, forecast) in forecasts.items():
@@ -90,6 +95,8 @@ class BucketSampler(BaseSampler):
                 gains = local
             if len(self._history.sent) < _RANDOM_START:
                 gains[:] = 0  # the candidates are in random order; forecasts from nothing would try only extremes
+            if compile_s is not None:
+                gains = compile_s
             gains[taken] = -1
             taken.append(best := int(gains.argmax()))
             places = {
@@ -108,6 +115,14 @@ class BucketSampler(BaseSampler):
                 forecast.assume_timed(places[bucket], alike[members])
             self.enqueue(candidates[best], buckets)
         return len(taken)
+
+    def _compile_times(self, candidates: list[Config]) -> np.ndarray | None:
+        """A guess from the trials that are most alike, once there are some."""
+        ended = [outcome for outcome in self._history.outcomes if outcome.config in self._space]
+        if len(ended) < _RANDOM_START:
+            return None
+        weights = likeness(self._space, candidates, [outcome.config for outcome in ended]).astype(float) ** 4 + 1e-30
+        return weights @ [outcome.compile_s for outcome in ended] / weights.sum(axis=1)
 
     def _beside_the_best(self) -> dict[Config, list[int]]:
         """Untried configs, each with the buckets whose best it is one step from."""

@@ -1,14 +1,16 @@
 """The search on a made-up landscape, whose best configs are known."""
 
 import math
+from statistics import median
 
-from autotune import MoEProblem, MoETarget
+from autotune import EngineTarget, MoEProblem, MoETarget, VllmProblem
 from autotune.kernels.moe.config import TiledConfig
 from autotune.measure.results import Outcome, Timing
 from autotune.search.driver import Search
 from autotune.search.history import History
 from autotune.search.plan import make_plan
-from tests.support import H100
+from autotune.search.replay import ReplayRunner, Sweep
+from tests.support import H100, ROOT
 
 BEST = {
     128: {"block_m": 16, "up_block_n": 64, "up_stages": 5, "down_walk": 1, "down_block_k": 256},
@@ -65,3 +67,13 @@ def test_a_deadline_ends_the_search_but_the_defaults_are_always_tried():
 def test_the_seed_decides_what_is_tried():
     first, again, other = (list(search(12, seed=seed)[1].sent) for seed in (0, 0, 1))
     assert first == again != other
+
+
+def test_a_whole_sweep_finds_the_best_and_leaves_the_quickest_compilations_for_its_end():
+    sweep = Sweep.read(ROOT / "benchmarks/sweeps/qwen3-next-fp8.parquet", largest=2)
+    plan = make_plan(EngineTarget(VllmProblem(dtype="fp8")), H100, sweep.buckets, None, None)
+    history, runner = History(plan.buckets), ReplayRunner(sweep, 14)
+    Search(plan.target.problem, plan.space, history, plan.feasible, runner, 0, id).run(512, math.inf)
+    seconds = [sweep.outcomes[config].compile_s for config in history.sent]
+    assert max(seconds[-28:]) < median(seconds)
+    assert all(history.best_us(bucket) == sweep.best_us(bucket) for bucket in plan.buckets)
