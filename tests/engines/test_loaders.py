@@ -12,6 +12,7 @@ from autotune.engines.config import to_entries
 from autotune.engines.problem import ENGINES
 from autotune.engines.shelf import EngineShelf
 from autotune.errors import InputError
+from autotune.store import places, schema
 from autotune.store.schema import Entry
 from tests.support import H100, package_folder
 
@@ -102,6 +103,17 @@ def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind
     assert any(config != other.default_config(size, H100) for size, config in before.items())
     export(kind(24, 1024, 384, 4), H100, monkeypatch)
     assert served(other, other.buckets) == before
+
+
+@pytest.mark.parametrize("intermediate", [128, 512])
+def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monkeypatch):
+    package_folder("vllm")
+    problem, folder = ENGINES["vllm"](512, 2048, intermediate, 10, "fp8"), places.shipped("configs") / "vllm"
+    pretend(type(problem), H100.name, monkeypatch)
+    monkeypatch.setenv(problem.variable, str(folder))
+    entries = schema.read(folder / places.file_name(problem, H100.name)).entries
+    measured = {bucket: problem.parse_config(entries[bucket].config) for bucket in problem.buckets}
+    assert served(problem, problem.buckets) == measured
 
 
 def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, monkeypatch, tmp_path):
