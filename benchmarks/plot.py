@@ -11,13 +11,14 @@ HERE = Path(__file__).parent
 def main() -> None:
     rows = pd.read_csv(HERE / "results/moe_layer.csv").query("shape == 'qwen3-next-fp8' and routing == 'uniform'")
     figure = Figure(figsize=(8, 3), layout="constrained")
-    axes, ratios = figure.subplots(), rows["vllm_us"] / rows["ours_us"]
+    best_us = rows[["vllm_us", "vllm_default_us", "vllm_best_us"]].min(axis=1)
+    axes, ratios = figure.subplots(), best_us / rows["ours_us"]
     buckets = [f"{tokens}\n{ratio:.2f}x" for tokens, ratio in zip(rows["tokens"], ratios, strict=True)]
     axes.bar(buckets, ratios - 1, bottom=1, label="autotune")
-    axes.plot(buckets, rows["vllm_us"] / rows["limit_us"], "_", color="black", markersize=16, label="hardware's limit")
+    axes.plot(buckets, best_us / rows["limit_us"], "_", color="black", markersize=16, label="hardware's limit")
     axes.set(
         xlabel="tokens, and our speed",
-        ylabel="speed over vLLM 0.35's",
+        ylabel="speed over vLLM 0.35's best",
         title="Qwen3-Next's MoE layer in fp8, on an H100",
     )
     axes.tick_params(axis="x", labelsize=8)

@@ -31,7 +31,7 @@ SAMPLES: dict[Problem, tuple[int, ...]] = {
     VarlenProblem(16, 2, 128, causal=True, page_size=16, kv_dtype="fp8"): (1024,),
 }
 # Where results have been checked on a real GPU.
-_RUN = {"sm_90": {"moe": "bf16 fp16 fp8", "decode": "bf16", "mla": "bf16", "varlen": "bf16"}}
+_RUN = {"sm_90": dict.fromkeys(("moe", "decode", "mla", "varlen"), "bf16 fp16 fp8")}
 _TIMEOUT_S = 600
 
 
