@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from autotune.analysis import tables
 
@@ -60,14 +61,20 @@ def roofline(run: pd.DataFrame) -> Figure:
     if found.empty:
         return _saying(figure, "No limit was measured: that takes a GPU, and a target that counts its work.")
     found = found.assign(intensity=found["operations"] / found["bytes"]).sort_values("intensity")
-    axes.loglog(found["intensity"], found["operations"] / found["limit_us"] / 1e6, color="black", label="limit")
+    axes.loglog(found["intensity"], found["operations"] / found["limit_us"] / 1e6, "k_-", markersize=12, label="limit")
     rates = found["operations"] / found["time_us"] / 1e6
     axes.loglog(found["intensity"], rates, "o", markersize=4, label="winner of a bucket")
-    shown = 0.0
+    shown: list[np.ndarray] = []
     for bucket, intensity in found["intensity"].items():
-        if intensity > 1.6 * shown:
-            axes.annotate(str(bucket), (shown := intensity, rates[bucket]), (5, -10), textcoords="offset points")
+        point = np.array([intensity, rates[bucket]])
+        if all(np.abs(np.log(point / other)).max() > np.log(1.6) for other in shown):
+            shown.append(point)
+            axes.annotate(str(bucket), (intensity, rates[bucket]), (5, -10), textcoords="offset points")
     axes.set(xlabel="operations a byte", ylabel="TFLOP/s")
+    axes.set_xlim(found["intensity"].min() / 2, found["intensity"].max() * 2)  # decode's is all but constant
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.legend()
     return figure
 

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 import autotune
-from autotune.analysis import tables
+from autotune.analysis import plots, tables
 from tests.search.broken import broken
 from tests.support import ROOT
 
@@ -90,3 +90,13 @@ def test_the_report_is_one_file_in_which_names_stay_text(run, tmp_path):
     assert all(base64.b64decode(each.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for each in sources)
     with (tmp_path / "trials.csv").open(newline="") as file:
         assert {row["device"] for row in csv.DictReader(file)} == {f"'{name}", "NVIDIA H100 80GB HBM3"}
+
+
+def test_a_roofline_is_readable_where_the_intensity_hardly_varies_as_in_decode():
+    run = autotune.load_trials(REAL)
+    run["bytes"] = run["operations"] / (8 - 1e-5 * run["bucket"])
+    (axes,) = plots.roofline(run).axes
+    axes.figure.draw_without_rendering()
+    low, high = axes.get_xlim()
+    labels = [tick.get_text() for tick in axes.get_xticklabels(which="both") if low < tick.get_position()[0] < high]
+    assert list(filter(None, labels)) == ["5", "10"] and len(axes.texts) > 3
