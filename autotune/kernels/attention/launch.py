@@ -52,7 +52,8 @@ def _strides(tensor: Tensor) -> tuple[int, ...]:
 
 def _can_prefetch(cache: Tensor, device: Device) -> bool:
     """A tile must be one aligned run of memory."""
-    return not device.is_interpreter and cache.stride(1) == cache.shape[3] and suits_tma(cache[:, :, 0])
+    is_dense = cache.shape[2] == 1 and cache.stride(1) == cache.shape[3]
+    return is_dense and suits_tma(cache[:, :, 0]) and not device.is_interpreter
 
 
 def _shared(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: bool) -> tuple[tuple[Any, ...], Tiling]:
