@@ -113,6 +113,20 @@ def _pages(
 
 
 @triton.jit
+def _first_row(
+    cache: tl.tensor,
+    strides: tl.tuple,
+    page: tl.tensor,
+    start: tl.tensor,
+    TOKEN: tl.constexpr,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Of a tile that lies within one page."""
+    return cache + (page * _aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+
+
+@triton.jit
 def _locate(
     cache: tl.tensor,
     strides: tl.tuple,
@@ -125,7 +139,7 @@ def _locate(
 ) -> tl.tensor:
     """In 64 bits: a cache that interleaves its layers has offsets past 2^32."""
     if T.in_page:
-        rows = cache + (page * _aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+        rows = _first_row(cache, strides, page, start, TOKEN, H, T)
         rows += tl.arange(0, T.block_n).to(tl.int64) * TOKEN
     elif H.page_size > 0:
         rows = cache + (
@@ -138,10 +152,10 @@ def _locate(
 
 @triton.jit
 def _prefetch(
-    k: tl.tensor, page_stride: tl.tensor, page: tl.tensor, start: tl.tensor, H: tl.constexpr, T: tl.constexpr
+    k: tl.tensor, strides: tl.tuple, page: tl.tensor, start: tl.tensor, H: tl.constexpr, T: tl.constexpr
 ) -> None:
     """One thread asks for the whole tile."""
-    first = k + (page * _aligned(page_stride, T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * T.k_stride_token)
+    first = _first_row(k, strides, page, start, T.k_stride_token, H, T)
     size = tl.where(page >= 0, T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0)
     tl.inline_asm_elementwise(
         "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
@@ -221,7 +235,7 @@ def attend(
         next_page = _pages(table, origin + T.block_n, None, end, H, T)
     for start in tl.range(origin, end, T.block_n):
         if T.prefetch:
-            _prefetch(k, k_strides[0], next_page, start + T.block_n, H, T)
+            _prefetch(k, k_strides, next_page, start + T.block_n, H, T)
             next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
         position = start + tl.arange(0, T.block_n)
         live = page >= 0 if H.page_size > 0 else position < end
