@@ -83,22 +83,23 @@ class BucketSampler(BaseSampler):
         }
         taken: list[int] = []
         compile_s = self._compile_times(candidates) if slow_first else None
-        for _ in range(min(count, len(candidates))):
+
+        def expected_gains() -> np.ndarray:
             gains, local = np.zeros((2, len(candidates)))
+            if len(self._history.sent) < _RANDOM_START:
+                return gains  # the candidates are in random order; forecasts from nothing would try only extremes
             for bucket, (members, forecast) in forecasts.items():
                 expected = forecast.expected_gain()
                 gains[members] = np.maximum(gains[members], expected)
                 local[members] = np.maximum(local[members], expected * is_beside[bucket])
             local[taken] = 0
             # A forecast can be sure and wrong. Now and then, step from a bucket's best whatever it says.
-            if len(self._history.sent) % _LOCAL_EVERY == 0 and local.any():
-                gains = local
-            if len(self._history.sent) < _RANDOM_START:
-                gains[:] = 0  # the candidates are in random order; forecasts from nothing would try only extremes
-            if compile_s is not None:
-                gains = compile_s
-            gains[taken] = -1
-            taken.append(best := int(gains.argmax()))
+            return local if len(self._history.sent) % _LOCAL_EVERY == 0 and local.any() else gains
+
+        for _ in range(min(count, len(candidates))):
+            priority = expected_gains() if compile_s is None else compile_s
+            priority[taken] = -1
+            taken.append(best := int(priority.argmax()))
             places = {
                 bucket: int(np.searchsorted(forecasts[bucket][0], best))
                 for bucket in self.buckets_for(candidates[best])
