@@ -8,7 +8,8 @@ import math
 import time
 
 import optuna
-from strategies import SWEEPS, feasibility, space_of
+from shapes import SWEEPS
+from strategies import feasibility, space_of
 
 import autotune
 from autotune.search.driver import Search

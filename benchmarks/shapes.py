@@ -1,7 +1,10 @@
-"""The MoE layers that the benchmarks time."""
+"""The MoE layers that the benchmarks time, and the folder of their recorded sweeps."""
+
+from pathlib import Path
 
 from autotune import MoEProblem
 
+SWEEPS = Path(__file__).parent / "sweeps"
 MOE_SHAPES = {
     "qwen3-next-fp8": MoEProblem(512, 2048, 512, 10, "fp8"),
     "qwen3-next-fp8-tp4": MoEProblem(512, 2048, 128, 10, "fp8"),

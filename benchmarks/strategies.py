@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import optuna
 from matplotlib.figure import Figure
+from shapes import SWEEPS
 
 import autotune
 from autotune import device as devices
@@ -23,7 +24,6 @@ from autotune.search.history import History
 from autotune.search.replay import ReplayRunner, Sweep
 from autotune.search.space import Space, Structure
 
-SWEEPS = Path(__file__).parent / "sweeps"
 LARGEST = {"mixtral-bf16-tp2": 512}  # beyond it, that sweep's minima did not repeat
 JOBS = 14
 TRIALS = 50

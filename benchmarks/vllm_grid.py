@@ -8,32 +8,19 @@ import json
 from pathlib import Path
 
 from racing import Row, announce, print_ratio, times, write_csv
-from shapes import MOE_SHAPES
+from shapes import MOE_SHAPES, SWEEPS
 
 import autotune
 from autotune import device as devices
 from autotune.engines import files
 from autotune.engines.config import to_entries
 from autotune.measure.results import Race
-from autotune.problem import Config
+from autotune.search.history import History
 from autotune.search.replay import Sweep
 from autotune.search.runner import LocalRunner, Timeouts, spare_cores
+from autotune.search.verify import build_all
 
-SWEEPS = Path(__file__).parent / "sweeps"
 LEADERS = 4  # of the grid, in each bucket; its own times are too short to tell them apart
-
-
-def leaders(sweep: Sweep, bucket: int) -> list[Config]:
-    timed = {config: outcome.timings[bucket].time_us for config, outcome in sweep.outcomes.items() if outcome.timings}
-    return sorted(timed, key=timed.__getitem__)[:LEADERS]
-
-
-def compile_all(runner: LocalRunner, entrants: dict[int, list[Config]]) -> None:
-    configs = {config for each in entrants.values() for config in each}
-    for config in configs:
-        runner.submit(config, {bucket: 0.0 for bucket in entrants if config in entrants[bucket]})
-    while configs:
-        configs -= {outcome.config for outcome in runner.collect(1.0)}
 
 
 def main() -> None:
@@ -43,21 +30,22 @@ def main() -> None:
     parser.add_argument("--best", type=Path, metavar="DIR", help="gets the grid's winners, for moe_layer.py")
     parser.add_argument("--csv", type=Path)
     flags, device = parser.parse_args(), devices.select("cuda")
-    problem, sweep = (
-        autotune.VllmProblem(**vars(MOE_SHAPES[flags.shape])),
-        Sweep.read(SWEEPS / f"{flags.shape}.parquet"),
-    )
+    problem = autotune.VllmProblem(**vars(MOE_SHAPES[flags.shape]))
+    sweep = Sweep.read(SWEEPS / f"{flags.shape}.parquet")
+    grid = History(sweep.buckets)
+    for outcome in sweep.outcomes.values():
+        grid.add(outcome)
     rows: list[Row] = []
     with LocalRunner(autotune.EngineTarget(problem), device, 4096, 1234, spare_cores(), Timeouts()) as runner:
         announce(device, f"vLLM {problem.version()}; {flags.shape}")
         name, best = files.paths(problem, device.name)[0], {}
         tuned, served = files.read(flags.tuned / name, "vllm"), problem.adapter().served_configs(problem, sweep.buckets)
-        entrants = {each: [tuned[each], served[each], *leaders(sweep, each)] for each in sweep.buckets}
-        compile_all(runner, entrants)
+        entrants = {each: [tuned[each], served[each], *grid.best(each, LEADERS)] for each in sweep.buckets}
+        build_all(runner, [(tokens, config) for tokens, configs in entrants.items() for config in configs])
         for tokens, configs in entrants.items():
             race = runner.race(tokens, list(dict.fromkeys(configs)))
             assert isinstance(race, Race), race
-            best[tokens] = min((race.timings[config].time_us, at, config) for at, config in enumerate(configs[2:]))[2]
+            best[tokens] = min(grid.best(tokens, LEADERS), key=lambda config, race=race: race.timings[config].time_us)
             rows.append({"shape": flags.shape, "tokens": tokens})
             for label, config in (("ours", tuned[tokens]), ("grid", best[tokens]), ("served", served[tokens])):
                 timing = race.timings[config]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from autotune.device import Device
@@ -34,14 +34,12 @@ class Verdict:
         return self.default.clearly_beats(self.timing) and self.timing.time_us > (1 + _ALLOWED) * self.default.time_us
 
 
-def verify(target: Target, configs: Mapping[int, Config], device: Device, runner: Runner) -> list[Verdict]:
-    problem = target.problem
-    defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
+def build_all(runner: Runner, entrants: Iterable[tuple[int, Config]]) -> dict[Config, Failure]:
+    """Compiles these configs side by side, each for its buckets. Returns those that failed before any launch."""
     wanted: dict[Config, dict[int, float]] = {}
-    for bucket, config in (*configs.items(), *defaults.items()):
-        if not problem.obstacle(config, device):
-            wanted.setdefault(config, {})[bucket] = 0.0
-    for config, buckets in wanted.items():  # this compiles them side by side; each bucket is judged alone below
+    for bucket, config in entrants:
+        wanted.setdefault(config, {})[bucket] = 0.0
+    for config, buckets in wanted.items():
         runner.submit(config, buckets)
     unbuilt, left = {}, len(wanted)
     while left:
@@ -49,6 +47,14 @@ def verify(target: Target, configs: Mapping[int, Config], device: Device, runner
             left -= 1
             if outcome.failure and outcome.failure.bucket is None:
                 unbuilt[outcome.config] = outcome.failure
+    return unbuilt
+
+
+def verify(target: Target, configs: Mapping[int, Config], device: Device, runner: Runner) -> list[Verdict]:
+    problem = target.problem
+    defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
+    entrants = *configs.items(), *defaults.items()
+    unbuilt = build_all(runner, [(at, config) for at, config in entrants if not problem.obstacle(config, device)])
     runner.abandon()
 
     def judge(bucket: int, config: Config, default: Config) -> Verdict:
