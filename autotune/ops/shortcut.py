@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -21,12 +22,13 @@ Results = tuple[Any, ...]  # tensors, or None
 
 _MOST_FORMS = 4096
 _ALIGNMENT = 512  # as torch's allocator gives
+_STREAM = 3  # its place among a launcher's arguments
 
 
 @dataclass(frozen=True)
 class _Step:
     launch: Callable[..., None]
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # the launcher's own, then the kernel's
     pointers: Sequence[tuple[int, int, int]]  # argument, tensor, offset in bytes
     descriptors: Sequence[tuple[int, int, dict[str, Any]]]  # argument, tensor, the descriptor's fields
 
@@ -45,12 +47,13 @@ class _Shortcut:
             addresses.append(tensors[-1].data_ptr())
         for step in self.steps:
             args = list(step.args)
+            args[_STREAM] = stream
             for at, tensor, offset in step.pointers:
                 args[at] = addresses[tensor] + offset
             for at, tensor, fields in step.descriptors:
                 args[at] = object.__new__(TensorDescriptor)  # its own checks passed when it was noted
                 vars(args[at]).update(fields, base=tensors[tensor])
-            step.launch(*args, stream=stream)
+            step.launch(*args)
         return tuple([None if at is None else tensors[at] for at in self.results])
 
 
@@ -69,8 +72,10 @@ def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | Non
         scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     steps = []
     for kernel, grid, args in log.launches:
-        pointers, descriptors, plain = [], [], list(args)
-        for at, arg in enumerate(args):
+        pointers, descriptors = [], []
+        # The grid, the stream, the kernel, and no hooks.
+        plain = [*(*grid, 1, 1)[:3], None, kernel.function, kernel.packed_metadata, None, None, None, *args]
+        for at, arg in enumerate(plain):
             if isinstance(arg, Tensor | TensorDescriptor):
                 place = places.get((arg if isinstance(arg, Tensor) else arg.base).data_ptr())
                 if place is None:
@@ -80,7 +85,7 @@ def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | Non
                     pointers.append((at, *place))
                 else:
                     descriptors.append((at, place[0], {**vars(arg), "base": None}))
-        steps.append(_Step(kernel[(*grid, 1, 1)[:3]], tuple(plain), pointers, descriptors))
+        steps.append(_Step(kernel.run, tuple(plain), pointers, descriptors))
     fresh = [*((result.shape, result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
     return _Shortcut(fresh, [{id(each): at for at, each in enumerate(tensors)}.get(id(r)) for r in results], steps)
 
@@ -93,9 +98,15 @@ def _current_gpu(tensor: object) -> int | None:
     return index if index == torch.cuda.current_device() else None
 
 
+def _is_watched() -> bool:
+    """A profiler's hooks are called only the long way. Each is a chain of functions, a function, or None."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 def run(first: object, arguments: Sequence[object], call: Callable[[], Results]) -> Results:
     """Gives what `call` gives, which must depend on nothing but `arguments`. `first` is the first tensor of them."""
-    if (gpu := _current_gpu(first)) is None:
+    if (gpu := _current_gpu(first)) is None or _is_watched():
         return call()
     tensors, addresses = [], []
     form: list[object] = []

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from triton import knobs
 
 import autotune
 from autotune.kernels import recording
@@ -17,18 +18,17 @@ from tests.support import DEVICE, store
 
 
 class Interpreted:
+    function = packed_metadata = None
+
     def __init__(self, kernel, args):
         self.kernel, self.dtypes = kernel, [getattr(arg, "dtype", None) for arg in args]
 
-    def __getitem__(self, grid):
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *args):
         def at(address, dtype):
             return torch.frombuffer((ctypes.c_char * 16).from_address(address), dtype=dtype)
 
-        def launch(*args, stream):
-            pairs = zip(args, self.dtypes, strict=True)
-            self.kernel[grid](*(at(arg, dtype) if dtype else arg for arg, dtype in pairs))
-
-        return launch
+        pairs = zip(args, self.dtypes, strict=True)
+        self.kernel[x, y, z](*(at(arg, dtype) if dtype else arg for arg, dtype in pairs))
 
 
 @pytest.fixture
@@ -82,6 +82,19 @@ def test_a_call_that_copies_an_argument_is_checked_each_time(checked):
         strided = args._replace(topk_weights=args.topk_weights.T.contiguous().T)
         assert torch.equal(call(SMALL, strided, DIRECT), call(SMALL, args, DIRECT))
     assert len(checked) == 3
+
+
+@pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profilers_hook_is_not_bypassed(name, checked):
+    args, seen, hooks = inputs(SMALL, 2), [], getattr(knobs.runtime, name)
+    expected = call(SMALL, args, DIRECT)
+    hooks.add(seen.append)
+    try:
+        assert torch.equal(call(SMALL, args, DIRECT), expected)
+    finally:
+        hooks.remove(seen.append)
+    call(SMALL, args, DIRECT)
+    assert len(checked) == 2 and len(seen) == (0 if DEVICE.is_interpreter else 2)
 
 
 def test_a_reload_reaches_repeated_calls(checked, home):
