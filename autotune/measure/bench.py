@@ -23,8 +23,8 @@ from autotune.measure.timer import Recording, Timer, summarise
 from autotune.problem import Config
 from autotune.targets.base import Case, Expected, Site, Target
 
-_REFERENCE_BYTES = 320 << 20
-_WORKING_BYTES = 1 << 30  # references, graphs and compiled kernels
+_LEAST_REFERENCE_BYTES = 320 << 20
+_WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
 _RACE_ROUNDS = 9
 
 
@@ -51,6 +51,8 @@ class Bench:
         self._inputs: dict[Case, Any] = {}
         self._draws: dict[tuple[int, str], int] = {}
         self._references: OrderedDict[Hashable, Expected] = OrderedDict()
+        # Each trial goes through the buckets in turn, so with too little room every reference is made anew each time.
+        self._reference_bytes = max(_LEAST_REFERENCE_BYTES, target.memory_bytes(largest) // 4)
         if self._on_gpu:
             torch.cuda.set_device(self._site.tensors)
             settle_assembler(device.arch)
@@ -60,6 +62,7 @@ class Bench:
                     f"This shape needs {needed / 1e9:.1f} GB, and {device.name} has {free / 1e9:.1f} GB free. Give the "
                     "sizes of one GPU's shard, tune smaller batches, or stop other programs on the GPU."
                 )
+            self._reference_bytes = min(self._reference_bytes, _LEAST_REFERENCE_BYTES + free - needed)
             self._limits = measure_limits(device)
         target.prepare()
         self._timer = Timer(self._site.tensors)
@@ -100,7 +103,7 @@ class Bench:
             self._references[key] = self._reference(inputs, config)
         self._references.move_to_end(key)
         expected = self._references[key]
-        while sum(each.value.nbytes for each in self._references.values()) > _REFERENCE_BYTES:
+        while sum(each.value.nbytes for each in self._references.values()) > self._reference_bytes:
             self._references.popitem(last=False)
         return expected
 
