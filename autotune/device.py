@@ -27,6 +27,11 @@ class Architecture:
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def has_tails(self) -> bool:
+        """Whether its matrix instructions round alike at any tile size, and with the operands swapped."""
+        return self.has_warpgroup_mma and not self.has_tensor_memory
+
 
 _E4M3 = "float8_e4m3fn"
 _HOPPER = Architecture("sm_90", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True)

@@ -119,6 +119,8 @@ class MoETarget(Target):
             min(rows / 3, 64) <= config.block_m <= max(16, 6 * busy)
             and (config.sort_programs == 1 or pairs > 512)
             and (config.sort_programs > 1 or pairs <= 8192)
+            and (max(config.up_tail, config.down_tail) == 0 or 2 * busy > config.block_m)
+            and (config.block_m >= 64 or not config.up_paired)
             and (max(config.up_group, config.down_group) == 1 or 2 * busy > config.block_m)
         )
 
@@ -128,12 +130,15 @@ class MoETarget(Target):
             return False
         if config.down_walk > 1 and config.down_walk * config.down_block_n > ceil_power_of_two(p.hidden):
             return False
+        if config.up_paired and p.ungated:
+            return False
         scaled = p.dtype == "fp8"  # each product is then held beside the sums, to be scaled
         for gemm, n, k, sums in (("up", p.intermediate, p.hidden, p.parts), ("down", p.hidden, p.intermediate, 1)):
             block_n, block_k, warps, swap = (
                 getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "warps", "swap")
             )
-            registers = (sums + scaled) * config.block_m * block_n / (32 * warps)
+            products = scaled * (sums if config.up_paired else 1)
+            registers = (sums + products) * config.block_m * block_n / (32 * warps)
             if registers > min(_REGISTERS, _BLOCK_REGISTERS / (32 * warps)) - 48:
                 return False
             if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 64):

@@ -23,7 +23,11 @@ FANCY = TiledConfig(
     up_block_n=128, up_block_k=256, up_group=4, up_swap=True, up_tma=TMA, up_stages=1,
     down_block_n=64, down_block_k=128, down_walk=2, down_group=2, down_swap=True, down_tma=TMA,
 )  # fmt: skip
-each_config = pytest.mark.parametrize("config", [DIRECT, PLAIN, FANCY], ids=["direct", "plain", "fancy"])
+TAIL = 16 * DEVICE.arch.has_tails
+LARGE = TiledConfig(block_m=64, up_tma=TMA, up_paired=True, up_tail=TAIL, down_tail=2 * TAIL)
+each_config = pytest.mark.parametrize(
+    "config", [DIRECT, PLAIN, FANCY, LARGE], ids=["direct", "plain", "fancy", "large"]
+)
 FORMATS = {
     "bf16": {"dtype": "bf16"},
     "fp16": {"dtype": "fp16"},
@@ -122,6 +126,36 @@ def test_1024_experts_most_of_them_empty(config):
     assert_right(problem, args, config)
 
 
+@pytest.mark.parametrize("config", [LARGE, replace(LARGE, up_tma=False, up_swap=True)], ids=["tma", "swap"])
+@pytest.mark.parametrize("dtype", ["fp8", "bf16"])
+def test_loads_on_both_sides_of_a_tail(dtype, config):
+    loads = torch.tensor([1, 16, 17, 32, 33, 64, 65, 80, 81, 96, 97])
+    problem = MoEProblem(len(loads), 128, 128, 1, dtype)
+    args = inputs(problem, int(loads.sum()))
+    args.topk_ids[:, 0] = torch.repeat_interleave(loads)
+    assert_right(problem, args, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("dtype", ["fp8", "bf16"])
+def test_a_row_has_the_same_bits_in_a_tail_as_in_a_whole_tile(dtype, paired):
+    problem = MoEProblem(64, 1024, 512, 8, dtype)
+    args, config = inputs(problem, 600, "skewed"), replace(LARGE, up_paired=paired)
+    assert torch.equal(call(problem, args, config), call(problem, args, replace(config, up_tail=0, down_tail=0)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "arch"),
+    [({"block_m": 32}, "sm_90"), ({"up_block_n": 32}, "sm_90"), ({"down_warps": 2}, "sm_90"),
+     ({"up_tail": 64}, "sm_90"), ({}, "sm_89"), ({}, "sm_100")],
+)  # fmt: skip
+def test_a_tail_that_might_round_otherwise_is_refused(changes, arch):
+    config = TiledConfig(block_m=64, up_tail=16, down_tail=16)
+    assert SMALL.obstacle(config, autotune.device.named("sm_90")) is None
+    assert "_tail" in SMALL.obstacle(replace(config, **changes), autotune.device.named(arch))
+
+
 @pytest.mark.parametrize("programs", [1, 2])
 def test_more_pairs_than_the_sort_takes_in_one_step(programs):
     problem = MoEProblem(16, 32, 32, 12, "bf16")
@@ -172,8 +206,9 @@ def test_any_shape_routing_and_tiling(data):
         block_m, OVERLAP and pick(False, True), pick(1, 2, 8),
         pick(32, 64, 128), pick(32, 128), pick(1, 4), 4, 2, pick(False, True), TMA and pick(False, True),
         pick(32, 128), pick(32, 128), pick(1, 4), pick(1, 4), 4, 2, pick(False, True), TMA and pick(False, True),
+        pick(False, True),
     )  # fmt: skip
-    config = pick(tiled, tiled, DIRECT)
+    config = pick(tiled, tiled, DIRECT, LARGE)
     tokens = draw(st.integers(1, 4 if config is DIRECT else 70))
     assert_right(
         problem,

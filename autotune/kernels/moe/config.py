@@ -8,6 +8,7 @@ from autotune.problem import Config, one_of, powers_of_two
 _WARPS = powers_of_two(1, 16)
 _STAGES = tuple(range(1, 9))
 _GROUPS = powers_of_two(1, 64)
+_TAILS = (0, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,6 @@ class TiledConfig(Config):
     down_stages: int = one_of(*_STAGES, default=2)
     down_swap: bool = one_of(False, True, default=False)
     down_tma: bool = one_of(False, True, default=False)
+    up_paired: bool = one_of(False, True, default=False)
+    up_tail: int = one_of(*_TAILS, default=0)
+    down_tail: int = one_of(*_TAILS, default=0)

@@ -1,5 +1,7 @@
 """Launches the MoE layer. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -53,15 +55,23 @@ def _launch_direct(problem: MoEProblem, args: MoEArguments, config: DirectConfig
     )  # fmt: skip
 
 
-def _tiling(config: TiledConfig, gemm: str, w: Tensor, rows: Quantised) -> tuple[Tensor, tiled.Tiling]:
-    """The weights as the GEMM ("up" or "down") takes them, and how it is tiled."""
-    block_n, block_k, stages, swap, tma = (
-        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma")
+def _tiling(
+    config: TiledConfig, gemm: str, w: Tensor, rows: Quantised, paired: bool = False
+) -> tuple[Tensor, tiled.Tiling, tiled.Tiling | None]:
+    """The weights as the GEMM ("up" or "down") takes them, how it is tiled, and how a tile of few rows is."""
+    block_n, block_k, stages, swap, tma, tail = (
+        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma", "tail")
     )
     step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
     tma = tma and suits_tma(w)
-    tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap)
-    return TensorDescriptor.from_tensor(w, [1, block_n, step_k]) if tma else w, tiling
+    tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap, paired)
+    if tma and paired:
+        (experts, n, k), (by_expert, by_row, _) = w.shape, w.stride()
+        shape, strides = [experts, n // 2, 2, k], [by_expert, by_row, n // 2 * by_row, 1]
+        w = TensorDescriptor(w, shape, strides, [1, block_n, 2, step_k])
+    elif tma:
+        w = TensorDescriptor.from_tensor(w, [1, block_n, step_k])
+    return w, tiling, replace(tiling, block_m=tail, swap=swap or tail < 64) if tail else None
 
 
 def _launch_tiled(problem: MoEProblem, args: MoEArguments, config: TiledConfig, out: Tensor) -> None:
@@ -100,20 +110,21 @@ def _launch_tiled(problem: MoEProblem, args: MoEArguments, config: TiledConfig, 
             route, bins, sorters, config.block_m, overlap, warps=8, overlap=overlap,
         )  # fmt: skip
 
-    weights, tiling = _tiling(config, "up", args.w1, qx)
+    weights, tiling, tail = _tiling(config, "up", args.w1, qx, config.up_paired and not problem.ungated)
     group, producers = config.up_group, cdiv(w1.n, tiling.block_n)
     start(
         tiled.gate_up, (cdiv(most_tiles, group) * group * producers,),
         xq, x_scale, weights, args.w1_scale, order, tiles, h, h_scale, xq.stride(0), group,
-        problem.topk, w1, tiling, qx, qh, args.activation, warps=config.up_warps, stages=tiling.stages, overlap=overlap,
+        problem.topk, w1, tiling, tail, qx, qh, args.activation,
+        warps=config.up_warps, stages=tiling.stages, overlap=overlap,
     )  # fmt: skip
 
-    weights, tiling = _tiling(config, "down", args.w2, qh)
+    weights, tiling, tail = _tiling(config, "down", args.w2, qh)
     group, blocks = config.down_group, cdiv(hidden, config.down_walk * tiling.block_n)
     start(
         tiled.down, (cdiv(most_tiles, group) * group * blocks,),
         h, h_scale, weights, args.w2_scale, order, tiles, y, group, producers,
-        config.down_walk, w2, tiling, qh, warps=config.down_warps, stages=tiling.stages, overlap=overlap,
+        config.down_walk, w2, tiling, tail, qh, warps=config.down_warps, stages=tiling.stages, overlap=overlap,
     )  # fmt: skip
 
     start(

@@ -14,6 +14,16 @@ from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # the last has no gate
 
 
+def _tail_obstacle(config: TiledConfig, gemm: str, device: Device) -> str | None:
+    """Chance puts a row in a tail or in a whole tile, so both must round alike: both must use warpgroup products."""
+    tail, block_n, warps = (getattr(config, f"{gemm}_{choice}") for choice in ("tail", "block_n", "warps"))
+    if tail and not device.arch.has_tails:
+        return f"{gemm}_tail needs Hopper's matrix units, which {device.name} lacks"
+    if tail and (tail >= config.block_m or min(config.block_m, block_n) < 64 or warps < 4):
+        return f"{gemm}_tail must be below block_m, and needs 4 {gemm}_warps, and 64 of block_m and {gemm}_block_n"
+    return None
+
+
 @dataclass(frozen=True)
 class MoEProblem(Problem):
     """One GPU's share of an MoE layer. With `dtype="fp8"` and nothing more, scales are 128 x 128 blocks."""
@@ -102,6 +112,7 @@ class MoEProblem(Problem):
                 return f"up_tma and down_tma need TMA, which {device.name} lacks"
             if self.dtype == "fp8" and config.up_block_n < 32:
                 return "fp8 needs an up_block_n of at least 32"
+            return _tail_obstacle(config, "up", device) or _tail_obstacle(config, "down", device)
         return None
 
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:
@@ -112,8 +123,9 @@ class MoEProblem(Problem):
         return max(up, down) * self.weight_bytes
 
     def default_config(self, size: int, device: Device) -> Config:
+        """Rules drawn from the tuned files of the benchmark shapes; docs/benchmarks.md says how near they come."""
         rows = self.rows_per_expert(size)
-        if size <= 8 and rows <= 0.25 and self.topk <= 16:
+        if size <= 8 and rows <= 0.25 and self.topk <= 16 and (size == 1 or self._direct_bytes(size) <= 256 << 20):
             return self._default_direct(size, device)
         config = self._default_tiled(size, rows, device)
         while self.shared_bytes(config, device) > 0.85 * device.arch.shared_bytes:
@@ -124,18 +136,28 @@ class MoEProblem(Problem):
                 config = replace(config, up_block_k=config.up_block_k // 2, down_block_k=config.up_block_k // 2)
         return config
 
+    def _direct_bytes(self, tokens: int) -> int:
+        return tokens * self.topk * self.expert_elements * self.weight_bytes
+
     def _default_direct(self, tokens: int, device: Device) -> DirectConfig:
-        up_block_k = ceil_power_of_two(self.hidden, 32, 1024)
-        down_block_k = ceil_power_of_two(self.intermediate, 32, 512)
-        overlap = device.arch.has_dependent_launch and tokens <= 2  # beyond that, the early programs are in the way
+        is_brief = tokens == 1 or self._direct_bytes(tokens) <= 160 << 20  # else the early programs are in the way
+        overlap = device.arch.has_dependent_launch and is_brief
+        if self.dtype != "fp8":
+            up_block_n, up_block_k, up_warps = 1, 2048, 2
+        elif tokens == 1 and self.hidden > 4096:  # so few programs must each ask for much at once
+            up_block_n, up_block_k, up_warps = 2, 4096, 2
+        else:
+            up_block_n, up_block_k, up_warps = (4, 1024, 4) if overlap else (2, 1024, 1)
+        up_block_k = ceil_power_of_two(self.hidden, 32, up_block_k)
+        down_block_k = ceil_power_of_two(self.intermediate, 256, 512)
         return DirectConfig(
             overlap=overlap,
-            up_block_n=32 if device.is_interpreter else 4 if overlap else 2,  # the interpreter pays by the program
+            up_block_n=32 if device.is_interpreter else up_block_n,  # the interpreter pays by the program
             up_block_k=up_block_k,
-            up_warps=2 if overlap and up_block_k >= 512 else 1,
-            down_block_n=64 if device.is_interpreter else 4 // self.weight_bytes,
+            up_warps=min(up_warps, cdiv(up_block_k, 256)),
+            down_block_n=64 if device.is_interpreter else 4,
             down_block_k=down_block_k,
-            down_warps=max(1, down_block_k // 256),
+            down_warps=down_block_k // 256,
         )
 
     def _default_tiled(self, tokens: int, rows: float, device: Device) -> TiledConfig:
@@ -143,14 +165,16 @@ class MoEProblem(Problem):
         block_m = ceil_power_of_two(
             rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 128 if wide and not is_fp8 else 64
         )
-        block_k, is_large = 128 // self.weight_bytes, block_m >= 64
+        is_large = block_m >= 64
+        is_deep = wide and not is_fp8 and block_m == 16  # there may be few programs, so each keeps more in flight
+        block_k = 128 if is_fp8 or is_deep else 64
         up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or is_large else 64)
-        down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 128)
+        down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 64 if is_deep else 128)
         walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, self.intermediate), 1, 8) if rows >= 1 else 1
         group = 8 if rows >= 2 * block_m else 4 if is_large else 1
         return TiledConfig(
             block_m=block_m,
-            overlap=device.arch.has_dependent_launch and not is_large,
+            overlap=device.arch.has_dependent_launch,
             sort_programs=1 if tokens * self.topk <= 1024 else 32,
             up_block_n=up_block_n,
             up_block_k=block_k,
@@ -158,13 +182,13 @@ class MoEProblem(Problem):
             up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
             up_stages=4 if is_large else 3,
             up_swap=wide and not is_large,
-            up_tma=wide,
+            up_tma=wide and (is_large or is_fp8),
             down_block_n=down_block_n,
             down_block_k=block_k,
             down_walk=min(walk, ceil_power_of_two(self.hidden / down_block_n)),
             down_group=group,
             down_warps=8 if block_m == 128 else 4,
-            down_stages=3,
+            down_stages=4 if is_large or not is_fp8 else 3,
             down_swap=wide and not is_large,
             down_tma=wide,
         )

@@ -3,7 +3,7 @@
 The sort writes `order`, the pairs grouped by expert with no padding, and `tiles`, a table of int32 whose first
 row holds the number of tiles and whose other rows describe one tile each. Its integer atomics leave the order
 within an expert to chance, which changes no result: a row's arithmetic does not depend on its place in a tile.
-So all tiles have one size. A smaller last tile would use other matrix instructions, which round otherwise.
+A smaller last tile must keep that so, which is why `MoEProblem.obstacle` is strict about tails.
 """
 
 import triton

@@ -27,6 +27,7 @@ class Tiling(Constants):
     swap: bool  # accumulate [outputs, rows]: Hopper's matrix units want 64 on the left, but take 8 on the right
     tma: bool
     overlap: bool
+    paired: bool  # each gate row is followed by its up row, and one product serves both
 
 
 @triton.jit
@@ -63,14 +64,27 @@ def _load_row_scales(scale: tl.tensor, row: tl.tensor, start: tl.tensor, W: tl.c
 
 
 @triton.jit
+def _weight_rows(n: tl.tensor, UP: tl.constexpr, STEP: tl.constexpr, W: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    """The row of each output of a block, where up's rows lie STEP after gate's."""
+    if T.paired:
+        at = tl.arange(0, 2 * T.block_n)
+        rows = at % 2 * STEP + tl.minimum(n + at // 2, W.n - 1)
+    else:
+        rows = UP * STEP + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1)
+    return rows
+
+
+@triton.jit
 def _load_weights(
     w: tl.tensor, expert: tl.tensor, n: tl.tensor, start: tl.tensor, UP: tl.constexpr, W: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
-    """[block_n, step_k]. Rows past the last are not zero; their outputs are dropped."""
-    if T.tma:
+    """[outputs, step_k]. Rows past the last are not zero; their outputs are dropped."""
+    if T.tma and T.paired:
+        weights = w.load([expert, n, 0, start]).reshape(2 * T.block_n, T.step_k)
+    elif T.tma:
         weights = w.load([expert, UP * W.n + n, start]).reshape(T.block_n, T.step_k)
     else:
-        row = UP * W.n + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1)
+        row = _weight_rows(n, UP, W.n, W, T)
         k = start + tl.arange(0, T.step_k)
         w += expert.to(tl.int64) * W.stride_e + row.to(tl.int64)[:, None] * W.stride_n + k[None, :] * W.stride_k
         weights = tl.load(w) if W.k % T.block_k == 0 else tl.load(w, mask=(k < W.k)[None, :], other=0.0)
@@ -100,12 +114,16 @@ def _accumulate(
     else:
         ROW_AXIS: tl.constexpr = 1 if T.swap else 0
         w_scale += expert.to(tl.int64) * W.scale_stride_e + tl.minimum(start, W.k - 1) // W.scale_k * W.scale_stride_k
-        if W.scale_n % T.block_n == 0 and UP * W.scale_up % T.block_n == 0:  # the block lies under one scale
+        if W.scale_n % T.block_n == 0 and (UP + T.paired) * W.scale_up % T.block_n == 0:  # a block has one scale
             scale_row = (UP * W.scale_up + tl.minimum(n, W.n - 1)) // W.scale_n
             scale = tl.load(w_scale + scale_row * W.scale_stride_n).to(tl.float32)
             scales = tl.expand_dims(row_scales * scale, 1 - ROW_AXIS)
+            if T.paired:
+                scale = tl.load(w_scale + (W.scale_up + n) // W.scale_n * W.scale_stride_n).to(tl.float32)
+                is_up = tl.expand_dims(tl.arange(0, 2 * T.block_n) % 2 == 1, ROW_AXIS)
+                scales = tl.where(is_up, tl.expand_dims(row_scales * scale, 1 - ROW_AXIS), scales)
         else:
-            scale_row = (UP * W.scale_up + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1)) // W.scale_n
+            scale_row = _weight_rows(n, UP, W.scale_up, W, T) // W.scale_n
             scale = tl.load(w_scale + scale_row * W.scale_stride_n).to(tl.float32)
             scales = tl.expand_dims(row_scales, 1 - ROW_AXIS) * tl.expand_dims(scale, ROW_AXIS)
         total += tl.dot(left, right) * scales
@@ -115,7 +133,7 @@ def _accumulate(
 @triton.jit
 def _zeros(T: tl.constexpr) -> tl.tensor:
     BLOCK_M: tl.constexpr = T.block_m
-    BLOCK_N: tl.constexpr = T.block_n
+    BLOCK_N: tl.constexpr = T.block_n * (1 + T.paired)
     return tl.zeros((BLOCK_N, BLOCK_M) if T.swap else (BLOCK_M, BLOCK_N), tl.float32)
 
 
@@ -131,6 +149,7 @@ def _gate_up_tile(
     ACTIVATION: tl.constexpr,
 ) -> None:
     BLOCK_M: tl.constexpr = T.block_m
+    APART: tl.constexpr = ACTIVATION != "relu2" and not T.paired  # up is a product of its own
     x, x_scale, x_stride, w, w_scale, order, h, h_scale = inputs
     expert, first, count, n = tile
     row = first + tl.arange(0, BLOCK_M)
@@ -145,14 +164,16 @@ def _gate_up_tile(
             rows = _load_rows(x, live, k, W, T)
             scales = _load_row_scales(x_scale, token, k, W, QX)
             gate_weights = _load_weights(w, expert, n, k, 0, W, T)
-            if ACTIVATION != "relu2":
+            if APART:
                 up_weights = _load_weights(w, expert, n, k, 1, W, T)
             gate = _accumulate(gate, rows, scales, gate_weights, w_scale, expert, n, k, 0, W, T)
-            if ACTIVATION != "relu2":
+            if APART:
                 up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, W, T)
 
+    if T.paired:
+        gate, up = tl.split((tl.trans(gate) if T.swap else gate).reshape(BLOCK_M, T.block_n, 2))
     values = activate(gate, up, ACTIVATION)
-    if T.swap:
+    if T.swap and not T.paired:
         values = tl.trans(values)
     column = n + tl.arange(0, T.block_n)
     if QH.static:
@@ -185,6 +206,7 @@ def gate_up(
     TOPK: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
+    TAIL: tl.constexpr,  # the tiling of a tile with so few rows, or None
     QX: tl.constexpr,
     QH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -195,7 +217,10 @@ def gate_up(
     if count > 0:
         inputs = (x, x_scale, x_stride, w, w_scale, order, h, h_scale)
         tile = (expert, first, count, block * T.block_n)
-        _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, ACTIVATION)
+        if TAIL is not None and count <= TAIL.block_m:
+            _gate_up_tile(inputs, tile, TOPK, W, TAIL, QX, QH, ACTIVATION)
+        else:
+            _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, ACTIVATION)
         if T.overlap:
             tl.debug_barrier()
             tl.atomic_add(entry + DONE, 1, sem="release")
@@ -250,6 +275,7 @@ def down(
     WALK: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
+    TAIL: tl.constexpr,
     QH: tl.constexpr,
 ) -> None:
     SPAN: tl.constexpr = WALK * T.block_n
@@ -261,6 +287,9 @@ def down(
                 pass
         inputs = (h, h_scale, w, w_scale, order, y)
         tile = (expert, first, count, block * SPAN)
-        _down_tile(inputs, tile, WALK, W, T, QH)
+        if TAIL is not None and count <= TAIL.block_m:
+            _down_tile(inputs, tile, WALK, W, TAIL, QH)
+        else:
+            _down_tile(inputs, tile, WALK, W, T, QH)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(T.overlap)  # whoever waits for this kernel takes the one before it for finished too
