@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from racing import Row, announce, print_ratio, race, times, write_csv
-from shapes import MOE_SHAPES
+from shapes import MOE_SHAPES, grid_leaders
 from torch import Tensor
 
 import autotune
 from autotune import device as devices
-from autotune.engines import files
 from autotune.engines.problem import VllmProblem
 from autotune.kernels.moe.layout import MoEArguments
 from autotune.measure import gate
@@ -71,7 +70,7 @@ def eager_costs(layer: Layer, args: MoEArguments) -> tuple[float, int]:
     return min(seconds) * 1e5, scratch_bytes
 
 
-def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
+def measure(shape: str, routing: str) -> list[Row]:
     problem, device = MOE_SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
     limits, timer = measure_limits(device), Timer(site.tensors)
@@ -82,7 +81,7 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
 
-    plugged, rows = through_plugin(peer), []
+    plugged, leaders, rows = through_plugin(peer), grid_leaders(shape), []
     for tokens in problem.buckets:
         draws = [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]
         layers: dict[str, Layer] = {
@@ -92,10 +91,6 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
             "vllm": peer,
             "vllm_default": partial(peer, config=theirs.default_config(tokens, device)),
         }
-        if best_folder is not None:
-            layers["vllm_best"] = partial(
-                peer, config=files.read(best_folder / files.paths(theirs, device.name)[0], "vllm")[tokens]
-            )
         if problem.dtype == "bf16":
             layers["grouped_mm"] = grouped_mm
         limit_us = mean(limits.time_us(target.cost(args)) for args in draws)
@@ -107,12 +102,19 @@ def measure(shape: str, routing: str, best_folder: Path | None) -> list[Row]:
             row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
         for name in ("ours", "vllm"):
             row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = eager_costs(layers[name], draws[0])
-        rows.append(row | race(timer, layers, draws))
+        grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(leaders[tokens])}
+        for layer in grid.values():
+            layer(draws[0])
+        row |= race(timer, layers | grid, draws)
+        row["vllm_grid_us"], row["vllm_grid_spread_us"] = min(
+            (row.pop(f"{name}_us"), row.pop(f"{name}_spread_us")) for name in grid
+        )
+        rows.append(row)
         print(f"{tokens:5}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "our default", "default")
     print_ratio(rows, "our own kernel as vLLM's plugin", "ours_in_vllm")
     print_ratio(rows, "what vLLM serves", "vllm")
-    print_ratio(rows, "vLLM's fastest config here", "vllm", "vllm_default", "vllm_best")
+    print_ratio(rows, "vLLM's best", "vllm", "vllm_default", "vllm_grid")
     if problem.dtype == "bf16":
         print_ratio(rows, "torch._grouped_mm", "grouped_mm")
     for cost, among in (("error", rows), ("host_us", rows), ("scratch_bytes", rows[-1:])):
@@ -124,12 +126,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(MOE_SHAPES)}")
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
-    parser.add_argument("--vllm-best", type=Path, metavar="DIR", help="holds vLLM's files from a full grid")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), []
     for shape in flags.shapes or MOE_SHAPES:
         for routing in flags.routing:
-            rows += measure(shape, routing, flags.vllm_best)
+            rows += measure(shape, routing)
             write_csv(flags.csv, rows)
 
 

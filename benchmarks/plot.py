@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 def main() -> None:
     rows = pd.read_csv(HERE / "results/moe_layer.csv").query("shape == 'qwen3-next-fp8' and routing == 'uniform'")
     figure = Figure(figsize=(8, 3), layout="constrained")
-    best_us = rows[["vllm_us", "vllm_default_us", "vllm_best_us"]].min(axis=1)
+    best_us = rows[["vllm_us", "vllm_default_us", "vllm_grid_us"]].min(axis=1)
     axes, ratios = figure.subplots(), best_us / rows["ours_us"]
     buckets = [f"{tokens}\n{ratio:.2f}x" for tokens, ratio in zip(rows["tokens"], ratios, strict=True)]
     axes.bar(buckets, ratios - 1, bottom=1, label="autotune")

@@ -1,8 +1,11 @@
-"""The MoE layers that the benchmarks time, and the folder of their recorded sweeps."""
+"""The MoE layers that the benchmarks time, and their recorded sweeps."""
 
 from pathlib import Path
 
 from autotune import MoEProblem
+from autotune.problem import Config
+from autotune.search.history import History
+from autotune.search.replay import Sweep
 
 SWEEPS = Path(__file__).parent / "sweeps"
 MOE_SHAPES = {
@@ -12,3 +15,13 @@ MOE_SHAPES = {
     "qwen3-30b-bf16": MoEProblem(128, 2048, 768, 8, "bf16"),
     "mixtral-bf16-tp2": MoEProblem(8, 4096, 7168, 2, "bf16"),
 }
+LEADERS = 4  # a sweep's own times are too short to tell them apart, so they are raced again
+
+
+def grid_leaders(shape: str) -> dict[int, list[Config]]:
+    """vLLM's fastest configs in each bucket of the full grid."""
+    sweep = Sweep.read(SWEEPS / f"{shape}.parquet")
+    grid = History(sweep.buckets)
+    for outcome in sweep.outcomes.values():
+        grid.add(outcome)
+    return {tokens: grid.best(tokens, LEADERS) for tokens in sweep.buckets}
