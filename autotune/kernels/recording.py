@@ -25,7 +25,8 @@ LOG: ContextVar[Log | None] = ContextVar("log", default=None)
 
 def start(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int, stages: int = 1, overlap: bool = False) -> None:
     early = {"launch_pdl": True} if overlap else {}  # AMD's back end refuses the keyword even when it is off
-    compiled = kernel[grid](*args, num_warps=warps, num_stages=stages, **early)
+    # Triton 3.10 will stop fusing a product with a sum unless asked, and scaling fp8 tiles is made of those.
+    compiled = kernel[grid](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **early)
     if (log := LOG.get()) is not None:
         log.launches.append(Launch(compiled, grid, args))
 

@@ -171,9 +171,9 @@ class MoEProblem(Problem):
         up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or is_large else 64)
         down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 64 if is_deep else 128)
         walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, self.intermediate), 1, 8) if rows >= 1 else 1
-        group = 16 if rows >= 2 * block_m else 4 if is_large else 1
-        is_hopper_large = is_large and device.arch.has_tails
-        tail = block_m // 4 if is_hopper_large and min(up_block_n, down_block_n) >= 64 else 0
+        spills = is_large and 2 * rows > block_m  # some experts will need a second tile
+        group = 16 if rows >= 2 * block_m else 4 if spills else 1
+        tail = block_m // 4 if spills and device.arch.has_tails and min(up_block_n, down_block_n) >= 64 else 0
         return TiledConfig(
             block_m=block_m,
             overlap=device.arch.has_dependent_launch,
@@ -193,7 +193,7 @@ class MoEProblem(Problem):
             down_stages=4 if is_large or not is_fp8 else 3,
             down_swap=wide and not is_large,
             down_tma=wide,
-            up_paired=is_hopper_large and not self.ungated,
+            up_paired=is_large and device.arch.has_tails and not self.ungated,
             up_tail=tail,
             down_tail=tail,
         )
