@@ -28,6 +28,7 @@ from autotune.targets.moe_inputs import ROUTINGS
 from autotune.targets.moe_reference import Numerics, reference
 
 Layer = Callable[[MoEArguments], Tensor]
+ROUNDS = 9
 
 
 def grouped_mm(args: MoEArguments) -> Tensor:
@@ -105,7 +106,7 @@ def measure(shape: str, routing: str) -> list[Row]:
         grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(leaders[tokens])}
         for layer in grid.values():
             layer(draws[0])
-        row |= race(timer, layers | grid, draws)
+        row |= race(timer, layers | grid, draws, ROUNDS)
         row["vllm_grid_us"], row["vllm_grid_spread_us"] = min(
             (row.pop(f"{name}_us"), row.pop(f"{name}_spread_us")) for name in grid
         )

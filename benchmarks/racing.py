@@ -14,7 +14,6 @@ from autotune.device import Device
 from autotune.measure.timer import Timer, summarise
 
 Row = dict[str, Any]
-ROUNDS = 15
 
 
 def announce(device: Device, *more: str) -> None:
@@ -23,11 +22,11 @@ def announce(device: Device, *more: str) -> None:
         print("This only rehearses the script: its times say nothing about a GPU.")
 
 
-def race(timer: Timer, entrants: Mapping[str, Callable[[Any], Any]], draws: Sequence[Any]) -> Row:
+def race(timer: Timer, entrants: Mapping[str, Callable[[Any], Any]], draws: Sequence[Any], rounds: int = 15) -> Row:
     """Each entrant's time and spread, on the same draws. All must have run before."""
     recordings = [timer.record([partial(entrant, draw) for draw in draws]) for entrant in entrants.values()]
     row = {}
-    for name, samples in zip(entrants, timer.race(recordings, ROUNDS).T, strict=True):
+    for name, samples in zip(entrants, timer.race(recordings, rounds).T, strict=True):
         timing = summarise(samples)
         row[f"{name}_us"], row[f"{name}_spread_us"] = timing.time_us, timing.spread_us
     return row
