@@ -84,9 +84,10 @@ def missing(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the shapes that your programs ran without a tuned config, or tune them."""
+    flags = Shared(trials=trials, budget=budget, device=device, as_json=as_json)
     gaps = list(_gaps())
     if tune and gaps:
-        _tune(gaps, Shared(trials=trials, budget=budget, device=device, as_json=as_json))
+        _tune(gaps, flags)
     elif as_json:
         print(json.dumps({"problems": [_row(gap) for gap in gaps]}, indent=2))
     elif gaps:

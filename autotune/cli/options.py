@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,6 +37,8 @@ class Shared:
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan. Needs no GPU, writes nothing.")] = False
     device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+    # No flag. A budget counts from here: importing torch, or starting Ray, can take a good part of a short one.
+    started: float = field(default_factory=time.monotonic, init=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.engine not in (None, "native", "vllm", "sglang"):

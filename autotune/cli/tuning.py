@@ -113,12 +113,12 @@ def _tune_all(
 ) -> list[str]:
     """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
     runs, faults = [(team, target) for team in found for target in jobs], []
-    budget_s, started = parse_seconds("--budget", flags.budget), time.monotonic()
+    budget_s = parse_seconds("--budget", flags.budget)
     for team, target in runs:
         if refusal := target.refusal(team.device) or target.unready(team.device):
             raise InputError(refusal)
     for at, (team, target) in enumerate(runs):
-        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - started)) / (len(runs) - at)
+        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / (len(runs) - at)
         try:
             result = _tune(target, team, flags, jobs[target], share_s)
         except AutotuneError as error:

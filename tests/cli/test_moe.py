@@ -1,10 +1,13 @@
 import json
 import shlex
+import time
 
 import pytest
 from pyarrow import parquet
 
 import autotune
+from autotune.cli import layers, tuning
+from autotune.errors import AutotuneError
 from autotune.store import places, schema
 from tests.support import DEVICE, cli, python
 
@@ -110,3 +113,20 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "triton", "optuna", "numpy"} & {
         line.split("|")[-1].strip() for line in ran.stderr.splitlines()
     }
+
+
+def test_a_budget_counts_what_the_command_did_before_tuning(run, monkeypatch):
+    clock, describe, budgets = time.monotonic, layers.moe_layer, []
+
+    def describe_in_an_hour(*args):
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
+        return describe(*args)
+
+    def note_the_budget(target, *, budget_s, **others):
+        budgets.append(budget_s)
+        raise AutotuneError("noted")
+
+    monkeypatch.setattr(layers, "moe_layer", describe_in_an_hour)
+    monkeypatch.setattr(tuning, "tune", note_the_budget)
+    run("moe --budget 3h")
+    assert [round(seconds / 3600) for seconds in budgets] == [2]
