@@ -19,7 +19,7 @@ Dtype = Annotated[
 ]
 Activation = Annotated[str | None, Option(help="silu, gelu, gelu-tanh, or relu2 without a gate.  [default: silu]")]
 Routing = Annotated[
-    str | None, Option(help="The load to time: uniform, skewed, or a file of recorded ids.  [default: uniform]")
+    str | None, Option(help="The load to time: uniform, skewed, both, or a file of recorded ids.  [default: uniform]")
 ]
 SharedExperts = Annotated[int | None, Option(help="Shared experts that the engine fuses into the layer.")]
 GroupSize = Annotated[int | None, Option(help="Integer weights under one scale.  [default: 128 for int4]")]

@@ -16,7 +16,7 @@ from autotune.kernels.moe.layout import MoEArguments
 from autotune.kernels.moe.problem import ACTIVATIONS, MoEProblem
 from autotune.problem import Config, ceil_power_of_two, suggest
 from autotune.targets.base import Case, Cost, Expected, Site, Target
-from autotune.targets.moe_inputs import ROUTINGS, make_inputs
+from autotune.targets.moe_inputs import LOADS, make_inputs
 from autotune.targets.moe_reference import Numerics, local_experts, reference
 from autotune.targets.recorded import RecordedRouting
 
@@ -50,12 +50,12 @@ class MoETarget(Target):
                 f"--topk {problem.topk} is more than the {problem.routed_experts} experts that a token can choose "
                 f"from. Use --topk {problem.routed_experts} or less, or more --experts."
             )
-        if self.routing not in ROUTINGS and not isinstance(self.routing, RecordedRouting):
+        if not isinstance(self.routing, RecordedRouting) and self.routing not in LOADS:
             object.__setattr__(self, "routing", RecordedRouting.open(self.routing, problem))
 
     @property
     def timed_kinds(self) -> Sequence[str]:
-        return (self.routing if isinstance(self.routing, str) else "recorded",)
+        return LOADS[self.routing] if isinstance(self.routing, str) else ("recorded",)
 
     @property
     def hard_kinds(self) -> Sequence[str]:

@@ -13,6 +13,7 @@ from autotune.problem import cdiv
 from autotune.targets.base import Case, Site
 
 ROUTINGS = ("uniform", "skewed")
+LOADS = {**{name: (name,) for name in ROUTINGS}, "both": ROUTINGS}  # what each name of --routing times
 _SPREAD_BITS = 4.5
 _CHUNK_ELEMENTS = 1 << 25
 

@@ -13,7 +13,7 @@ import torch
 from autotune.errors import InputError
 from autotune.kernels.moe.problem import MoEProblem
 from autotune.problem import cdiv, suggest
-from autotune.targets.moe_inputs import ROUTINGS
+from autotune.targets.moe_inputs import LOADS
 
 # Timing draws no more than this, and each worker gets a copy.
 _MOST_LAYERS = 32
@@ -32,7 +32,7 @@ class RecordedRouting:
     def open(cls, name: str | os.PathLike[str], problem: MoEProblem) -> RecordedRouting:
         path = Path(name).expanduser().absolute()
         if not path.is_file():
-            raise InputError(f"--routing {name} is neither a file nor a kind of routing. {suggest(name, ROUTINGS)}")
+            raise InputError(f"--routing {name} is neither a file nor a kind of routing. {suggest(name, LOADS)}")
         try:
             ids = np.load(path, mmap_mode="r")
         except (ValueError, OSError, EOFError):

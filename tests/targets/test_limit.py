@@ -14,3 +14,13 @@ def test_a_race_reports_the_limit_and_the_work_that_it_follows_from():
     weights = 2 * 3 * 64 * 32  # of the token's two experts
     assert (limit.bytes, limit.operations) == (2 * weights + 2 * 2 * 64, 2 * weights)
     assert limit.limit_us == pytest.approx(limit.bytes / 100) and type(limit.limit_us) is float
+
+
+def test_with_both_routings_a_race_is_held_to_the_mean_of_their_limits():
+    def limit_us(routing):
+        bench = Bench(MoETarget(MoEProblem(64, 32, 32, 2), routing), DEVICE, 0, 16)
+        bench._limits = Limits(bytes_per_us=100, half_operations_per_us=1e6, fp8_operations_per_us=1e6)
+        return bench.race(16, [TiledConfig()]).limit.limit_us
+
+    uniform, skewed, both = map(limit_us, ("uniform", "skewed", "both"))
+    assert skewed < both < uniform and both == pytest.approx((uniform * skewed) ** 0.5)
