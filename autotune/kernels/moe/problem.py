@@ -146,8 +146,11 @@ class MoEProblem(Problem):
             up_block_n, up_block_k, up_warps = 1, 2048, 2
         elif tokens == 1 and self.hidden > 4096:  # so few programs must each ask for much at once
             up_block_n, up_block_k, up_warps = 2, 4096, 2
+        elif overlap:
+            is_sparse = tokens * self.topk * self.intermediate < 16 * device.processors  # under four programs each
+            up_block_n, up_block_k, up_warps = 2 if is_sparse else 4, 1024, 4
         else:
-            up_block_n, up_block_k, up_warps = (4, 1024, 4) if overlap else (2, 1024, 1)
+            up_block_n, up_block_k, up_warps = 2, 1024, 1
         up_block_k = ceil_power_of_two(self.hidden, 32, up_block_k)
         down_block_k = ceil_power_of_two(self.intermediate, 256, 512)
         return DirectConfig(
