@@ -36,6 +36,7 @@ class BucketSampler(BaseSampler):
         self._space, self._history, self._feasible = space, history, feasible
         self._rng = random.Random(f"{seed}/{len(history.outcomes)}")
         self._feasible_at: dict[Config, list[int]] = {}
+        self._steps: dict[tuple[Config, int], list[Config]] = {}
         self._whole = [config for each in space.structures.values() if each.size <= _WHOLE for config in each]
         self._queue: deque[Proposal] = deque()
         self.current: Proposal | None = None
@@ -72,8 +73,9 @@ class BucketSampler(BaseSampler):
         Args:
             slow_first: All will be tried anyway, so leave the quickest to compile for the end, when compilers idle.
         """
-        beside = self._beside_the_best()
-        candidates = list(dict.fromkeys([*(self._candidates(200) or self._candidates(20_000)), *beside]))
+        drawn = self._candidates(200) or self._candidates(20_000)
+        beside = self._beside_the_best(drawn)
+        candidates = list(dict.fromkeys([*drawn, *beside]))
         if not candidates:
             return 0
         forecasts = self._forecasts(candidates)
@@ -125,15 +127,27 @@ class BucketSampler(BaseSampler):
         weights = likeness(self._space, candidates, [outcome.config for outcome in ended]).astype(float) ** 4 + 1e-30
         return weights @ [outcome.compile_s for outcome in ended] / weights.sum(axis=1)
 
-    def _beside_the_best(self) -> dict[Config, list[int]]:
+    def _beside_the_best(self, drawn: list[Config]) -> dict[Config, list[int]]:
         """Untried configs, each with the buckets whose best it is one step from."""
         found: dict[Config, list[int]] = {}
         for bucket in self._history.times_us:
             for best in self._history.best(bucket, 1):
-                for config in self._space.structures[type(best)].neighbours(best) if best in self._space else ():
-                    if config not in self._history.sent and bucket in self.buckets_for(config):
+                for config in self._steps_from(best, bucket, drawn) if best in self._space else ():
+                    if config not in self._history.sent:
                         found.setdefault(config, []).append(bucket)
         return found
+
+    def _steps_from(self, best: Config, bucket: int, drawn: list[Config]) -> list[Config]:
+        """Choices depend on each other. Without the detours, one that does not matter could pin one that does."""
+        if (best, bucket) not in self._steps:
+            structure, allowed = self._space.structures[type(best)], lambda config: self._feasible(config, bucket)
+            others = [config for config in drawn if bucket in self.buckets_for(config)]
+            steps = (
+                step if allowed(step) else structure.detour(best, step, others, allowed)
+                for step in structure.neighbours(best)
+            )
+            self._steps[best, bucket] = [step for step in steps if step is not None]
+        return self._steps[best, bucket]
 
     def _forecasts(self, candidates: list[Config]) -> dict[int, tuple[np.ndarray, Forecast]]:
         """For each bucket: which candidates are feasible there, and their forecast."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,23 @@ class Structure:
             yield from (
                 replace(config, **{name: values[other]}) for other in (at - 1, at + 1) if 0 <= other < len(values)
             )
+
+    def detour(
+        self, start: Config, step: Config, others: Iterable[Config], allowed: Callable[[Config], bool]
+    ) -> Config | None:
+        """Where the step from `start` is not allowed alone, the same step with the other changes that it needs.
+
+        They come from one of `others` that has the new value and is allowed. None if there is no such config.
+        """
+        (name,) = (name for name in self.choices if getattr(start, name) != getattr(step, name))
+        alike = (other for other in others if type(other) is self.kind and getattr(other, name) == getattr(step, name))
+        found, before = next(filter(allowed, alike), None), None
+        while found is not None and found != before:  # undoing one change may free another
+            before = found
+            for each in self.choices:
+                if allowed(nearer := replace(found, **{each: getattr(step, each)})):
+                    found = nearer
+        return found
 
     def cross(self, config: Config, other: Config) -> Iterator[Config]:
         """One config with a stage of the other. Both halves are usually compiled already."""

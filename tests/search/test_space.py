@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from autotune import InputError, MoEProblem, MoETarget
@@ -45,3 +47,16 @@ def test_a_bad_space_is_refused_with_its_name_and_cause(text, words, tmp_path):
     with pytest.raises(InputError, match=words) as raised:
         space(tmp_path, text)
     assert "space.toml" in str(raised.value)
+
+
+def test_a_step_that_is_ruled_out_alone_takes_along_only_the_changes_that_it_needs():
+    plan = make_plan(TARGET, H100, None, None, None)
+    structure, allowed = plan.space.structures[TiledConfig], lambda config: plan.feasible(config, 4096)
+    start = TARGET.problem.default_config(4096, H100)
+    step = replace(start, block_m=32)
+    far = replace(step, up_paired=False, up_tail=0, down_tail=0, up_stages=2, down_walk=1, down_tma=False)
+    assert (allowed(start), allowed(step), allowed(far)) == (True, False, True)
+    assert structure.detour(start, step, [start, step, far], allowed) == replace(
+        step, up_paired=False, up_tail=0, down_tail=0
+    )
+    assert structure.detour(start, step, [start, step], allowed) is None
