@@ -37,14 +37,15 @@ class _Step:
 class _Shortcut:
     """Tensors are counted through the arguments, then the fresh results, then one block for all scratch."""
 
-    fresh: Sequence[tuple[Sequence[int], torch.dtype]]
+    device: torch.device
+    fresh: Sequence[tuple[tuple[int, ...], torch.dtype]]
     results: Sequence[int | None]
     steps: Sequence[_Step]
 
     def run(self, tensors: list[Tensor], addresses: list[int], stream: int) -> Results:
         for shape, dtype in self.fresh:
-            tensors.append(tensors[0].new_empty(shape, dtype=dtype))
-            addresses.append(tensors[-1].data_ptr())
+            tensors.append(new := torch.empty(*shape, dtype=dtype, device=self.device))  # its quickest spelling
+            addresses.append(new.data_ptr())
         for step in self.steps:
             args = list(step.args)
             args[_STREAM] = stream
@@ -86,8 +87,9 @@ def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | Non
                 else:
                     descriptors.append((at, place[0], {**vars(arg), "base": None}))
         steps.append(_Step(kernel.run, tuple(plain), pointers, descriptors))
-    fresh = [*((result.shape, result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
-    return _Shortcut(fresh, [{id(each): at for at, each in enumerate(tensors)}.get(id(r)) for r in results], steps)
+    fresh = [*((tuple(result.shape), result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
+    place_of = {id(tensor): at for at, tensor in enumerate(tensors)}
+    return _Shortcut(tensors[0].device, fresh, [place_of.get(id(result)) for result in results], steps)
 
 
 def _current_gpu(tensor: object) -> int | None:
@@ -111,7 +113,9 @@ def run(first: object, arguments: Sequence[object], call: Callable[[], Results])
     tensors, addresses = [], []
     form: list[object] = []
     for value in arguments:
-        if isinstance(value, Tensor):
+        if value is None:  # most are, and to ask whether one is a tensor takes longer
+            form.append(None)
+        elif isinstance(value, Tensor):
             tensors.append(value)
             addresses.append(address := value.data_ptr())
             form.append(

@@ -121,7 +121,7 @@ class MoETarget(Target):
             and (config.sort_programs > 1 or pairs <= 8192)
             and (max(config.up_tail, config.down_tail) == 0 or 2 * busy > config.block_m)
             and (config.block_m >= 64 or not config.up_paired)
-            and (max(config.up_group, config.down_group) == 1 or 2 * busy > config.block_m)
+            and (max(config.up_group, config.down_group) == 1 or 3 * busy > config.block_m)
         )
 
     def _fits(self, config: TiledConfig, device: Device) -> bool:

@@ -143,14 +143,14 @@ class MoEProblem(Problem):
         is_brief = tokens == 1 or self._direct_bytes(tokens) <= 160 << 20  # else the early programs are in the way
         overlap = device.arch.has_dependent_launch and is_brief
         if self.dtype != "fp8":
-            up_block_n, up_block_k, up_warps = 1, 2048, 2
+            up_block_n, up_block_k, up_warps = (1, 2048, 2) if tokens == 1 else (4, 512, 1)
         elif tokens == 1 and self.hidden > 4096:  # so few programs must each ask for much at once
             up_block_n, up_block_k, up_warps = 2, 4096, 2
         elif overlap:
             is_sparse = tokens * self.topk * self.intermediate < 16 * device.processors  # under four programs each
             up_block_n, up_block_k, up_warps = 2 if is_sparse else 4, 1024, 4
         else:
-            up_block_n, up_block_k, up_warps = 2, 1024, 1
+            up_block_n, up_block_k, up_warps = 2, 512, 1
         up_block_k = ceil_power_of_two(self.hidden, 32, up_block_k)
         down_block_k = ceil_power_of_two(self.intermediate, 256, 512)
         return DirectConfig(
@@ -165,17 +165,18 @@ class MoEProblem(Problem):
 
     def _default_tiled(self, tokens: int, rows: float, device: Device) -> TiledConfig:
         is_fp8, wide = self.dtype == "fp8", device.arch.has_warpgroup_mma
-        block_m = ceil_power_of_two(
-            rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 128 if wide and not is_fp8 else 64
-        )
+        if wide and not is_fp8:  # up to 32 rows, a larger tile is free, and a second one reads the weights again
+            block_m = ceil_power_of_two(max(1.3 * rows, min(3 * rows, 32)), 16, 128)
+        else:
+            block_m = ceil_power_of_two(rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 64)
         is_large = block_m >= 64
-        is_deep = wide and not is_fp8 and block_m == 16  # there may be few programs, so each keeps more in flight
+        is_deep = wide and not is_fp8 and not is_large  # there may be few programs, so each keeps more in flight
         block_k = 128 if is_fp8 or is_deep else 64
         up_block_n = ceil_power_of_two(self.intermediate, 32, 128 if is_fp8 or is_large else 64)
-        down_block_n = ceil_power_of_two(self.hidden, 32, 256 if block_m == 128 else 64 if is_deep else 128)
+        down_block_n = ceil_power_of_two(self.hidden, 32, 4 * block_m if is_deep else 256 if block_m == 128 else 128)
         walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, self.intermediate), 1, 8) if rows >= 1 else 1
         spills = is_large and 2 * rows > block_m  # some experts will need a second tile
-        group = 16 if rows >= 2 * block_m else 4 if spills else 1
+        group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1  # a popular one needs it sooner
         tail = block_m // 4 if spills and device.arch.has_tails and min(up_block_n, down_block_n) >= 64 else 0
         return TiledConfig(
             block_m=block_m,
@@ -185,7 +186,7 @@ class MoEProblem(Problem):
             up_block_k=block_k,
             up_group=group,
             up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
-            up_stages=4 if is_large else 3,
+            up_stages=4 if is_large or (is_deep and block_m == 32) else 3,
             up_swap=wide and not is_large,
             up_tma=wide and (is_large or is_fp8),
             down_block_n=down_block_n,
