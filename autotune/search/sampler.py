@@ -79,8 +79,9 @@ class BucketSampler(BaseSampler):
         if not candidates:
             return 0
         forecasts = self._forecasts(candidates)
+        near = [beside.get(config, ()) for config in candidates]
         is_beside = {
-            bucket: np.array([bucket in beside.get(candidates[at], ()) for at in members], bool)
+            bucket: np.array([bucket in near[at] for at in members.tolist()], bool)
             for bucket, (members, _) in forecasts.items()
         }
         taken: list[int] = []
@@ -110,7 +111,7 @@ class BucketSampler(BaseSampler):
             buckets = [
                 bucket
                 for bucket, chance in chances.items()
-                if chance >= min(_HOPELESS, max(chances.values())) or bucket in beside.get(candidates[best], ())
+                if chance >= min(_HOPELESS, max(chances.values())) or bucket in near[best]
             ]
             alike = likeness(self._space, [candidates[best]], candidates)[0]
             for bucket in buckets:
