@@ -5,7 +5,7 @@ python benchmarks/moe_layer.py [SHAPE ...] [--routing uniform] [--csv FILE]
 
 import argparse
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -61,14 +61,19 @@ def through_plugin(peer: Any) -> Layer:
     )  # fmt: skip
 
 
-def eager_costs(layer: Layer, args: MoEArguments) -> tuple[float, int]:
-    """A call's host time in microseconds, and the memory that it takes beyond its result."""
+def scratch_bytes(layer: Layer, args: MoEArguments) -> int:
+    """The memory that a call takes beyond its result."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result_bytes = layer(args).nbytes
-    scratch_bytes = torch.cuda.max_memory_allocated() - before - result_bytes
-    seconds = timeit.repeat(partial(layer, args), torch.cuda.synchronize, repeat=5, number=10)
-    return min(seconds) * 1e5, scratch_bytes
+    return torch.cuda.max_memory_allocated() - before - result_bytes
+
+
+def host_times_us(layers: Sequence[Layer], args: MoEArguments) -> list[float]:
+    """Each layer's host time for an eager call: the least of rounds that interleave, as the CPU's speed drifts."""
+    timers = [timeit.Timer(partial(layer, args), torch.cuda.synchronize) for layer in layers]
+    rounds = [[timer.timeit(10) * 1e5 for timer in timers] for _ in range(ROUNDS)]
+    return [min(samples) for samples in zip(*rounds, strict=True)]
 
 
 def measure(shape: str, routing: str) -> list[Row]:
@@ -101,8 +106,8 @@ def measure(shape: str, routing: str) -> list[Row]:
         exact = Expected(reference(draws[0], problem.block_shape, Numerics()).value, 0)
         for name, layer in layers.items():
             row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
-        for name in ("ours", "vllm"):
-            row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = eager_costs(layers[name], draws[0])
+        for name, host_us in zip(("ours", "vllm"), host_times_us((ours, peer), draws[0]), strict=True):
+            row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = host_us, scratch_bytes(layers[name], draws[0])
         grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(leaders[tokens])}
         for layer in grid.values():
             layer(draws[0])

@@ -24,7 +24,7 @@ def run(sweep: Sweep, workers: int, jobs: int) -> tuple[int, float]:
     """Every config that the command would compile, then the final races."""
     runner = PoolRunner([ReplayRunner(sweep, jobs, waits=True) for _ in range(workers)])
     history, started = History(sweep.buckets), time.monotonic()
-    search = Search(autotune.VllmProblem(), space_of(sweep), history, feasibility(sweep, True), runner, 0, id)
+    search = Search(autotune.VllmProblem(), space_of(sweep, True), history, feasibility(sweep, True), runner, 0, id)
     search.run(len(sweep.outcomes), math.inf)
     final, cases = Final(runner, history, id), [Case(1, "uniform")] * 4
 

@@ -27,6 +27,7 @@ from autotune.search.space import Space, Structure
 LARGEST = {"mixtral-bf16-tp2": 512}  # beyond it, that sweep's minima did not repeat
 JOBS = 14
 TRIALS = 50
+H100 = devices.named("H100")
 
 
 class Logged(ReplayRunner):
@@ -45,21 +46,26 @@ class Logged(ReplayRunner):
         return ended
 
 
-def space_of(sweep: Sweep) -> Space:
+def target_of(is_fp8: bool) -> autotune.EngineTarget:
+    """It knows only the dtype, and not the sweep's shape."""
+    return autotune.EngineTarget(autotune.VllmProblem(dtype="fp8" if is_fp8 else "bf16"))
+
+
+def space_of(sweep: Sweep, is_fp8: bool) -> Space:
     kind = type(next(iter(sweep.outcomes)))
     choices = {name: tuple(sorted({getattr(config, name) for config in sweep.outcomes})) for name in kind.choices()}
-    return Space({kind: Structure(kind, choices, {})})
+    return Space({kind: Structure(kind, choices, {})}, target_of(is_fp8).trait(H100))
 
 
 def feasibility(sweep: Sweep, is_fp8: bool) -> Callable[[Config, int], bool]:
-    """What the command drops before compiling. It knows only the dtype and the GPU."""
-    target, h100 = autotune.EngineTarget(autotune.VllmProblem(dtype="fp8" if is_fp8 else "bf16")), devices.named("H100")
-    return lambda config, bucket: config in sweep.outcomes and target.feasible(config, bucket, h100)
+    """What the command drops before compiling."""
+    target = target_of(is_fp8)
+    return lambda config, bucket: config in sweep.outcomes and target.feasible(config, bucket, H100)
 
 
 def ours(sweep: Sweep, runner: Logged, seed: int, is_fp8: bool) -> None:
     history, feasible = History(sweep.buckets), feasibility(sweep, is_fp8)
-    Search(autotune.VllmProblem(), space_of(sweep), history, feasible, runner, seed, id).run(TRIALS, math.inf)
+    Search(autotune.VllmProblem(), space_of(sweep, is_fp8), history, feasible, runner, seed, id).run(TRIALS, math.inf)
 
 
 def feed(sweep: Sweep, runner: Logged, configs: Iterator[Config], room: int, tell: Callable[[Outcome], object]) -> None:
@@ -90,7 +96,7 @@ def grid(sweep: Sweep, runner: Logged, seed: int, is_fp8: bool) -> None:
 def tpe(sweep: Sweep, runner: Logged, seed: int, is_fp8: bool) -> None:
     """One study of the mean log time, with a trial in flight for each compiler. A repeat is free, and not counted."""
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True))
-    ((kind, structure),), trials, values = space_of(sweep).structures.items(), {}, {}
+    ((kind, structure),), trials, values = space_of(sweep, is_fp8).structures.items(), {}, {}
 
     def ask() -> Iterator[Config]:
         spare = iter(shuffled(sweep, seed))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.device import Device
@@ -80,7 +80,7 @@ def make_plan(
     if space is not None:
         searched = load_space(Path(space).expanduser(), target.problem, searched)
     shelf = target.shelf(device, None if out is None else Path(out).expanduser())
-    plan = Plan(target, device, tuple(sorted(set(buckets))), searched, shelf)
+    plan = Plan(target, device, tuple(sorted(set(buckets))), replace(searched, trait=target.trait(device)), shelf)
     if space is not None and not BucketSampler(searched, History(plan.buckets), plan.feasible, 0).propose(1):
         raise InputError(
             f"No config in {space} both fits {device.name} and suits these batch sizes. "

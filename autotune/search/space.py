@@ -7,7 +7,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,7 @@ class Structure:
 @dataclass(frozen=True)
 class Space:
     structures: Mapping[type[Config], Structure]
+    trait: Callable[[Config], float] | None = field(default=None, repr=False, compare=False)  # see `Target.trait`
 
     def __contains__(self, config: Config) -> bool:
         return type(config) in self.structures and self.structures[type(config)].snap(config) == config

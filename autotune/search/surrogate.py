@@ -13,6 +13,9 @@ from autotune.search.space import Space, Structure
 # How much less alike two configs become for each step between their values. Stages multiply, so theirs is smaller.
 _STEP = 0.25
 _STAGED_STEP = 0.15
+# Where the space has a trait, each doubling of that counts too, so a step counts for less.
+_TRAIT_DOUBLING = 0.25
+_STEP_BESIDE_TRAIT = 0.2
 _NOISE = 0.005
 _ENOUGH = 4  # times, to judge their spread by
 # The expected improvement of a standard normal variable whose mean is z, tabulated since numpy has no erf.
@@ -37,16 +40,22 @@ def likeness(space: Space, left: Sequence[Config], right: Sequence[Config]) -> n
         if not rows or not columns:
             continue
         sides = [left[at] for at in rows], [right[at] for at in columns]
-        shared, *stages = (_alike(structure, *sides, names) for names in (structure.shared, *structure.stages.values()))
+        step = _STAGED_STEP if structure.stages else _STEP_BESIDE_TRAIT if space.trait else _STEP
+        shared, *stages = (
+            np.exp(-step * _apart(structure, *sides, names)) for names in (structure.shared, *structure.stages.values())
+        )
         if stages:
             shared *= 0.8 * np.mean(stages, axis=0) + 0.2 * np.prod(stages, axis=0)
+        if space.trait:
+            a, b = (np.log2([space.trait(config) for config in side]) for side in sides)
+            shared *= np.exp(-_TRAIT_DOUBLING * np.abs(a[:, None] - b))
         result[np.ix_(rows, columns)] = shared
     return result
 
 
-def _alike(structure: Structure, left: Sequence[Config], right: Sequence[Config], names: Sequence[str]) -> np.ndarray:
+def _apart(structure: Structure, left: Sequence[Config], right: Sequence[Config], names: Sequence[str]) -> np.ndarray:
     a, b = _steps(structure, left, names), _steps(structure, right, names)
-    return np.exp(-(_STAGED_STEP if structure.stages else _STEP) * (a @ (1 - b).T + (1 - a) @ b.T))
+    return a @ (1 - b).T + (1 - a) @ b.T
 
 
 class Forecast:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -112,6 +112,10 @@ class Target(ABC):
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         """False for a config that cannot fit the device, or cannot win at this bucket. It is never compiled."""
         return True
+
+    def trait(self, device: Device) -> Callable[[Config], float] | None:
+        """A positive quantity that several choices set together. The search expects like times where it is alike."""
+        return None
 
     def refusal(self, device: Device) -> str | None:
         """Why nothing can be tuned on this device, with the fix."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autotune.device import Device
+from autotune.device import Architecture, Device
 from autotune.engines.config import to_entries
 from autotune.engines.problem import INTEGER_DTYPES, EngineProblem
 from autotune.engines.shelf import EngineShelf
@@ -35,6 +36,18 @@ def _pack(problem: EngineProblem, w: Tensor, scale: Tensor, half: torch.dtype) -
     if problem.dtype == "int8_w8a16":
         return w.view(torch.uint8) ^ 128, scale.to(half)
     return (w[..., ::2] + 8).view(torch.uint8) | (w[..., 1::2] + 8).view(torch.uint8) << 4, scale.to(half)
+
+
+def _bytes_in_flight(weight_bytes: float, arch: Architecture, config: Config) -> float:
+    """Roughly, the weights that one multiprocessor has on their way from memory, over all the blocks that fit it."""
+    (entry,) = to_entries(config)
+    rows, columns, depth = (entry.get(f"BLOCK_SIZE_{axis}", 32) for axis in "MNK")
+    stages, threads = entry.get("num_stages", 2), 32 * entry.get("num_warps", 4)
+    ahead = max(1, stages - 1)
+    shared = (rows + columns) * depth * weight_bytes * (stages if arch.has_warpgroup_mma and rows >= 64 else ahead)
+    registers = min(255, rows * columns * (2 if weight_bytes == 1 else 1) / threads + 48)
+    blocks = min((arch.shared_bytes + 1024) // (shared + 1024), 65536 // (registers * threads), 2048 // threads)
+    return max(1, blocks) * ahead * columns * depth * weight_bytes
 
 
 @dataclass(frozen=True)
@@ -115,6 +128,11 @@ class EngineTarget(MoETarget):
             sides = p.block_shape[1], p.down_block_shape[1]
             return all(entry.get("BLOCK_SIZE_K", 32) <= side for entry, side in zip(entries, sides, strict=True))
         return True
+
+    def trait(self, device: Device) -> Callable[[Config], float] | None:
+        if self.problem.engine != "vllm":  # SGLang's configs have an entry for each GEMM
+            return None
+        return cache(partial(_bytes_in_flight, self.problem.weight_bytes, device.arch))
 
     def numerics(self, config: Config) -> Numerics:
         p = self.problem

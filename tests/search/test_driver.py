@@ -4,12 +4,14 @@ import math
 from statistics import median
 
 from autotune import EngineTarget, MoEProblem, MoETarget, VllmProblem
+from autotune.engines.config import VllmConfig, from_entries
 from autotune.kernels.moe.config import TiledConfig
 from autotune.measure.results import Outcome, Timing
 from autotune.search.driver import Search
 from autotune.search.history import History
 from autotune.search.plan import make_plan
 from autotune.search.replay import ReplayRunner, Sweep
+from autotune.search.surrogate import likeness
 from tests.support import H100, ROOT
 
 BEST = {
@@ -77,3 +79,15 @@ def test_a_whole_sweep_finds_the_best_and_leaves_the_quickest_compilations_for_i
     seconds = [sweep.outcomes[config].compile_s for config in history.sent]
     assert max(seconds[-28:]) < median(seconds)
     assert all(history.best_us(bucket) == sweep.best_us(bucket) for bucket in plan.buckets)
+
+
+def test_of_two_configs_equally_many_steps_away_the_one_with_as_many_bytes_in_flight_is_more_alike():
+    space = make_plan(EngineTarget(VllmProblem(dtype="bf16")), H100, None, None, None).space
+    start = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "num_warps": 4, "num_stages": 2}
+    here, traded, quartered = (
+        from_entries(VllmConfig, start | {"GROUP_SIZE_M": 1} | changes)
+        for changes in ({}, {"BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64}, {"BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64})
+    )
+    assert space.trait(here) == 9 * 64 * 128 * 2  # registers allow nine blocks, each with one tile of weights ahead
+    near, far = likeness(space, [here], [traded, quartered])[0]
+    assert near > 1.5 * far
