@@ -7,7 +7,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from autotune import MoEProblem
+from autotune import device as devices
 from autotune.search.replay import ReplayRunner, Sweep
+from autotune.store import schema
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.interpreter
@@ -45,3 +48,13 @@ def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
     rows = rows_of("in_transformers.py", "--layers 1 --batches 2 --prompt 3 --steps 1 --rounds 1", tmp_path)
     both = [f"{name}, {mode}" for mode in ("plain", "compiled") for name in ("grouped_mm", "batched_mm", "ours")]
     assert [row["entrant"] for row in rows] == ["eager, plain", *both]
+
+
+def test_the_files_of_two_runs_are_raced_in_the_buckets_that_both_hold(tmp_path):
+    problem = MoEProblem(4, 128, 128, 2, "fp8")
+    device, files = devices.select("cpu"), []
+    for name, buckets in (("long", (1, 64)), ("short", (64,))):
+        entries = {tokens: schema.Entry(problem.default_config(tokens, device).to_dict()) for tokens in buckets}
+        files.append(schema.merge(tmp_path / name, problem, device.name, entries)[0])
+    (row,) = rows_of("moe_files.py", " ".join(map(str, files)), tmp_path)
+    assert row["tokens"] == "64" and {"long_us", "short_us"} <= row.keys()
