@@ -19,11 +19,12 @@ import autotune
 from autotune import device as devices
 from autotune.engines.config import to_entries
 from autotune.measure.results import Outcome
+from autotune.measure.spawning import spare_cores
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.plan import make_plan
 from autotune.search.replay import Sweep
-from autotune.search.runner import LocalRunner, Runner, Timeouts, spare_cores
+from autotune.search.runner import LocalRunner, Runner, Timeouts
 
 _REPEATED_BELOW = 1.1  # times the best so far; slower configs are timed once
 

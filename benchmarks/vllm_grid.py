@@ -13,7 +13,8 @@ import autotune
 from autotune import device as devices
 from autotune.engines import files
 from autotune.measure.results import Race
-from autotune.search.runner import LocalRunner, Timeouts, spare_cores
+from autotune.measure.spawning import spare_cores
+from autotune.search.runner import LocalRunner, Timeouts
 from autotune.search.verify import build_all
 
 

@@ -62,7 +62,14 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def wrapper(**flags: Any) -> None:
-        command(Shared(**{name: flags.pop(name) for name in shared}), **flags)
+        from autotune.device import interpreting
+        from autotune.measure.spawning import spare_cores, started_early
+
+        common = Shared(**{name: flags.pop(name) for name in shared})
+        compilers = min(filter(None, (spare_cores(), common.jobs, common.trials)))
+        uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or interpreting())
+        with started_early(1 + compilers if uses_a_local_gpu else 0):
+            command(common, **flags)
 
     parameters = [*own, *shared.values()]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

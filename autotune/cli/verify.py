@@ -75,7 +75,8 @@ def verify(
             for bucket, (needed, fault) in static_faults(opened, asked or list(opened.configs), name).items()
         ]
     else:
-        from autotune.search.runner import LocalRunner, Timeouts, spare_cores
+        from autotune.measure.spawning import spare_cores
+        from autotune.search.runner import LocalRunner, Timeouts
         from autotune.search.verify import verify as verify_configs
 
         here = devices.select(device)

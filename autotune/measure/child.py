@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import sys
+from importlib import import_module
 from multiprocessing import spawn
 from multiprocessing.connection import Connection
 
@@ -20,7 +21,7 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def serve(descriptor: int, parent: int) -> None:
+def serve(descriptor: int, parent: int, modules: list[str]) -> None:
     _die_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     connection = Connection(descriptor)
@@ -28,7 +29,10 @@ def serve(descriptor: int, parent: int) -> None:
     from autotune.measure.supervisor import IMPORTING
 
     try:
-        script, recipe = connection.recv()
+        for module in modules:
+            import_module(module)
+        environment, script, recipe = connection.recv()
+        os.environ.update(environment)  # it may have changed since an early start
         if script is not None:
             os.environ[IMPORTING] = "1"
             sys.argv = [script]
@@ -47,4 +51,4 @@ def serve(descriptor: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), int(sys.argv[2]))
+    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

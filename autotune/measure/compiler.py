@@ -8,6 +8,7 @@ import torch
 
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import AutotuneError, summary
+from autotune.kernels.triton36 import build_launcher
 from autotune.machine import settle_assembler
 from autotune.measure.ahead import CompileError, Disguise, compile_instead_of_launching
 from autotune.measure.results import Failure, Outcome
@@ -44,4 +45,7 @@ class Compiler:
         if failure is None and shared > self._arch.shared_bytes:
             cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"
             failure = Failure("out_of_shared_memory", cause)
+        if failure is None and not self._site.device.is_interpreter:
+            for kernel in self._kernels:
+                build_launcher(kernel)
         return Outcome(config, failure=failure, compile_s=time.monotonic() - started, shared_bytes=shared)

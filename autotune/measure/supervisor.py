@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import os
 import pickle
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any
 
 from autotune.errors import AutotuneError, InputError, summary
+from autotune.measure.spawning import child_environment, new_child
 
 _START_TIMEOUT_S = 300.0
 IMPORTING = "_AUTOTUNE_IMPORTING_SCRIPT"
@@ -61,23 +58,14 @@ class Supervised:
             raise InputError(
                 f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module."
             ) from None
-        self._recipe = script_of(pickled), pickled
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
-        self._environment.update(environment)
+        self._environment = child_environment(environment)
+        self._recipe = self._environment, script_of(pickled), pickled
         self.calls: deque[Call] = deque()
         self._start()
 
     def _start(self) -> None:
-        self.connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        # A session of its own: Ctrl-C then reaches only the parent, and one signal ends the child's compilers too.
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "autotune.measure.child", str(theirs.fileno()), str(os.getpid())],
-            pass_fds=[theirs.fileno()], env=self._environment, start_new_session=True,
-            stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT,
-        )  # fmt: skip
-        theirs.close()
+        self._child = new_child(self._environment)
+        self.connection = self._child.connection
         self.is_ready = False
         self._since = time.monotonic()
         self._send(self._recipe)
@@ -121,7 +109,7 @@ class Supervised:
         return ended + self._replace(timed_out=True) if time.monotonic() > self.deadline else ended
 
     def _replace(self, timed_out: bool) -> list[tuple[Call, Any]]:
-        cause = f"no answer in {self.deadline - self._since:.0f} s" if timed_out else self._last_words()
+        cause = f"no answer in {self.deadline - self._since:.0f} s" if timed_out else self._child.last_words()
         self.stop()
         if not self.is_ready:
             raise AutotuneError(f"A worker could not start: {cause}")
@@ -129,25 +117,11 @@ class Supervised:
         self._start()
         return ended
 
-    def _last_words(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode or 0
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 4096))
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
-        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return f"the process {how}: {lines[-1][:300]}" if lines else f"the process {how}"
-
     def kill(self) -> None:
-        if not self.connection.closed:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._child.kill()
 
     def stop(self) -> None:
-        self.kill()
-        self._process.wait()
-        self.connection.close()
-        self._output.close()
+        self._child.stop()
 
 
 def wait_for_any(children: Sequence[Supervised], timeout_s: float) -> None:

@@ -6,7 +6,7 @@ is noted, and later ones only allocate, fill in their addresses, and launch. No 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune.kernels.recording import LOG, Log
+from autotune.kernels.recording import LOG, Launch, Log
+from autotune.kernels.triton36 import bare_launch
 
 Results = tuple[Any, ...]  # tensors, or None
 
@@ -31,6 +32,7 @@ class _Step:
     args: tuple[Any, ...]  # the launcher's own, then the kernel's
     pointers: Sequence[tuple[int, int, int]]  # argument, tensor, offset in bytes
     descriptors: Sequence[tuple[int, int, dict[str, Any]]]  # argument, tensor, the descriptor's fields
+    maps: Sequence[tuple[int, int, Callable[[int], Any]]]  # or, for a bare launch, what encodes the tensor's address
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,36 @@ class _Shortcut:
             for at, tensor, fields in step.descriptors:
                 args[at] = object.__new__(TensorDescriptor)  # its own checks passed when it was noted
                 vars(args[at]).update(fields, base=tensors[tensor])
+            for at, tensor, encode in step.maps:
+                args[at] = encode(addresses[tensor])
             step.launch(*args)
         return tuple([None if at is None else tensors[at] for at in self.results])
 
 
 _known: dict[Hashable, _Shortcut | None] = {}
 forget = _known.clear
+
+
+def _step(launch: Launch, places: Mapping[int, tuple[int, int]]) -> _Step | None:
+    """`places` gives the tensor and the offset for an address."""
+    kernel, grid, given = launch
+    # The grid, the stream, the kernel, and no hooks.
+    args = [*(*grid, 1, 1)[:3], None, kernel.function, kernel.packed_metadata, None, None, None, *given]
+    run, args, encoders = bare_launch(kernel, args) or (kernel.run, args, [])
+    pointers, descriptors, maps = [], [], []
+    for at, arg in enumerate(args):
+        if isinstance(arg, Tensor | TensorDescriptor):
+            place = places.get((arg if isinstance(arg, Tensor) else arg.base).data_ptr())
+            if place is None:
+                return None
+            args[at] = None
+            if isinstance(arg, Tensor):
+                pointers.append((at, *place))
+            elif encoders:
+                maps.append((at, place[0], encoders.pop(0)))
+            else:
+                descriptors.append((at, place[0], {**vars(arg), "base": None}))
+    return _Step(run, tuple(args), pointers, descriptors, maps)
 
 
 def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | None:
@@ -71,22 +97,9 @@ def _learn(tensors: list[Tensor], results: Results, log: Log) -> _Shortcut | Non
     for tensor in log.scratch:
         places[tensor.data_ptr()] = len(tensors), scratch_bytes
         scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-    steps = []
-    for kernel, grid, args in log.launches:
-        pointers, descriptors = [], []
-        # The grid, the stream, the kernel, and no hooks.
-        plain = [*(*grid, 1, 1)[:3], None, kernel.function, kernel.packed_metadata, None, None, None, *args]
-        for at, arg in enumerate(plain):
-            if isinstance(arg, Tensor | TensorDescriptor):
-                place = places.get((arg if isinstance(arg, Tensor) else arg.base).data_ptr())
-                if place is None:
-                    return None
-                plain[at] = None
-                if isinstance(arg, Tensor):
-                    pointers.append((at, *place))
-                else:
-                    descriptors.append((at, place[0], {**vars(arg), "base": None}))
-        steps.append(_Step(kernel.run, tuple(plain), pointers, descriptors))
+    steps = [step for launch in log.launches if (step := _step(launch, places))]
+    if len(steps) < len(log.launches):
+        return None
     fresh = [*((tuple(result.shape), result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
     place_of = {id(tensor): at for at, tensor in enumerate(tensors)}
     return _Shortcut(tensors[0].device, fresh, [place_of.get(id(result)) for result in results], steps)

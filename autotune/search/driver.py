@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -76,6 +77,7 @@ class Search:
             while True:
                 in_time = runner.now() < deadline
                 capacity = runner.capacity if is_whole else min(runner.capacity, max(8, trials // _LEAST_ROUNDS))
+                capacity = self._measurable(capacity, deadline)
                 room = capacity - len(self._flying) - sampler.queued
                 left = trials - sum(config not in self._required for config in self._history.sent)
                 # Proposing in batches shares the cost of the forecasts.
@@ -91,6 +93,13 @@ class Search:
                     done += outcome.config not in self._required
                 on_progress(done)
         runner.abandon()
+
+    def _measurable(self, trials: int, deadline: float) -> int:
+        """How many of so many can be timed by the deadline. A GPU would finish the others too, and delay the race."""
+        recent = [outcome.measure_s for outcome in self._history.outcomes[-trials:] if outcome.measure_s]
+        if not recent:
+            return trials
+        return int(min(trials, self._runner.width * (deadline - self._runner.now()) / median(recent)))
 
     def _ask(self) -> None:
         trial = self._study.ask()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -51,12 +50,6 @@ class Timeouts:
 
 def _as_failure(death: Death, status: Status) -> Failure:
     return Failure("timeout" if death.timed_out else status, death.cause)
-
-
-def spare_cores(gpus: int = 1) -> int:
-    """For each GPU's compilers. One is left to the search, and one to each process that feeds a GPU."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min((cores - 1) // gpus - 1, 32))
 
 
 class LocalRunner:

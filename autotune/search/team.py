@@ -13,8 +13,9 @@ import triton
 from autotune import device as devices
 from autotune import machine
 from autotune.device import Device
+from autotune.measure.spawning import spare_cores
 from autotune.search.pool import PoolRunner
-from autotune.search.runner import LocalRunner, Runner, Timeouts, spare_cores
+from autotune.search.runner import LocalRunner, Runner, Timeouts
 from autotune.store.catalogue import log
 from autotune.targets.base import Target
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,6 @@ import torch
 from autotune import __version__
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.results import Outcome
-from autotune.ops import serving
 from autotune.problem import Config, cdiv
 from autotune.search import seeds
 from autotune.search.driver import Search
@@ -34,6 +34,7 @@ from autotune.store.catalogue import log
 from autotune.targets.base import Target
 
 _FINAL_S = 0.8  # about what racing and verifying one bucket takes
+_ENDING_S = 1.5  # and writing the files and ending the processes
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def tune(
                 open_journal(plan.prepare_folders(), key, plan.path.stem) as journal,
                 team.start(Job(plan.target, plan.largest, seed, trials, jobs, timeouts)) as runner,
             ):
-                deadline = started + (budget_s or math.inf)
+                deadline = started + (budget_s - min(_ENDING_S, 0.05 * budget_s) if budget_s else math.inf)
                 run = _Run(plan, journal, team.versions, started, deadline, progress or (lambda state: None))
                 return run.complete(runner, trials, seed)
         except OSError as error:
@@ -174,7 +175,8 @@ class _Run:
         entries = {winner.bucket: self._entry(winner) for winner in winners}
         set_aside = plan.shelf.write(entries)
         journal.finish()
-        serving.reload()
+        if serving := sys.modules.get("autotune.ops.serving"):  # importing it takes seconds, and it has read nothing
+            serving.reload()
         if not plan.device.is_interpreter and (drifted := drift(winners, self._history)):
             log.warning("warning: %s", drifted)
         return TuneResult(
@@ -194,7 +196,7 @@ class _Run:
             required.setdefault(config, []).append(bucket)
         search.require(required)
         search.suggest(seeds.from_nearest_file(problem, plan.device, plan.shelf.folders)[: trials // 4])
-        final_s = min(_FINAL_S * cdiv(len(plan.buckets), runner.width), 0.35 * (self._deadline - self._started))
+        final_s = min(_FINAL_S * cdiv(len(plan.buckets), runner.width), 0.4 * (self._deadline - self._started))
         first: list[tuple[float, int]] = []  # when the first trial ended; the start-up before it is no guide
 
         def on_progress(done: int) -> None:

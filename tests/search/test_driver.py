@@ -25,29 +25,30 @@ def time_us(config, bucket):
 
 
 class Landscape:
-    capacity = 8
+    capacity, width = 8, 1
 
     def __init__(self):
-        self.queue, self.clock = [], 0
+        self.queue, self.clock, self.abandoned = [], 0, None
 
     def now(self):
         return self.clock
 
     def submit(self, config, cutoffs_us):
-        self.queue.append(Outcome(config, {bucket: Timing(time_us(config, bucket)) for bucket in cutoffs_us}))
+        timings = {bucket: Timing(time_us(config, bucket)) for bucket in cutoffs_us}
+        self.queue.append(Outcome(config, timings, measure_s=1))
 
     def collect(self, timeout_s):
         self.clock += 1
         return [self.queue.pop(0)]
 
     def abandon(self):
-        self.queue.clear()
+        self.abandoned, self.queue = self.queue, []
 
 
-def search(trials, deadline=math.inf, seed=0):
+def search(trials, deadline=math.inf, seed=0, runner=None):
     plan = make_plan(MoETarget(MoEProblem(dtype="fp8")), H100, list(BEST), None, None)
     history, problem = History(plan.buckets), plan.target.problem
-    run = Search(problem, plan.space, history, plan.feasible, Landscape(), seed, lambda trial: None)
+    run = Search(problem, plan.space, history, plan.feasible, runner or Landscape(), seed, lambda trial: None)
     run.require({problem.default_config(bucket, H100): [bucket] for bucket in BEST})
     run.run(trials, deadline)
     return plan, history
@@ -64,6 +65,11 @@ def test_finds_each_buckets_own_best_among_millions_trying_only_feasible_configs
 def test_a_deadline_ends_the_search_but_the_defaults_are_always_tried():
     assert len(search(1000, deadline=9)[1].outcomes) == 9
     assert len(search(1000, deadline=0)[1].outcomes) == 2
+
+
+def test_the_gpu_is_given_no_more_than_it_can_time_by_the_deadline():
+    _, history = search(1000, deadline=20, runner=(runner := Landscape()))
+    assert len(history.outcomes) == 20 and runner.abandoned == []
 
 
 def test_the_seed_decides_what_is_tried():
