@@ -10,12 +10,13 @@ from statistics import geometric_mean
 
 import torch
 from racing import announce, race, times, write_csv
+from shapes import moe_draws
 
 import autotune
 from autotune import device as devices
 from autotune.measure.timer import Timer
 from autotune.store import schema
-from autotune.targets.base import Case, Site
+from autotune.targets.base import Site
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
     timer = Timer(site.tensors)
     announce(device)
     for tokens in sorted(set(files[first].entries).intersection(*(files[name].entries for name in others))):
-        draws = [target.inputs(Case(tokens, "uniform", draw), site) for draw in range(32 if tokens <= 16 else 8)]
+        draws = moe_draws(target, tokens, "uniform", site)
         layers = {
             name: partial(target.launch, config=problem.parse_config(file.entries[tokens].config), device=device)
             for name, file in files.items()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from racing import Row, announce, print_ratio, race, times, write_csv
-from shapes import MOE_SHAPES, grid_leaders
+from shapes import MOE_SHAPES, grid_leaders, moe_draws
 from torch import Tensor
 
 import autotune
@@ -89,7 +89,7 @@ def measure(shape: str, routing: str) -> list[Row]:
 
     plugged, leaders, rows = through_plugin(peer), grid_leaders(shape), []
     for tokens in problem.buckets:
-        draws = [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]
+        draws = moe_draws(target, tokens, routing, site)
         layers: dict[str, Layer] = {
             "ours": ours,
             "default": partial(ours, config=problem.default_config(tokens, device)),

@@ -1,11 +1,13 @@
-"""The MoE layers that the benchmarks time, and their recorded sweeps."""
+"""The MoE layers that the benchmarks time, their inputs and their recorded sweeps."""
 
 from pathlib import Path
 
 from autotune import MoEProblem
+from autotune.kernels.moe.layout import MoEArguments
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.replay import Sweep
+from autotune.targets.base import Case, Site, Target
 
 SWEEPS = Path(__file__).parent / "sweeps"
 MOE_SHAPES = {
@@ -25,3 +27,8 @@ def grid_leaders(shape: str) -> dict[int, list[Config]]:
     for outcome in sweep.outcomes.values():
         grid.add(outcome)
     return {tokens: grid.best(tokens, LEADERS) for tokens in sweep.buckets}
+
+
+def moe_draws(target: Target, tokens: int, routing: str, site: Site) -> list[MoEArguments]:
+    """The inputs of one race. A few tokens touch a few experts, so they take more draws to leave the L2 cache cold."""
+    return [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]

@@ -46,6 +46,6 @@ class Compiler:
             cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"
             failure = Failure("out_of_shared_memory", cause)
         if failure is None and not self._site.device.is_interpreter:
-            for kernel in self._kernels:
+            for kernel in set(self._kernels):  # buckets share most of them
                 build_launcher(kernel)
         return Outcome(config, failure=failure, compile_s=time.monotonic() - started, shared_bytes=shared)

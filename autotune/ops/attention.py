@@ -12,7 +12,8 @@ from autotune.errors import InputError
 from autotune.kernels.attention.launch import launch
 from autotune.ops import serving, shortcut
 from autotune.ops.attention_checks import Call, describe
-from autotune.ops.checks import HALVES, needs_custom_op, require, require_together
+from autotune.ops.checks import HALVES, require, require_together
+from autotune.ops.custom import config_text, needs_custom_op
 
 Scale = Tensor | float | None
 Result = Tensor | tuple[Tensor, Tensor]
@@ -149,7 +150,7 @@ def _parted(scale: Scale) -> tuple[Tensor | None, float]:
 
 def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:
     if needs_custom_op(call.q, call.k, call.v, call.sinks):
-        result, lse = _op(*call, serving.config_text(config))
+        result, lse = _op(*call, config_text(config))
         if out is not None:
             require("out", out, result.shape, HALVES)
     else:

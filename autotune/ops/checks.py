@@ -41,13 +41,3 @@ def require_fp8(name: str, tensor: Tensor, device: Device) -> None:
         raise InputError(f"{name} is fp8, which {device.name} ({device.arch.name}) lacks. Use bf16 or fp16.")
     if not device.is_interpreter and tensor.dtype != getattr(torch, native):
         raise InputError(f"{name} is {tensor.dtype}, but {device.name} computes in torch.{native}. Convert it.")
-
-
-def needs_custom_op(*tensors: object) -> bool:
-    """Whether to go through `torch.library`, which costs host time that a plain eager call need not pay.
-
-    With gradients on it must: a backward pass then raises, where a bare launch would drop them silently.
-    """
-    if torch.compiler.is_compiling():
-        return True
-    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)

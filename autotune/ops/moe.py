@@ -16,7 +16,8 @@ from autotune.kernels.moe.launch import launch
 from autotune.kernels.moe.layout import MoEArguments
 from autotune.kernels.moe.problem import ACTIVATIONS, MoEProblem
 from autotune.ops import serving, shortcut
-from autotune.ops.checks import FLOATS, FP8, HALVES, INDICES, needs_custom_op, require, require_fp8, require_together
+from autotune.ops.checks import FLOATS, FP8, HALVES, INDICES, require, require_fp8, require_together
+from autotune.ops.custom import config_text, needs_custom_op
 from autotune.problem import cdiv
 
 _ACTIVATIONS = {**{name: name for name in ACTIVATIONS}, "gelu-tanh": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -67,7 +68,7 @@ def fused_moe(
         return _run(args, block_shape, config, out)
     if out is not None:
         require("out", out, x.shape, (x.dtype,))
-    result = _op(*args, None if block_shape is None else list(block_shape), serving.config_text(config))
+    result = _op(*args, None if block_shape is None else list(block_shape), config_text(config))
     return result if out is None else out.copy_(result)
 
 

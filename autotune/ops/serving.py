@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -118,18 +117,6 @@ def device_of(name: str, tensor: torch.Tensor) -> Device:
             f"{name} is on {tensor.device}. Move it to a GPU, or set TRITON_INTERPRET=1 before Triton is imported."
         )
     return devices.gpu(tensor.get_device())
-
-
-def config_text(config: GivenConfig) -> str | None:
-    """A config as a custom op's argument, which can only be a plain value."""
-    if config is None:
-        return None
-    return _to_json(tuple((config.to_dict() if isinstance(config, Config) else config).items()))
-
-
-@torch.compiler.assume_constant_result
-def _to_json(items: tuple[tuple[str, Any], ...]) -> str:
-    return json.dumps(dict(items))
 
 
 def _checked(problem: Problem, given: Config | Mapping[str, Any], device: Device) -> Config:

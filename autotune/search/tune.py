@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +18,7 @@ import torch
 from autotune import __version__
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.results import Outcome
+from autotune.ops import serving
 from autotune.problem import Config, cdiv
 from autotune.search import seeds
 from autotune.search.driver import Search
@@ -175,8 +175,7 @@ class _Run:
         entries = {winner.bucket: self._entry(winner) for winner in winners}
         set_aside = plan.shelf.write(entries)
         journal.finish()
-        if serving := sys.modules.get("autotune.ops.serving"):  # importing it takes seconds, and it has read nothing
-            serving.reload()
+        serving.reload()
         if not plan.device.is_interpreter and (drifted := drift(winners, self._history)):
             log.warning("warning: %s", drifted)
         return TuneResult(
