@@ -37,6 +37,7 @@ def tokens_a_second(llm: Any, batch: int, flags: argparse.Namespace) -> float:
 def measure(model: str, is_on: bool, flags: argparse.Namespace) -> list[Row]:
     """In a process of its own, which holds the whole engine, so that its memory can be read."""
     os.environ.update(AUTOTUNE_VLLM=str(int(is_on)), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # greedy decoding has no use for it, and it may not be installed
     from vllm import LLM
 
     from autotune.ops import serving

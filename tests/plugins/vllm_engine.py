@@ -14,7 +14,7 @@ import torch
 from torch.fx.passes.split_module import split_module
 
 os.environ.update(AUTOTUNE_VLLM="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_USE_FLASHINFER_SAMPLER="0")
 HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 if not HAS_GPU:  # with no visible device, vLLM takes Triton to be usable
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
