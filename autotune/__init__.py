@@ -7,44 +7,48 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from autotune.analysis.trials import load_trials
+    from autotune.attention.op import decode_attention, mla_decode, varlen_attention
+    from autotune.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
+    from autotune.attention.target import AttentionTarget
     from autotune.device import Device
-    from autotune.engines.problem import SglangProblem, VllmProblem
+    from autotune.engines.sglang.backend import SglangProblem
+    from autotune.engines.target import EngineTarget
+    from autotune.engines.transformers import enable_transformers
+    from autotune.engines.transformers.routing import record_routing
+    from autotune.engines.vllm.backend import VllmProblem
     from autotune.errors import AutotuneError, InputError
-    from autotune.kernels.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
-    from autotune.kernels.moe.problem import MoEProblem
-    from autotune.ops.attention import decode_attention, mla_decode, varlen_attention
-    from autotune.ops.moe import fused_moe
-    from autotune.ops.serving import lookup, reload
-    from autotune.ops.warm import warmup
-    from autotune.plugins.routing import record_routing
-    from autotune.plugins.transformers import enable_transformers
+    from autotune.moe.activations import Activation
+    from autotune.moe.op import fused_moe
+    from autotune.moe.problem import MoEProblem
+    from autotune.moe.target import MoETarget
     from autotune.problem import Config, Problem, one_of
+    from autotune.runtime.serving import lookup, reload
+    from autotune.runtime.warmup import warmup
     from autotune.search.tune import tune
-    from autotune.targets.attention import AttentionTarget
-    from autotune.targets.base import Case, Cost, Expected, Site, Target
-    from autotune.targets.engine import EngineTarget
-    from autotune.targets.moe import MoETarget
+    from autotune.target import Case, Cost, Expected, Site, Target
 
 # Loaded on first use: the command line must start without torch, and serving without Optuna.
 _MODULES = {
     "analysis.trials": ("load_trials",),
     "device": ("Device",),
-    "engines.problem": ("SglangProblem", "VllmProblem"),
+    "attention.op": ("decode_attention", "mla_decode", "varlen_attention"),
+    "attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
+    "attention.target": ("AttentionTarget",),
+    "engines.sglang.backend": ("SglangProblem",),
+    "engines.target": ("EngineTarget",),
+    "engines.transformers": ("enable_transformers",),
+    "engines.transformers.routing": ("record_routing",),
+    "engines.vllm.backend": ("VllmProblem",),
     "errors": ("AutotuneError", "InputError"),
-    "kernels.attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
-    "kernels.moe.problem": ("MoEProblem",),
-    "ops.attention": ("decode_attention", "mla_decode", "varlen_attention"),
-    "ops.moe": ("fused_moe",),
-    "ops.serving": ("lookup", "reload"),
-    "ops.warm": ("warmup",),
-    "plugins.routing": ("record_routing",),
-    "plugins.transformers": ("enable_transformers",),
+    "moe.activations": ("Activation",),
+    "moe.op": ("fused_moe",),
+    "moe.problem": ("MoEProblem",),
+    "moe.target": ("MoETarget",),
     "problem": ("Config", "Problem", "one_of"),
+    "runtime.serving": ("lookup", "reload"),
+    "runtime.warmup": ("warmup",),
     "search.tune": ("tune",),
-    "targets.attention": ("AttentionTarget",),
-    "targets.base": ("Case", "Cost", "Expected", "Site", "Target"),
-    "targets.engine": ("EngineTarget",),
-    "targets.moe": ("MoETarget",),
+    "target": ("Case", "Cost", "Expected", "Site", "Target"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

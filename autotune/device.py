@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 from dataclasses import dataclass, replace
 from functools import cache
 
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Device:
     processors: int
     cache_bytes: int = 50 << 20  # L2
     index: int | None = None  # None: not a GPU of this machine
-    uuid: str | None = None  # as nvidia-smi takes it, which counts GPUs otherwise
+    uuid: str | None = None  # as NVML takes it, which counts GPUs otherwise
 
     @property
     def is_interpreter(self) -> bool:
@@ -73,23 +72,34 @@ class Device:
 # It claims every capability, so that tests on a CPU walk the same code as the GPUs do.
 INTERPRETER = Device("Triton interpreter", replace(ARCHITECTURES["sm_90"], name="interpreter"), 4, cache_bytes=0)
 
-# A word of the product's name -> its architecture and processor count.
+# A word of the product's name -> its architecture, its processors, and the most memory that it comes with, in GiB.
 _PRODUCTS = {
-    "A100": ("sm_80", 108), "A800": ("sm_80", 108), "A10G": ("sm_86", 80), "A40": ("sm_86", 84), "3090": ("sm_86", 82),
-    "L4": ("sm_89", 58), "L20": ("sm_89", 92), "L40": ("sm_89", 142), "L40S": ("sm_89", 142), "4090": ("sm_89", 128),
-    "H20": ("sm_90", 78), "H100": ("sm_90", 132), "H800": ("sm_90", 132), "H200": ("sm_90", 132),
-    "GH200": ("sm_90", 132), "B200": ("sm_100", 148), "GB200": ("sm_100", 152), "B300": ("sm_103", 148),
-    "GB300": ("sm_103", 152), "5090": ("sm_120", 170), "BLACKWELL": ("sm_120", 188), "GB10": ("sm_121", 48),
-    "MI300X": ("gfx942", 304), "MI325X": ("gfx942", 304), "MI350X": ("gfx950", 256), "MI355X": ("gfx950", 256),
+    "A100": ("sm_80", 108, 80), "A800": ("sm_80", 108, 80),
+    "A10G": ("sm_86", 80, 24), "A40": ("sm_86", 84, 48), "3090": ("sm_86", 82, 24),
+    "L4": ("sm_89", 58, 24), "L20": ("sm_89", 92, 48), "L40": ("sm_89", 142, 48), "L40S": ("sm_89", 142, 48),
+    "4090": ("sm_89", 128, 48),
+    "H20": ("sm_90", 78, 141), "H100": ("sm_90", 132, 96), "H800": ("sm_90", 132, 96), "H200": ("sm_90", 132, 141),
+    "GH200": ("sm_90", 132, 144),
+    "B200": ("sm_100", 148, 192), "GB200": ("sm_100", 152, 192), "B300": ("sm_103", 148, 288),
+    "GB300": ("sm_103", 152, 288),
+    "5090": ("sm_120", 170, 32), "BLACKWELL": ("sm_120", 188, 96), "GB10": ("sm_121", 48, 128),
+    "MI300X": ("gfx942", 304, 192), "MI325X": ("gfx942", 304, 256),
+    "MI350X": ("gfx950", 256, 288), "MI355X": ("gfx950", 256, 288),
 }  # fmt: skip
+_LONGEST_NAME = 96  # as NVML allows
 
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _product(name: str) -> tuple[str, int] | None:
+def _product(name: str) -> tuple[str, int, int] | None:
     return next((_PRODUCTS[word] for word in re.split(r"[\s_-]+", name.upper()) if word in _PRODUCTS), None)
+
+
+def most_memory_bytes(name: str) -> int | None:
+    """The memory of the largest variant of this product, if we know the product."""
+    return product[2] << 30 if (product := _product(name)) else None
 
 
 def is_known(name: str) -> bool:
@@ -101,13 +111,16 @@ def named(name: str) -> Device:
 
     An unknown name is taken for a modest GPU with fp8, so that a plan can still be made for it.
     """
-    if not name.strip():
-        raise InputError('--device-name is empty. Give the name that nvidia-smi prints, such as "NVIDIA GB10".')
+    if not (re.search(r"[A-Za-z0-9]", name) and name.isprintable() and len(name) <= _LONGEST_NAME):
+        raise InputError(
+            f"{printable(name, _LONGEST_NAME)!r} is not the name of a GPU. Give --device-name the name that "
+            'nvidia-smi prints, such as "NVIDIA GB10".'
+        )
     if name == INTERPRETER.name:
         return INTERPRETER
     if name in ARCHITECTURES:
         return Device(name, ARCHITECTURES[name], 128)
-    arch, processors = _product(name) or ("sm_89", 128)
+    arch, processors, _ = _product(name) or ("sm_89", 128, 0)
     return Device(name, ARCHITECTURES[arch], processors)
 
 
@@ -128,7 +141,7 @@ def gpu(index: int) -> Device:
 
 def select(choice: str = "auto") -> Device:
     """The device for `--device`: auto, cpu, cuda or cuda:N. Only auto falls back to the interpreter."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", choice)
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,9}))?", choice)
     if not match:
         raise InputError(f"--device {choice} is not a device. Use auto, cuda, cuda:N, or cpu for the interpreter.")
     if choice == "cpu" or (choice == "auto" and interpreting()):
@@ -142,7 +155,9 @@ def select(choice: str = "auto") -> Device:
             return INTERPRETER
         built = torch.version.cuda or torch.version.hip
         cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if built else "this torch is a CPU build"
-        raise InputError(f"--device {choice}: no GPU was found ({cause}). Drop --device to rehearse on the CPU.")
+        raise InputError(
+            f"--device {choice}: no GPU was found ({cause}). Drop --device to run on Triton's interpreter."
+        )
     if interpreting():
         raise InputError(f"--device {choice} cannot be used while TRITON_INTERPRET is set. Unset it.")
     index = torch.cuda.current_device() if match[1] is None else int(match[1])
@@ -162,21 +177,3 @@ def select_kinds(choice: str) -> list[list[Device]]:
     if len(choices) > 1 and (len(found) < len(choices) or INTERPRETER in found):
         raise InputError(f"--device {choice} must name each GPU once, and only GPUs. Use, for example, cuda:0,cuda:1.")
     return [[each for each in found if each.name == name] for name in dict.fromkeys(each.name for each in found)]
-
-
-def driver_version(device: Device) -> str | None:
-    if device.is_interpreter:
-        return None
-    if device.arch.is_amd:
-        import torch
-
-        return f"ROCm {torch.version.hip}"
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return None
-    version = ctypes.create_string_buffer(80)
-    if nvml.nvmlInit_v2() == 0:
-        nvml.nvmlSystemGetDriverVersion(version, len(version))
-        nvml.nvmlShutdown()
-    return version.value.decode() or None

@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar
 
 from autotune.device import Device
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 
-Value = bool | int | str
+Value = bool | int | float | str | None
+LARGEST_BUCKET = 1 << 20
+
+
+def _is_among(value: object, allowed: tuple[Value, ...]) -> bool:
+    """Python takes True and 1.0 for 1, and Triton does not."""
+    return isinstance(value, Value) and value in allowed and type(allowed[allowed.index(value)]) is type(value)
 
 
 def one_of(*allowed: Value, default: Any = MISSING, searched: bool = True) -> Any:
-    """A config field, with every value that the kernel accepts for it.
+    """A config field, with every value that the kernel accepts for it: numbers, booleans, strings or None.
 
     Args:
         default: What an untuned kernel runs with.
         searched: Whether a space that does not name the field tries all of them, or only the default.
     """
+    if not allowed:
+        raise InputError("one_of() has no values. List those that the kernel accepts, such as one_of(64, 128).")
+    for value in allowed:
+        if not isinstance(value, Value) or (isinstance(value, float) and not math.isfinite(value)):
+            raise InputError(
+                f"one_of cannot search {value!r}, since a config file cannot hold it. Give finite numbers, booleans, "
+                "strings or None, and look the object up by those."
+            )
+    if len(set(allowed)) < len({(type(value), value) for value in allowed}):
+        raise InputError(f"one_of{allowed} has equal values of different types, such as 1 and True. Keep one of them.")
+    if default is not MISSING and not _is_among(default, allowed):
+        raise InputError(f"The default {default!r} is not among the values of one_of{allowed}. Add it to them.")
+    if default is MISSING and not searched:
+        raise InputError("one_of(..., searched=False) needs a default, which is then the only value that is tried.")
     return field(default=default, metadata={"allowed": allowed, "usual": allowed if searched else (default,)})
 
 
@@ -33,12 +54,16 @@ def cdiv(a: int, b: int) -> int:
 
 def ceil_power_of_two(value: float, low: int = 1, high: int = 1 << 62) -> int:
     """The smallest power of two that is at least `value`, kept within `low` and `high`."""
-    return max(low, min(high, 1 << max(0, int(-(-value // 1)) - 1).bit_length()))
+    return max(low, min(high, 1 << max(0, math.ceil(value) - 1).bit_length()))
+
+
+def flag(field_name: str) -> str:
+    return f"--{field_name.replace('_', '-')}"
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
     known = list(known)
-    close = difflib.get_close_matches(str(word), known, n=1)
+    close = difflib.get_close_matches(printable(word), known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
 
 
@@ -58,7 +83,7 @@ class Config:
         if name == "structure" or name not in known:
             raise InputError(f"{name} is not a choice of {cls.structure}. {suggest(name, cls.choices())}")
         allowed = known[name].metadata["allowed"]
-        if type(value) is not type(allowed[0]) or value not in allowed:
+        if not _is_among(value, allowed):
             raise InputError(f"{name} cannot be {value!r}. Use one of: {', '.join(map(str, allowed)).lower()}.")
 
     @classmethod
@@ -95,6 +120,14 @@ class Problem:
     def shape(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
+    def described(self) -> dict[str, Any]:
+        """The shape as `--json` gives it. That may say what a file's name leaves out."""
+        return self.shape()
+
+    def stand_in(self) -> Problem | None:
+        """A problem whose configs are served while this one has none of its own. It still counts as missing."""
+        return None
+
     def spelled(self) -> dict[str, str]:
         """The shape as it is typed and named in files. A switch that is on has no text."""
         return {
@@ -104,7 +137,7 @@ class Problem:
 
     def reach_needed(self, size: int) -> int | None:
         """A further bucket to tune up to, if the standard ones would not serve this size."""
-        return ceil_power_of_two(size) if size > 2 * max(self.buckets) else None
+        return ceil_power_of_two(size, high=LARGEST_BUCKET) if size > 2 * max(self.buckets) else None
 
     @property
     def is_ours(self) -> bool:
@@ -115,7 +148,7 @@ class Problem:
         """The command that tunes this problem, for sizes up to this one at least."""
         if not self.is_ours:
             return f"autotune.tune(your target for {self!r})"
-        flags = [f"--{name.replace('_', '-')} {text}".strip() for name, text in self.spelled().items()]
+        flags = [f"{flag(name)} {text}".strip() for name, text in self.spelled().items()]
         if reach := self.reach_needed(size):
             flags.append(f"--max-{self.bucket_unit} {reach}")
         return f"autotune {self.op} {' '.join(flags)}"
@@ -145,13 +178,21 @@ class Problem:
             raise InputError(f"a {structure.structure} config also needs {', '.join(missing)}.")
         return structure(**rest)
 
-    def require_positive(self, *names: str) -> None:
+    def require_positive(self, *names: str, most: int = 1 << 62) -> None:
         for name in names:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
-                raise InputError(f"--{name.replace('_', '-')} {value} is not a size. Use a whole number from 1.")
+                raise InputError(f"{flag(name)} {printable(value)} is not a size. Use a whole number from 1.")
+            if value is not None and value > most:
+                raise InputError(f"{flag(name)} {printable(value)} is not supported. Use at most {most}.")
+
+    def require_switches(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) not in (False, True, None):
+                raise InputError(f"{name} is {printable(value)}. It must be True or False.")
+            object.__setattr__(self, name, bool(value))
 
     def require_one_of(self, name: str, allowed: Iterable[str]) -> None:
-        value = getattr(self, name)
+        value, allowed = getattr(self, name), tuple(allowed)
         if value not in allowed:
-            raise InputError(f"--{name.replace('_', '-')} {value} is not supported. {suggest(value, allowed)}")
+            raise InputError(f"{flag(name)} {printable(value)} is not supported. {suggest(value, allowed)}")

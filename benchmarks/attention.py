@@ -10,18 +10,18 @@ from pathlib import Path
 import torch
 import vllm
 from attention_peers import decode_peers, varlen_peers
-from racing import Row, announce, print_ratio, race, times, write_csv
+from timing import Row, announce, head_to_head, print_ratio, times, write_csv
 
 import autotune
 from autotune import DecodeProblem, MLAProblem, VarlenProblem
 from autotune import device as devices
-from autotune.kernels.attention.launch import AttentionArguments
-from autotune.kernels.attention.problem import AttentionProblem
-from autotune.measure import gate
-from autotune.measure.roofline import Limits, measure_limits
+from autotune.attention.inputs import Batch, pooled_inputs
+from autotune.attention.kernels.launch import AttentionArguments
+from autotune.attention.problem import AttentionProblem
+from autotune.measure import correctness
+from autotune.measure.roofline import PeakRates, measure_peak_rates
 from autotune.measure.timer import Timer
-from autotune.targets.attention_inputs import Batch, pooled_inputs
-from autotune.targets.base import Site
+from autotune.target import Site
 
 SHAPES = {
     "llama3-8b": DecodeProblem(32, 8, 128, page_size=16),
@@ -52,7 +52,7 @@ def ours(problem: AttentionProblem, longest: int, config: object, args: Attentio
     return autotune.decode_attention(args.q, args.k, args.v, *pages, **shared)
 
 
-def measure(shape: str, limits: Limits) -> list[Row]:
+def measure(shape: str, rates: PeakRates) -> list[Row]:
     problem, device, rows = SHAPES[shape], devices.select("cuda"), []
     target, site = autotune.AttentionTarget(problem), Site(device, torch.device(device.torch_name), seed=1234)
     timer, is_ragged = Timer(site.tensors), isinstance(problem, VarlenProblem)
@@ -69,9 +69,9 @@ def measure(shape: str, limits: Limits) -> list[Row]:
         }
         expected, cost = target.reference(draws[0], default), target.cost(draws[0])
         for entrant in entrants.values():  # the peers too: one that was called wrongly could be fast for it
-            gate.check(entrant(draws[0]).view(expected.value.shape), expected)
-        row = {"shape": shape, "case": case, "bytes": int(cost.bytes), "limit_us": limits.time_us(cost)}
-        rows.append(row | race(timer, entrants, draws))
+            correctness.check(entrant(draws[0]).view(expected.value.shape), expected)
+        row = {"shape": shape, "case": case, "bytes": int(cost.bytes), "limit_us": rates.time_us(cost)}
+        rows.append(row | head_to_head(timer, entrants, draws))
         print(f"{case:>9}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "our default", "default")
     print_ratio(rows, "FlashAttention-3", "fa3")
@@ -87,10 +87,10 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(SHAPES)}")
     parser.add_argument("--csv", type=Path)
     flags, device, rows = parser.parse_args(), devices.select("cuda"), []
-    limits = measure_limits(device)
-    announce(device, f"vLLM {vllm.__version__}; {limits}")
+    rates = measure_peak_rates(device)
+    announce(device, f"vLLM {vllm.__version__}; {rates}")
     for shape in flags.shapes or SHAPES:
-        rows += measure(shape, limits)
+        rows += measure(shape, rates)
         write_csv(flags.csv, rows)
 
 

@@ -9,9 +9,9 @@ from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from autotune.kernels.attention.launch import AttentionArguments
-from autotune.kernels.attention.problem import Heads
-from autotune.targets.attention_inputs import CAPACITY
+from autotune.attention.inputs import CAPACITY
+from autotune.attention.kernels.launch import AttentionArguments
+from autotune.attention.problem import Heads
 
 Peer = Callable[[AttentionArguments], Tensor]
 
@@ -33,17 +33,38 @@ def decode_peers(heads: Heads, sample: AttentionArguments) -> dict[str, Peer]:
     offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
     latent = heads.value_dim if heads.values_in_keys else 0
     schedule = get_scheduler_metadata(
-        batch, 1, CAPACITY, query_heads, heads.kv_heads, heads.key_dim - latent, sample.seq_lens,
-        headdim_v=heads.value_dim, cu_seqlens_q=offsets, page_size=heads.page_size, causal=True, num_splits=FA3_SPLITS,
-    )  # fmt: skip
+        batch_size=batch,
+        max_seqlen_q=1,
+        max_seqlen_k=CAPACITY,
+        num_heads_q=query_heads,
+        num_heads_kv=heads.kv_heads,
+        headdim=heads.key_dim - latent,
+        cache_seqlens=sample.seq_lens,
+        headdim_v=heads.value_dim,
+        cu_seqlens_q=offsets,
+        page_size=heads.page_size,
+        causal=True,
+        num_splits=FA3_SPLITS,
+    )
 
     def fa3(args: AttentionArguments) -> Tensor:
         q = args.q[:, 0]
         return flash_attn_varlen_func(
-            q[..., latent:], args.k[..., latent:], args.v, 1, offsets, CAPACITY, seqused_k=args.seq_lens,
-            q_v=q[..., :latent] if latent else None, softmax_scale=args.scale, causal=True,
-            block_table=args.block_table, scheduler_metadata=schedule, num_splits=FA3_SPLITS, fa_version=3,
-        )  # fmt: skip
+            q=q[..., latent:],
+            k=args.k[..., latent:],
+            v=args.v,
+            max_seqlen_q=1,
+            cu_seqlens_q=offsets,
+            max_seqlen_k=CAPACITY,
+            seqused_k=args.seq_lens,
+            q_v=q[..., :latent] if latent else None,
+            softmax_scale=args.scale,
+            causal=True,
+            block_table=args.block_table,
+            scheduler_metadata=schedule,
+            num_splits=FA3_SPLITS,
+            fa_version=3,
+        )
 
     def scratch(*shape: int) -> Tensor:
         return torch.empty((batch, query_heads, *shape), device="cuda")
@@ -79,8 +100,16 @@ def varlen_peers(heads: Heads, longest: int) -> dict[str, Peer]:
 
     def fa3(args: AttentionArguments) -> Tensor:
         return flash_attn_varlen_func(
-            args.q, args.k[0], args.v[0], longest, args.cu_seqlens_q, longest, args.cu_seqlens_k,
-            softmax_scale=args.scale, causal=heads.causal, fa_version=3,
-        )  # fmt: skip
+            q=args.q,
+            k=args.k[0],
+            v=args.v[0],
+            max_seqlen_q=longest,
+            cu_seqlens_q=args.cu_seqlens_q,
+            max_seqlen_k=longest,
+            cu_seqlens_k=args.cu_seqlens_k,
+            softmax_scale=args.scale,
+            causal=heads.causal,
+            fa_version=3,
+        )
 
     return {"fa2": fa2, "fa3": fa3}

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import transformers
 from models import decode_parser, decode_row, model_config, print_gains
-from racing import Row, announce, write_csv
+from timing import Row, announce, write_csv
 from torch import Tensor
 
 import autotune
 from autotune import device as devices
+from autotune.engines import declining
 from autotune.errors import summary
-from autotune.plugins import declining
 
 BACK_ENDS = {  # experts, attention
     "eager": ("eager", "sdpa"),

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from models import decode_parser, decode_row, model_config, print_gains
-from racing import Row, announce, write_csv
+from timing import Row, announce, write_csv
 
 from autotune import device as devices
 
@@ -40,22 +40,28 @@ def measure(model: str, is_on: bool, flags: argparse.Namespace) -> list[Row]:
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # greedy decoding has no use for it, and it may not be installed
     from vllm import LLM
 
-    from autotune.ops import serving
-    from autotune.plugins import declining
+    from autotune.engines import declining
+    from autotune.runtime import serving
 
     most, rows = max(flags.batches), []
     llm = LLM(
-        model, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
-        max_model_len=flags.prompt + flags.steps + 1, max_num_seqs=most, max_num_batched_tokens=most * flags.prompt,
-        kv_cache_memory_bytes=2 << 30, gpu_memory_utilization=0.25,
+        model,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=flags.prompt + flags.steps + 1,
+        max_num_seqs=most,
+        max_num_batched_tokens=most * flags.prompt,
+        kv_cache_memory_bytes=2 << 30,
+        gpu_memory_utilization=0.25,
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} if flags.no_compile else {},
-    )  # fmt: skip
+    )
     llm.apply_model(spread_routing)
     torch.manual_seed(0)
     for batch in flags.batches:
         rates = [tokens_a_second(llm, batch, flags) for _ in range(1 + flags.rounds)][1:]
         rows.append(decode_row("ours" if is_on else "vLLM", batch, rates, torch.cuda.max_memory_allocated()))
-    served = {problem.op for problem, _ in serving._catalogues}
+    served = {problem.op for problem, _ in serving._loaders}
     assert served >= {"moe", "decode"} and not declining._said if is_on else not served, f"we served {served}"
     return rows
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from racing import Row
+from timing import Row
 from transformers import Qwen3MoeConfig
 
 from autotune.measure.timer import summarise

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from racing import announce, race, times, write_csv
 from shapes import moe_draws
+from timing import announce, head_to_head, times, write_csv
 
 import autotune
 from autotune import device as devices
 from autotune.measure.timer import Timer
 from autotune.store import schema
-from autotune.targets.base import Site
+from autotune.target import Site
 
 
 def main() -> None:
@@ -40,7 +40,7 @@ def main() -> None:
         }
         for layer in layers.values():
             layer(draws[0])
-        rows.append({"tokens": tokens, **race(timer, layers, draws)})
+        rows.append({"tokens": tokens, **head_to_head(timer, layers, draws)})
         print(f"{tokens:5}  {times(rows[-1])}", flush=True)
         write_csv(flags.csv, rows)
     for name in others:

@@ -12,34 +12,23 @@ from statistics import mean
 from typing import Any
 
 import torch
-from racing import Row, announce, print_ratio, race, times, write_csv
+from grouped_mm import GroupedMM
 from shapes import MOE_SHAPES, grid_leaders, moe_draws
+from timing import Row, announce, head_to_head, print_ratio, times, write_csv
 from torch import Tensor
 
 import autotune
 from autotune import device as devices
-from autotune.engines.problem import VllmProblem
-from autotune.kernels.moe.layout import MoEArguments
-from autotune.measure import gate
-from autotune.measure.roofline import measure_limits
+from autotune.measure import correctness
+from autotune.measure.roofline import measure_peak_rates
 from autotune.measure.timer import Timer
-from autotune.targets.base import Case, Expected, Site
-from autotune.targets.moe_inputs import ROUTINGS
-from autotune.targets.moe_reference import Numerics, reference
+from autotune.moe.inputs import ROUTINGS
+from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.reference import reference
+from autotune.target import Case, Expected, Site
 
 Layer = Callable[[MoEArguments], Tensor]
 ROUNDS = 9
-
-
-def grouped_mm(args: MoEArguments) -> Tensor:
-    """The layer from PyTorch's own grouped product, which takes bf16 but no block scales."""
-    experts, order = args.topk_ids.flatten().sort()
-    bounds = torch.arange(len(args.w1), dtype=experts.dtype, device=experts.device)
-    ends = torch.searchsorted(experts, bounds, right=True, out_int32=True)
-    gate_rows, up_rows = torch._grouped_mm(args.x[order // args.topk_ids.shape[1]], args.w1.mT, ends).chunk(2, 1)
-    rows = torch._grouped_mm(torch.nn.functional.silu(gate_rows) * up_rows, args.w2.mT, ends)
-    rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, args.topk_ids.shape)
-    return (args.topk_weights.to(rows.dtype)[:, None] @ rows)[:, 0]
 
 
 def through_plugin(peer: Any) -> Layer:
@@ -48,7 +37,7 @@ def through_plugin(peer: Any) -> Layer:
     from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
     from vllm.v1.worker import workspace
 
-    from autotune.plugins.vllm.moe import Experts
+    from autotune.engines.vllm.plugin.moe import Experts
 
     layer = peer.experts.moe_config
     if not workspace.is_workspace_manager_initialized():
@@ -56,9 +45,16 @@ def through_plugin(peer: Any) -> Layer:
     with config.set_current_vllm_config(config.VllmConfig(device_config=config.DeviceConfig(layer.device.type))):
         kernel = make_moe_kernel(peer.experts.quant_config, layer, Experts)
     return lambda args: kernel.apply(
-        args.x, args.w1, args.w2, args.topk_weights, args.topk_ids, activation=layer.activation,
-        global_num_experts=layer.num_experts, expert_map=None, apply_router_weight_on_input=False,
-    )  # fmt: skip
+        args.x,
+        args.w1,
+        args.w2,
+        args.topk_weights,
+        args.topk_ids,
+        activation=layer.activation,
+        global_num_experts=layer.num_experts,
+        expert_map=None,
+        apply_router_weight_on_input=False,
+    )
 
 
 def scratch_bytes(layer: Layer, args: MoEArguments) -> int:
@@ -79,10 +75,10 @@ def host_times_us(layers: Sequence[Layer], args: MoEArguments) -> list[float]:
 def measure(shape: str, routing: str) -> list[Row]:
     problem, device = MOE_SHAPES[shape], devices.select("cuda")
     target, site = autotune.MoETarget(problem, routing), Site(device, torch.device(device.torch_name), seed=1234)
-    limits, timer = measure_limits(device), Timer(site.tensors)
-    theirs = VllmProblem(**vars(problem))
+    rates, timer = measure_peak_rates(device), Timer(site.tensors)
+    theirs = autotune.VllmProblem(**vars(problem))
     peer = theirs.adapter().Layer(theirs, target.inputs(Case(1, routing), site))
-    announce(device, f"vLLM {theirs.version()}; {shape}, {routing} routing; {limits}")
+    announce(device, f"vLLM {theirs.version()}; {shape}, {routing} routing; {rates}")
 
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
@@ -98,20 +94,20 @@ def measure(shape: str, routing: str) -> list[Row]:
             "vllm_default": partial(peer, config=theirs.default_config(tokens, device)),
         }
         if problem.dtype == "bf16":
-            layers["grouped_mm"] = grouped_mm
-        limit_us = mean(limits.time_us(target.cost(args)) for args in draws)
+            layers["grouped_mm"] = partial(GroupedMM(problem).launch, config=autotune.Config(), device=device)
+        limit_us = mean(rates.time_us(target.cost(args)) for args in draws)
         row = {"shape": shape, "routing": routing, "tokens": tokens, "limit_us": limit_us}
         for layer in (ours, plugged):
-            gate.check(layer(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
-        exact = Expected(reference(draws[0], problem.block_shape, Numerics()).value, 0)
+            correctness.check(layer(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
+        exact = Expected(reference(problem, draws[0]).value, 0)
         for name, layer in layers.items():
-            row[f"{name}_error"] = gate.row_errors(layer(draws[0]), exact).mean().item()
+            row[f"{name}_error"] = correctness.row_errors(layer(draws[0]), exact).mean().item()
         for name, host_us in zip(("ours", "vllm"), host_times_us((ours, peer), draws[0]), strict=True):
             row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = host_us, scratch_bytes(layers[name], draws[0])
         grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(leaders[tokens])}
         for layer in grid.values():
             layer(draws[0])
-        row |= race(timer, layers | grid, draws, ROUNDS)
+        row |= head_to_head(timer, layers | grid, draws, ROUNDS)
         row["vllm_grid_us"], row["vllm_grid_spread_us"] = min(
             (row.pop(f"{name}_us"), row.pop(f"{name}_spread_us")) for name in grid
         )

@@ -18,12 +18,12 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import torch
 import triton
-from racing import announce, print_ratio, race, times, write_csv
 from rms_norm import RmsNorm, RmsNormTarget, Tiling, kernel, rms_norm
+from timing import announce, head_to_head, print_ratio, times, write_csv
 
 import autotune
 from autotune import device as devices
-from autotune.measure import gate
+from autotune.measure import correctness
 from autotune.measure.timer import Timer
 
 SPACE = [Tiling(*values) for values in product(*Tiling.choices().values())]
@@ -65,9 +65,9 @@ def main() -> None:
             inputs, chosen = draws[winner.bucket], {"ours": winner.config, "triton": theirs[winner.bucket]}
             entrants = {name: partial(rms_norm, config=config) for name, config in chosen.items()}
             for name, entrant in entrants.items():
-                gate.check(entrant(inputs[0]), target.reference(inputs[0], chosen[name]))
+                correctness.check(entrant(inputs[0]), target.reference(inputs[0], chosen[name]))
             row = {"rows": winner.bucket, "ours_tuning_s": ours_s, "triton_tuning_s": triton_s}
-            rows.append(row | race(timer, entrants, inputs))
+            rows.append(row | head_to_head(timer, entrants, inputs))
             print(f"{winner.bucket:5}  {times(rows[-1])}  {chosen}", flush=True)
     print_ratio(rows, "triton.autotune's choice", "triton")
     print(f"tuning: ours {ours_s:.1f} s ({result.trials} configs), triton.autotune {triton_s:.1f} s ({len(SPACE)})")

@@ -4,32 +4,27 @@ python benchmarks/scaling.py [--workers 1 2 4 8] [--jobs 14]
 """
 
 import argparse
-import math
 import time
 
 import optuna
 from shapes import SWEEPS
-from strategies import feasibility, space_of
+from strategies import search
 
-import autotune
-from autotune.search.driver import Search
-from autotune.search.final import FINALISTS, Final, side_by_side
-from autotune.search.history import History
-from autotune.search.pool import PoolRunner
-from autotune.search.replay import ReplayRunner, Sweep
-from autotune.targets.base import Case
+from autotune.search.selection import FINALISTS, Selection, side_by_side
+from autotune.target import Case
+from autotune.workers.pool import PoolRunner
+from autotune.workers.replay import ReplayRunner, Sweep
 
 
 def run(sweep: Sweep, workers: int, jobs: int) -> tuple[int, float]:
-    """Every config that the command would compile, then the final races."""
+    """Every config that the command would compile, then the final selection."""
     runner = PoolRunner([ReplayRunner(sweep, jobs, waits=True) for _ in range(workers)])
-    history, started = History(sweep.buckets), time.monotonic()
-    search = Search(autotune.VllmProblem(), space_of(sweep, True), history, feasibility(sweep, True), runner, 0, id)
-    search.run(len(sweep.outcomes), math.inf)
-    final, cases = Final(runner, history, id), [Case(1, "uniform")] * 4
+    started = time.monotonic()
+    history = search(sweep, runner, "bucket", len(sweep.outcomes), seed=0, is_fp8=True)
+    selection, cases = Selection(runner, history, id), [Case(1, "uniform")] * 4
 
     def decide(bucket: int) -> object:
-        return final.decide(bucket, history.best(bucket, 9)[-1], None, cases, FINALISTS)
+        return selection.decide(bucket, history.best(bucket, 9)[-1], None, cases, FINALISTS)
 
     assert all(side_by_side(decide, sweep.buckets[::-1], runner.width))
     return len(history.outcomes), time.monotonic() - started

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from autotune import MoEProblem
-from autotune.kernels.moe.layout import MoEArguments
+from autotune.moe.kernels.layout import MoEArguments
 from autotune.problem import Config
 from autotune.search.history import History
-from autotune.search.replay import Sweep
-from autotune.targets.base import Case, Site, Target
+from autotune.target import Case, Site, Target
+from autotune.workers.replay import Sweep
 
 SWEEPS = Path(__file__).parent / "sweeps"
 MOE_SHAPES = {

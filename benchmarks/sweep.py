@@ -12,19 +12,19 @@ from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
-from racing import Row, announce
 from shapes import MOE_SHAPES
+from timing import Row, announce
 
 import autotune
 from autotune import device as devices
 from autotune.engines.config import to_entries
 from autotune.measure.results import Outcome
-from autotune.measure.spawning import spare_cores
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.plan import make_plan
-from autotune.search.replay import Sweep
-from autotune.search.runner import LocalRunner, Runner, Timeouts
+from autotune.workers.replay import Sweep
+from autotune.workers.runner import LocalRunner, Runner, Timeouts
+from autotune.workers.spawning import spare_cores
 
 _REPEATED_BELOW = 1.1  # times the best so far; slower configs are timed once
 

@@ -13,15 +13,16 @@ import tempfile
 import time
 
 import numpy as np
+import pynvml
 from pyarrow import parquet
 
 
 def used_bytes() -> int:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
-    return int(subprocess.check_output(query)) << 20
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
 
 
 def main() -> None:
+    pynvml.nvmlInit()
     with tempfile.TemporaryDirectory() as cold, tempfile.TemporaryFile() as printed:
         environment = {"AUTOTUNE_HOME": f"{cold}/home", **os.environ, "AUTOTUNE_SHIPPED": "0"}
         if os.path.exists(environment.get("TRITON_CACHE_DIR", cold)):

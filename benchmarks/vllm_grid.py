@@ -1,4 +1,4 @@
-"""Races the file of `autotune moe --engine vllm` with the best of a recorded full grid, and with what vLLM serves.
+"""Times the file of `autotune moe --engine vllm` beside the best of a recorded full grid, and what vLLM serves.
 
 python benchmarks/vllm_grid.py SHAPE DIR [--csv FILE]
 """
@@ -6,16 +6,16 @@ python benchmarks/vllm_grid.py SHAPE DIR [--csv FILE]
 import argparse
 from pathlib import Path
 
-from racing import Row, announce, print_ratio, times, write_csv
 from shapes import MOE_SHAPES, grid_leaders
+from timing import Row, announce, print_ratio, times, write_csv
 
 import autotune
 from autotune import device as devices
 from autotune.engines import files
-from autotune.measure.results import Race
-from autotune.measure.spawning import spare_cores
-from autotune.search.runner import LocalRunner, Timeouts
+from autotune.measure.results import HeadToHead
 from autotune.search.verify import build_all
+from autotune.workers.runner import LocalRunner, Timeouts
+from autotune.workers.spawning import spare_cores
 
 
 def main() -> None:
@@ -29,17 +29,17 @@ def main() -> None:
     rows: list[Row] = []
     with LocalRunner(autotune.EngineTarget(problem), device, 4096, 1234, spare_cores(), Timeouts()) as runner:
         announce(device, f"vLLM {problem.version()}; {flags.shape}")
-        tuned = files.read(flags.tuned / files.paths(problem, device.name)[0], "vllm")
+        tuned = files.read(flags.tuned / problem.host.file_paths(problem, device.name)[0], problem.host)
         served = problem.adapter().served_configs(problem, list(leaders))
         entrants = {each: [tuned[each], served[each], *leaders[each]] for each in leaders}
         build_all(runner, [(tokens, config) for tokens, configs in entrants.items() for config in configs])
         for tokens, configs in entrants.items():
-            race = runner.race(tokens, list(dict.fromkeys(configs)))
-            assert isinstance(race, Race), race
-            best = min(leaders[tokens], key=lambda config, race=race: race.timings[config].time_us)
+            result = runner.head_to_head(tokens, list(dict.fromkeys(configs)))
+            assert isinstance(result, HeadToHead), result
+            best = min(leaders[tokens], key=lambda config, result=result: result.timings[config].time_us)
             rows.append({"shape": flags.shape, "tokens": tokens})
             for label, config in (("ours", tuned[tokens]), ("grid", best), ("served", served[tokens])):
-                timing = race.timings[config]
+                timing = result.timings[config]
                 rows[-1] |= {f"{label}_us": timing.time_us, f"{label}_spread_us": timing.spread_us}
             print(f"{tokens:5}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "the grid's best", "grid")

@@ -9,7 +9,7 @@ import torch
 
 from autotune import device as devices
 from autotune.store import schema
-from autotune.targets.base import Site
+from autotune.target import Site
 
 ROOT = Path(__file__).parents[1]
 DEVICE = devices.select()

@@ -1,4 +1,4 @@
-"""The benchmarks that can rehearse without a GPU write whole tables. No time is judged."""
+"""The benchmarks that can run without a GPU write whole tables. No time is judged."""
 
 import csv
 import importlib
@@ -9,8 +9,8 @@ from pyarrow import parquet
 
 from autotune import MoEProblem
 from autotune import device as devices
-from autotune.search.replay import ReplayRunner, Sweep
 from autotune.store import schema
+from autotune.workers.replay import ReplayRunner, Sweep
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.interpreter
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.interpreter
 
 def rows_of(script, flags, folder):
     ran = python(ROOT / "benchmarks" / script, *flags.split(), "--csv", folder / "rows.csv", TRITON_INTERPRET="1")
-    assert ran.returncode == 0 and "only rehearses" in ran.stdout, ran.stderr[-3000:]
+    assert ran.returncode == 0 and "only tries" in ran.stdout, ran.stderr[-3000:]
     return list(csv.DictReader((folder / "rows.csv").read_text().splitlines()))
 
 
-def test_a_users_kernel_is_raced_against_tritons_own_choice(tmp_path):
+def test_a_users_kernel_is_timed_against_tritons_own_choice(tmp_path):
     (row,) = rows_of("own_kernel.py", "--rows 2 --width 300", tmp_path)
     assert row["rows"] == "2" and {"ours_us", "triton_us", "ours_tuning_s", "triton_tuning_s"} <= row.keys()
 
@@ -50,7 +50,7 @@ def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
     assert [row["entrant"] for row in rows] == ["eager, plain", *both]
 
 
-def test_the_files_of_two_runs_are_raced_in_the_buckets_that_both_hold(tmp_path):
+def test_the_files_of_two_runs_are_timed_in_the_buckets_that_both_hold(tmp_path):
     problem = MoEProblem(4, 128, 128, 2, "fp8")
     device, files = devices.select("cpu"), []
     for name, buckets in (("long", (1, 64)), ("short", (64,))):

@@ -2,12 +2,14 @@ import os
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from triton.backends.nvidia import compiler
 
 from autotune import InputError, machine
 from autotune import device as devices
+from autotune.compat.ptxas import settle_assembler
 from tests.support import H100
 
 GB10 = devices.ARCHITECTURES["sm_121"]
@@ -30,28 +32,41 @@ def tools(tmp_path, monkeypatch):
 
 
 def test_the_systems_ptxas_stands_in_only_for_one_that_is_too_old(tools):
-    assert machine.settle_assembler.__wrapped__(devices.ARCHITECTURES["sm_120"]).path == tools[0]
+    assert settle_assembler.__wrapped__(devices.ARCHITECTURES["sm_120"]).path == tools[0]
     assert "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ
-    assert machine.settle_assembler.__wrapped__(GB10).knows and os.environ["TRITON_PTXAS_BLACKWELL_PATH"] == tools[1]
+    assert settle_assembler.__wrapped__(GB10).knows and os.environ["TRITON_PTXAS_BLACKWELL_PATH"] == tools[1]
 
 
 def test_the_users_choice_of_ptxas_is_kept(tools):
     os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = tools[0]
-    assert not machine.settle_assembler.__wrapped__(GB10).knows
+    assert not settle_assembler.__wrapped__(GB10).knows
     assert os.environ["TRITON_PTXAS_BLACKWELL_PATH"] == tools[0]
 
 
 def test_tritons_real_ptxas_knows_the_h100():
-    assert machine.settle_assembler(H100.arch).knows
+    assert settle_assembler(H100.arch).knows
 
 
 @pytest.mark.parametrize(
-    ("percent", "processes", "words"),
-    [("0", "", None), ("[N/A]", "", None), ("87", "", "87% busy"), ("0", "41, /bin/server", "server (pid 41)")],
+    ("percent", "pids", "words"),
+    [(0, [os.getpid()], None), (None, [], None), (87, [], "87% busy"), (0, [41], "server (pid 41)")],
+    ids=["only-us", "not-supported", "at-work", "held"],
 )
-def test_a_busy_gpu(percent, processes, words, tmp_path, monkeypatch):
-    program(tmp_path / "nvidia-smi", f'case "$3" in *apps*) echo "{processes}";; *) echo "{percent}";; esac')
-    monkeypatch.setenv("PATH", str(tmp_path))
+def test_a_busy_gpu(percent, pids, words, monkeypatch):
+    def utilisation(handle):
+        if percent is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return SimpleNamespace(gpu=percent)
+
+    for name, answer in {
+        "nvmlInit": int,
+        "nvmlShutdown": int,
+        "nvmlDeviceGetHandleByIndex": int,
+        "nvmlDeviceGetUtilizationRates": utilisation,
+        "nvmlDeviceGetComputeRunningProcesses": lambda handle: [SimpleNamespace(pid=pid) for pid in pids],
+        "nvmlSystemGetProcessName": lambda pid: "/bin/server",
+    }.items():
+        monkeypatch.setattr(pynvml, name, answer)
     busy = machine.why_busy(replace(H100, index=0))
     assert busy is None if words is None else words in busy
 

@@ -16,8 +16,9 @@ from pyarrow import parquet
 
 from autotune.errors import InputError, summary
 from autotune.search.table import FORMAT, SCHEMA
-from autotune.store import places
-from autotune.store.catalogue import log
+from autotune.store import folders
+from autotune.store.files import user_path
+from autotune.store.loader import log
 
 StrPath = str | os.PathLike[str]
 CHOICE = "config_"  # starts the name of each choice's column
@@ -32,7 +33,7 @@ _NEEDED = {"run", "op", "shape", "device", "phase", "trial", "config", "status",
 
 
 def _paths(given: Iterable[StrPath]) -> Iterator[Path]:
-    for path in (Path(each).expanduser() for each in given):
+    for path in (user_path(each) for each in given):
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a run's .parquet file, or a folder that holds some.")
         yield from sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
@@ -40,7 +41,8 @@ def _paths(given: Iterable[StrPath]) -> Iterator[Path]:
 
 def _read(path: Path, configs: dict[str, int]) -> pa.Table:
     """With each config as its number in `configs`. Their text is most of a table, so it is held only once."""
-    metadata = parquet.read_metadata(path)
+    source = pa.BufferReader(path.read_bytes())  # Arrow takes only paths that are UTF-8
+    metadata = parquet.read_metadata(source)
     version, names = (metadata.metadata or {}).get(b"autotune_trials_format"), set(metadata.schema.names)
     if version is not None and int(version) > FORMAT:
         raise InputError(
@@ -48,7 +50,7 @@ def _read(path: Path, configs: dict[str, int]) -> pa.Table:
         )
     if version is None or not names >= _NEEDED:
         raise InputError("it is not a table of autotune's trials")
-    file = parquet.ParquetFile(path, metadata=metadata, read_dictionary=[name for name in _TEXT if name in names])
+    file = parquet.ParquetFile(source, metadata=metadata, read_dictionary=[name for name in _TEXT if name in names])
     table = file.read([name for name in SCHEMA.names if name in names], use_threads=False)
     columns = [table[each.name] if each.name in names else pa.nulls(len(table), each.type) for each in _COMPACT]
     table = pa.table(columns, schema=_COMPACT)
@@ -69,7 +71,7 @@ def _parsed(configs: list[str]) -> pd.DataFrame:
 
     def parse(text: str) -> dict[str, object]:
         try:
-            return {name: value for name, value in json.loads(text).items() if isinstance(value, int | str)}
+            return {name: value for name, value in json.loads(text).items() if isinstance(value, int | float | str)}
         except (ValueError, AttributeError):
             return {}
 
@@ -82,7 +84,7 @@ def _choices(configs: pd.Categorical) -> dict[str, Any]:
     for name, values in _parsed(list(configs.categories)).items():
         if pd.api.types.is_integer_dtype(values):
             values = pd.to_numeric(values, downcast="integer")
-        elif not pd.api.types.is_bool_dtype(values):
+        elif not pd.api.types.is_numeric_dtype(values):
             values = values.astype("string").astype("category")
         if name != "structure":
             columns[f"{CHOICE}{name}"] = values.array.take(rows, allow_fill=True)
@@ -99,7 +101,7 @@ def load_trials(path: StrPath | Iterable[StrPath] | None = None) -> pd.DataFrame
         path: Parquet files, or folders to search for them. By default, the user's folder.
     """
     if path is None:
-        path = [runs] if (runs := places.home() / "runs").is_dir() else []
+        path = [runs] if (runs := folders.home() / "runs").is_dir() else []
     tables, skipped, configs = [], [], dict[str, int]()
     for file in dict.fromkeys(_paths([path] if isinstance(path, str | os.PathLike) else path)):
         try:

@@ -1,5 +1,7 @@
 """The command line. A command parses, calls and prints; torch is imported only once there is work for it."""
 
+import io
+import re
 import signal
 import sys
 from typing import Annotated
@@ -7,8 +9,9 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import attention, doctor, listing, missing, model, moe, report, verify
-from autotune.errors import AutotuneError, InputError
+from autotune.cli import doctor, listing, missing, model, operations, report, verify
+from autotune.errors import AutotuneError, InputError, printable
+from autotune.registry import OPERATIONS
 
 app = typer.Typer(
     help="Tune Triton kernels on this GPU: search, check, time, and write a config that model code loads by itself.",
@@ -18,8 +21,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (moe.moe, attention.decode, attention.mla, attention.varlen, model.model, verify.verify):
-    app.command()(command)
+for operation in OPERATIONS.values():
+    app.command(operation.name)(operations.command_of(operation))
+app.command("model")(model.model)
+app.command()(verify.verify)
 app.command("list")(listing.list_configs)
 for other in (missing.missing, report.report, doctor.doctor):
     app.command()(other)
@@ -38,10 +43,28 @@ def _root(
     pass
 
 
+def _with_sizes_joined(words: list[str]) -> list[str]:
+    """The engines' tuning scripts take `--batch-size 1 8 64`, which Typer cannot."""
+    joined: list[str] = []
+    for word in words:
+        if word.isdigit() and len(joined) > 1 and re.fullmatch(r"--batch-sizes?", joined[-2]):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as good as Ctrl-C
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a path need not be text, nor a terminal UTF-8
+    sys.argv[1:] = _with_sizes_joined(sys.argv[1:])
     try:
         app()
     except AutotuneError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:  # on a path that the user or the environment gave
+        print(f"error: {printable(error, 1000)}. Check that path, and AUTOTUNE_HOME.", file=sys.stderr)
+        sys.exit(2)

@@ -14,10 +14,11 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.problem import Problem
-from autotune.search.final import Winner
-from autotune.search.tune import Progress, TuneResult
+from autotune.search.run import Progress, TuneResult
+from autotune.search.selection import Winner
 
 _LOG_EVERY_S = 10
+_PHASES = {"search": "search", "race": "final selection"}
 
 
 def shape(problem: Problem) -> str:
@@ -45,7 +46,7 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
         with bars.Progress(*columns, console=console, transient=True) as bar:
             task = bar.add_task("search", status="starting")
             yield lambda now: bar.update(
-                task, description=now.phase, completed=now.done, total=now.total, status=_status(now)
+                task, description=_PHASES[now.phase], completed=now.done, total=now.total, status=_status(now)
             )
         return
     logged: dict[str, float] = {}
@@ -53,7 +54,7 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
     def log(state: Progress) -> None:
         if state.phase not in logged or time.monotonic() - logged[state.phase] >= _LOG_EVERY_S:
             logged[state.phase] = time.monotonic()
-            print(f"{state.phase}: {_status(state)}", file=sys.stderr, flush=True)
+            print(f"{_PHASES[state.phase]}: {_status(state)}", file=sys.stderr, flush=True)
 
     yield log
 
@@ -74,13 +75,15 @@ def _row(winner: Winner) -> list[str]:
 def _usage(result: TuneResult, function: str) -> str:
     plan = result.plan
     if plan.device.is_interpreter:
-        return "This was a rehearsal: its times say nothing about a GPU, and its file is never served to one."
-    return plan.shelf.advice([winner.bucket for winner in result.winners], function)
+        return (
+            "This ran on Triton's interpreter: its times say nothing about a GPU, and its file is never served to one."
+        )
+    return plan.config_file.advice([winner.bucket for winner in result.winners], function)
 
 
 def print_result(result: TuneResult, function: str) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in (result.plan.target.problem.bucket_unit, "default us", "tuned us", "gain", "of limit"):
+    for heading in (result.plan.target.problem.bucket_unit, "default us", "tuned us", "gain", "of roofline"):
         table.add_column(heading, justify="right")
     table.add_column("structure")
     table.add_column("")

@@ -10,18 +10,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from autotune import __version__
+from autotune import __version__, machine
 from autotune import device as devices
+from autotune.compat.ptxas import settle_assembler
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import suggest
-from autotune.store import places
+from autotune.registry import ENGINES
+from autotune.store import folders
 
 
 def _gpu(device: Device) -> dict[str, Any]:
-    from autotune import machine
-
-    arch, assembler, faults = device.arch, machine.settle_assembler(device.arch), []
+    arch, assembler, faults = device.arch, settle_assembler(device.arch), []
     if assembler and not assembler.knows:
         faults.append(
             f"Nothing can be compiled: no ptxas here knows {arch.name}. Upgrade Triton, or set {assembler.variable} "
@@ -31,13 +31,20 @@ def _gpu(device: Device) -> dict[str, Any]:
         faults.append("fp8 weights and caches cannot run: it has no fp8 matrix units.")
     if arch.name not in ARCHITECTURES:
         faults.append(f"{arch.name} is new to us, so only the portable paths are used.")
-    here = {} if device.index is None else {"driver": devices.driver_version(device), "busy": machine.why_busy(device)}
+    here = {} if device.index is None else {"driver": machine.driver_version(device), "busy": machine.why_busy(device)}
     return {
-        "name": device.name, "index": device.index, "capability": arch.name, "processors": device.processors,
-        "shared_bytes": arch.shared_bytes, "fp8": arch.fp8_dtype, "tma": arch.has_tma,
-        "dependent_launch": arch.has_dependent_launch, "ptxas": assembler and asdict(assembler),
-        **here, "limits": faults,
-    }  # fmt: skip
+        "name": device.name,
+        "index": device.index,
+        "capability": arch.name,
+        "processors": device.processors,
+        "shared_bytes": arch.shared_bytes,
+        "fp8": arch.fp8_dtype,
+        "tma": arch.has_tma,
+        "dependent_launch": arch.has_dependent_launch,
+        "ptxas": assembler and asdict(assembler),
+        **here,
+        "limits": faults,
+    }
 
 
 def _print_gpu(gpu: dict[str, Any]) -> None:
@@ -59,9 +66,6 @@ def _print_gpu(gpu: dict[str, Any]) -> None:
 def _examine(absent: Device | None) -> dict[str, Any]:
     import torch
 
-    from autotune import machine
-    from autotune.engines.problem import ENGINES
-
     gpus, no_gpu = [absent] if absent else [], None
     try:
         if absent is None and devices.select("cuda"):
@@ -77,7 +81,7 @@ def _examine(absent: Device | None) -> dict[str, Any]:
             **others,
         },
         "engines": {name: machine.installed_version(name) for name in ENGINES},
-        "folders": {str(folder): len(list(folder.glob("*.json"))) for folder in places.folders()},
+        "folders": {str(folder): len(list(folder.glob("*.json"))) for folder in folders.search_path()},
         "gpus": [_gpu(gpu) for gpu in gpus],
         "no_gpu": no_gpu,
     }
@@ -91,7 +95,7 @@ def _print_machine(found: dict[str, Any]) -> None:
     for folder, count in found["folders"].items():
         print(f"  {folder}: {count} file(s)")
     if found["no_gpu"]:
-        print(f"\nTuning commands rehearse on Triton's interpreter: {found['no_gpu']}.")
+        print(f"\nTuning commands run a small shape on Triton's interpreter: {found['no_gpu']}.")
     for gpu in found["gpus"]:
         _print_gpu(gpu)
     sys.stdout.flush()
@@ -107,7 +111,7 @@ def doctor(
     """Say what this machine can run, and why not."""
     if arch is not None and arch not in ARCHITECTURES:
         raise InputError(f"--arch {arch} is not an architecture that we know. {suggest(arch, ARCHITECTURES)}")
-    from autotune.search import support
+    from autotune.cli import support
 
     if support_table:
         return print(support.table(), end="")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 if TYPE_CHECKING:
-    from autotune.store.inventory import Item
+    from autotune.store.listing import Item
 
 
 def list_configs(
@@ -21,18 +21,18 @@ def list_configs(
     import triton
 
     from autotune import device as devices
-    from autotune.kernels.problems import PROBLEMS
-    from autotune.store import places
-    from autotune.store.inventory import take_inventory
+    from autotune.registry import OPERATIONS
+    from autotune.store import folders
+    from autotune.store.listing import list_files
 
     device = devices.select() if device_name is None else devices.named(device_name)
-    items = take_inventory(device, PROBLEMS, triton.__version__)
-    folders = places.folders()
+    items = list_files(device, {name: each.problem for name, each in OPERATIONS.items()}, triton.__version__)
+    search_path = folders.search_path()
     if as_json:
-        found: dict[str, Any] = {"device": device.name, "folders": folders, "files": [vars(item) for item in items]}
+        found: dict[str, Any] = {"device": device.name, "folders": search_path, "files": [vars(item) for item in items]}
         print(json.dumps(found, indent=2, default=str))
     else:
-        print("\n".join(_lines(device.name, folders, items)))
+        print("\n".join(_lines(device.name, search_path, items)))
 
 
 def _lines(device_name: str, folders: list[Path], items: list[Item]) -> Iterator[str]:

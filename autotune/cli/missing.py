@@ -12,12 +12,13 @@ from typer import Option
 
 from autotune import device as devices
 from autotune.cli.options import Shared
-from autotune.errors import InputError
+from autotune.errors import InputError, UnsupportedError
 from autotune.problem import Problem
-from autotune.store import places
+from autotune.registry import OPERATIONS
+from autotune.store import folders
 
 if TYPE_CHECKING:
-    from autotune.targets.base import Target
+    from autotune.target import Target
 
 
 @dataclass(frozen=True)
@@ -29,51 +30,53 @@ class Gap:
 
 
 def _gaps() -> Iterator[Gap]:
-    from autotune.kernels.problems import PROBLEMS
     from autotune.store import missing as noted
-    from autotune.store.catalogue import Catalogue, nearest
-    from autotune.store.inventory import problem_of
+    from autotune.store.listing import problem_of
+    from autotune.store.loader import Loader, nearest
 
     sizes: dict[tuple[Problem, str], list[int]] = {}
     for path in sorted(noted.folder().glob("*.json")):
         try:
             note = noted.read(path)
-            if note.file.op not in PROBLEMS:
+            if note.file.op not in OPERATIONS:
                 raise InputError(f"{path} is for a kernel that this version lacks.")
-            sizes.setdefault((problem_of(note.file, PROBLEMS[note.file.op]), note.file.device), []).append(note.size)
+            sizes.setdefault((problem_of(note.file, OPERATIONS[note.file.op].problem), note.file.device), []).append(
+                note.size
+            )
         except InputError as error:
             print(f"warning: {error} The note is left out.", file=sys.stderr)
     for (problem, name), seen in sizes.items():
         device = devices.named(name)
         if not devices.is_known(name):  # whatever was tuned on it suits it
             device = replace(device, arch=devices.ARCHITECTURES["sm_90"])
-        catalogue = Catalogue(problem, device, quiet=True)
-        if untuned := [size for size in seen if catalogue.serve(size).path is None]:
+        loader = Loader(problem, device, quiet=True)
+        if untuned := [size for size in seen if not loader.serve(size).is_tuned]:
             buckets = problem.buckets_up_to(problem.reach_needed(max(untuned)) or max(problem.buckets))
             if device.is_interpreter:  # which would take hours over them all
                 buckets = tuple({nearest(size, buckets) for size in untuned})
-            yield Gap(problem, name, max(untuned), [size for size in sorted(buckets) if size not in catalogue.tuned])
+            yield Gap(
+                problem, name, max(untuned), [size for size in sorted(buckets) if not loader.serve(size).is_tuned]
+            )
 
 
 def _row(gap: Gap) -> dict[str, Any]:
-    where = {"file": places.file_name(gap.problem, gap.device_name), "device": gap.device_name}
-    return {"op": gap.problem.op, **where, **gap.problem.shape(), "command": gap.problem.command(gap.size)}
+    where = {"file": folders.file_name(gap.problem, gap.device_name), "device": gap.device_name}
+    return {"op": gap.problem.op, **where, **gap.problem.described(), "command": gap.problem.command(gap.size)}
 
 
 def _tune(gaps: list[Gap], flags: Shared) -> None:
     from autotune.cli.tuning import run_jobs
-    from autotune.targets.ours import target_for
 
-    here, skipped = devices.select(flags.device), []
+    here, left_out = devices.select(flags.device), []
     jobs: dict[Target, list[int]] = {}
     for gap in gaps:
         try:
-            if places.device_slug(gap.device_name) != places.device_slug(here.name):
+            if folders.device_slug(gap.device_name) != folders.device_slug(here.name):
                 raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
-            jobs[target_for(gap.problem)] = gap.buckets
+            jobs[OPERATIONS[gap.problem.op].target(gap.problem.shape())] = gap.buckets
         except InputError as error:
-            skipped.append(f"{gap.problem.command(gap.size)}: {error}")
-    run_jobs(jobs, flags, skipped)
+            left_out.append(UnsupportedError(gap.problem.command(gap.size), str(error)))
+    run_jobs(jobs, flags, left_out)
 
 
 def missing(
@@ -81,10 +84,11 @@ def missing(
     trials: Annotated[int | None, Option(help="How many configs to try for each.")] = None,
     budget: Annotated[str | None, Option(metavar="5m", help="End all of them within this time.")] = None,
     device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu for the interpreter.")] = "auto",
+    sampler: Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")] = "bucket",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the shapes that your programs ran without a tuned config, or tune them."""
-    flags = Shared(trials=trials, budget=budget, device=device, as_json=as_json)
+    flags = Shared(trials=trials, budget=budget, device=device, sampler=sampler, as_json=as_json)
     gaps = list(_gaps())
     if tune and gaps:
         _tune(gaps, flags)
@@ -93,6 +97,6 @@ def missing(
     elif gaps:
         for gap in gaps:
             print(f"{gap.problem.command(gap.size)}  # {gap.device_name}")
-        print("These ran with the default config. To tune them all: autotune missing --tune")
+        print("These ran without a config of their own. To tune them all: autotune missing --tune")
     else:
         print("Nothing is missing: each shape that was noted has a tuned config.")

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from autotune.errors import AutotuneError, InputError
-from autotune.store import places
-from autotune.store.files import replacing, why_unwritable
+from autotune.store import folders
+from autotune.store.files import replacing, user_path, why_unwritable
 
 
 def report(
@@ -18,7 +18,7 @@ def report(
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every trial here.")] = None,
 ) -> None:
     """Write one self-contained HTML page of plots for your runs."""
-    out, csv = out.expanduser(), csv and csv.expanduser()
+    out, csv = user_path(out), csv and user_path(csv)
     for flag, path in (("--out", out), ("--csv", csv)):
         if path is not None:
             is_data = path.suffix in (".parquet", ".json", ".journal") or (flag == "--csv" and path == out)
@@ -31,11 +31,11 @@ def report(
 
     trials = load_trials(paths or None)
     if trials.empty:
-        where = ", ".join(map(str, paths or [places.home()]))
+        where = ", ".join(map(str, paths or [folders.home()]))
         raise InputError(f"There are no trials in {where}. Tune something first, such as `autotune moe`.")
     try:
         with replacing(out) as draft:
-            draft.write_text(writing.page(trials), encoding="utf-8")
+            draft.write_text(writing.page(trials), encoding="utf-8", errors="backslashreplace")
         print(f"Report: {out}")
         if csv is not None:
             with replacing(csv) as draft:

@@ -10,17 +10,21 @@ from typing import Any
 
 from autotune import device as devices
 from autotune.cli import display
-from autotune.cli.options import Shared, parse_seconds, parse_sizes
+from autotune.cli.layers import planned_devices
+from autotune.cli.options import Shared
 from autotune.device import Device
-from autotune.errors import AutotuneError, InputError
-from autotune.problem import Problem
+from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError, printable
+from autotune.parsing import parse_seconds, parse_sizes
+from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.registry import OPERATIONS
 from autotune.search.plan import Plan, make_plan
-from autotune.search.team import Team, teams
-from autotune.search.tune import TuneResult, tune
-from autotune.targets.base import Target
+from autotune.search.run import TuneResult
+from autotune.search.samplers import sampler_name
+from autotune.search.tune import tune
+from autotune.target import Target
+from autotune.workers.group import WorkerGroup, worker_groups
 
-_LARGEST_REHEARSED = 256
-_FUNCTIONS = {"moe": "fused_moe", "decode": "decode_attention", "mla": "mla_decode", "varlen": "varlen_attention"}
+_LARGEST_INTERPRETED = 256
 
 
 def _say(text: str) -> None:
@@ -30,36 +34,36 @@ def _say(text: str) -> None:
 def _planned(plan: Plan) -> dict[str, Any]:
     problem = plan.target.problem
     where = {"file": plan.path.name, "path": str(plan.path), "device": plan.device.name}
-    return {"op": problem.op, **where, **problem.shape(), "buckets": list(plan.buckets)}
+    return {"op": problem.op, **where, **problem.described(), "buckets": list(plan.buckets)}
 
 
 def _measured(result: TuneResult) -> dict[str, Any]:
     winners = [
         {
-            "bucket": winner.bucket, "config": winner.config.to_dict(), "source": winner.source,
-            "time_us": winner.timing.time_us, "spread_us": winner.timing.spread_us,
-            "default_us": winner.default_us, "limit_us": winner.limit_us,
-            "gain": winner.gain, "within_noise": winner.within_noise,
+            "bucket": winner.bucket,
+            "config": winner.config.to_dict(),
+            "source": winner.source,
+            "time_us": winner.timing.time_us,
+            "spread_us": winner.timing.spread_us,
+            "default_us": winner.default_us,
+            "limit_us": winner.limit_us,
+            "gain": winner.gain,
+            "within_noise": winner.within_noise,
         }
         for winner in result.winners
-    ]  # fmt: skip
+    ]
     run = {name: getattr(result, name) for name in ("unsolved", "trials", "resumed", "failures", "seconds")}
     return {**_planned(result.plan), "results": winners, **run, "table": str(result.table)}
 
 
-def _planned_devices(flags: Shared) -> list[Device]:
-    if flags.device_name is not None:
-        return [devices.named(flags.device_name)]
-    return [gpus[0] for gpus in devices.select_kinds(flags.device)]
-
-
 def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[int] | None) -> dict[str, Any]:
     plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
+    plan.require_writable()
     if device.is_interpreter:
         _say(
             'No GPU is in use, so the file is named for the interpreter. Plan for one with --device-name "NVIDIA H200".'
         )
-    for caution in target.cautions(device):
+    for caution in filter(None, (*target.cautions(device), plan.memory_caution())):
         _say(f"warning: {caution}")
     if not flags.as_json:
         print(f"Would tune {display.shape(target.problem)} on {device.name}")
@@ -73,86 +77,105 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
         _say(f"warning: {caution}")
     if device.is_interpreter:
         cause = "No GPU was found" if flags.device != "cpu" and not devices.interpreting() else "No GPU is in use"
-        _say(f"{cause}, so this is a rehearsal on Triton's interpreter: {display.shape(target.miniature().problem)}")
+        _say(f"{cause}, so a small shape runs on Triton's interpreter: {display.shape(target.miniature().problem)}")
 
 
 def _buckets(problem: Problem, flags: Shared, largest: int | None) -> Sequence[int] | None:
     if largest is None:
         return None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
-    if largest < 1 or flags.batch_sizes is not None:
+    if not 0 < largest <= LARGEST_BUCKET or flags.batch_sizes is not None:
         raise InputError(
-            f"--max-{problem.bucket_unit} {largest} must be at least 1, and does not go with --batch-sizes."
+            f"--max-{problem.bucket_unit} {printable(largest)} must be from 1 to {LARGEST_BUCKET}, and does "
+            "not go with --batch-sizes."
         )
     return problem.buckets_up_to(largest)
 
 
 def _tune(
-    target: Target, team: Team, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
+    target: Target, group: WorkerGroup, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
 ) -> TuneResult:
-    device = team.device
+    device = group.device
     _announce(target, device, flags)
     if device.is_interpreter and buckets is not None:
         wanted, are_few = buckets, flags.batch_sizes or len(buckets) <= 3
-        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_REHEARSED] if are_few else []
+        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_INTERPRETED] if are_few else []
         if len(buckets) < len(wanted):
-            _say("A rehearsal leaves out the larger batch sizes.")
+            _say("The interpreter leaves out the larger batch sizes.")
     try:
         with display.progress_display() as progress:
             return tune(
-                target, buckets=buckets or None, trials=flags.trials, budget_s=budget_s, space=flags.space,
-                out=flags.out, device=team, seed=flags.seed, jobs=flags.jobs,
-                timeout_s=parse_seconds("--timeout", flags.timeout), progress=progress,
-            )  # fmt: skip
+                target,
+                buckets=buckets or None,
+                trials=flags.trials,
+                budget_s=budget_s,
+                space=flags.space,
+                out=flags.out,
+                device=group,
+                seed=flags.seed,
+                sampler=flags.sampler,
+                jobs=flags.jobs,
+                timeout_s=parse_seconds("--timeout", flags.timeout),
+                progress=progress,
+            )
     except KeyboardInterrupt:
         _say("Interrupted. Finished trials are kept: run the same command to go on.")
         sys.exit(130)
 
 
 def _tune_all(
-    jobs: Mapping[Target, Sequence[int] | None], found: Sequence[Team], flags: Shared, done: list[dict[str, Any]]
+    jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared, done: list[dict[str, Any]]
 ) -> list[str]:
     """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
-    runs, faults = [(team, target) for team in found for target in jobs], []
+    runs, faults = [(group, target) for group in found for target in jobs], []
     budget_s = parse_seconds("--budget", flags.budget)
-    for team, target in runs:
-        if refusal := target.refusal(team.device) or target.unready(team.device):
+    for group, target in runs:
+        if refusal := target.refusal(group.device) or target.unready(group.device):
             raise InputError(refusal)
-    for at, (team, target) in enumerate(runs):
+    for at, (group, target) in enumerate(runs):
         share_s = budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / (len(runs) - at)
         try:
-            result = _tune(target, team, flags, jobs[target], share_s)
+            result = _tune(target, group, flags, jobs[target], share_s)
         except AutotuneError as error:
-            if len(runs) == 1:
+            if len(runs) == 1 or isinstance(error, MachineError):
                 raise
             faults.append(f"{display.shape(target.problem)}: {error}")
             continue
         done.append(_measured(result))
         if not flags.as_json:
-            display.print_result(result, _FUNCTIONS.get(target.problem.op, "lookup"))
+            operation = OPERATIONS.get(target.problem.op)
+            display.print_result(result, operation.function if operation else "lookup")
         if result.unsolved:
             faults.append(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")
     return faults
 
 
-def run(targets: Sequence[Target], flags: Shared, largest: int | None = None, skipped: Sequence[str] = ()) -> None:
-    """`largest` is the command's --max-tokens or the like; `skipped` says what of a model cannot be tuned."""
-    run_jobs({target: _buckets(target.problem, flags, largest) for target in targets}, flags, skipped)
+def run(
+    targets: Sequence[Target], flags: Shared, largest: int | None = None, left_out: Sequence[UnsupportedError] = ()
+) -> None:
+    """`largest` is the command's --max-tokens or the like; `left_out` says what of a model cannot be tuned."""
+    run_jobs({target: _buckets(target.problem, flags, largest) for target in targets}, flags, left_out)
 
 
-def run_jobs(jobs: Mapping[Target, Sequence[int] | None], flags: Shared, skipped: Sequence[str] = ()) -> None:
-    parse_seconds("--budget", flags.budget), parse_seconds("--timeout", flags.timeout)
-    for reason in skipped:
-        _say(f"Left out: {reason}")
+def run_jobs(
+    jobs: Mapping[Target, Sequence[int] | None], flags: Shared, left_out: Sequence[UnsupportedError] = ()
+) -> None:
+    sampler_name(flags.sampler)
+    left_out = list(dict.fromkeys(left_out))
+    for layer in left_out:
+        _say(f"Left out: {layer}")
+    if flags.ray is not None and any(target.is_foreign for target in jobs):
+        raise InputError("An engine's file is confirmed by its loader on this machine's GPU. Drop --ray.")
     done: list[dict[str, Any]] = []
     faults: list[str] = []
     if flags.dry_run:
-        done = [_dry_run(each, device, flags, jobs[each]) for device in _planned_devices(flags) for each in jobs]
+        done = [_dry_run(each, device, flags, jobs[each]) for device in planned_devices(flags) for each in jobs]
     elif flags.device_name is not None:
         raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
-    else:
-        with teams(flags.device, flags.ray) as found:
+    elif jobs:
+        with worker_groups(flags.device, flags.ray) as found:
             faults = _tune_all(jobs, found, flags, done)
     if flags.as_json:
-        print(json.dumps({"problems": done, **({"skipped": list(skipped)} if skipped else {})}, indent=2))
+        answer = {"problems": done, "left_out": [{"what": layer.what, "why": layer.why} for layer in left_out]}
+        print(json.dumps({**answer, **({"skipped": list(map(str, left_out))} if left_out else {})}, indent=2))
     if faults:
         raise AutotuneError("\n".join(faults))

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from autotune.cli import moe
-from autotune.cli.options import parse_sizes
+from autotune.cli.options import engine_named, given
 from autotune.errors import AutotuneError, InputError
+from autotune.parsing import parse_sizes
+from autotune.registry import OPERATIONS
+from autotune.store.files import user_path
 
 if TYPE_CHECKING:
     from autotune.search.verify import Verdict
@@ -42,13 +44,15 @@ def _markdown(rows: Sequence[dict[str, Any]]) -> str:
 
 def verify(
     file: Annotated[Path, Argument(metavar="FILE", help="A config file: ours, vLLM's or SGLang's, from any GPU.")],
-    static: Annotated[bool, Option("--static", help="Check name, schema and shared memory. Needs no GPU.")] = False,
+    static: Annotated[bool, Option("--static", help="Check name, keys and shared memory. Needs no GPU.")] = False,
     model: Annotated[str | None, Option(metavar="PATH_OR_HUB_ID", help="For what an engine's name lacks.")] = None,
     hidden: Annotated[int | None, Option(help="The experts' input width, without --model.")] = None,
     topk: Annotated[int | None, Option(help="Experts for each token, without --model.")] = None,
-    group_size: moe.GroupSize = None,
-    activation: moe.Activation = None,
-    routing: moe.Routing = None,
+    group_size: Annotated[int | None, Option(help="Integer weights under one scale.  [default: 128 for int4]")] = None,
+    activation: Annotated[
+        str | None, Option(help="Check with this activation.  [default: the file's, or silu]")
+    ] = None,
+    routing: Annotated[str | None, Option(help="The load to time, as for `autotune moe`.")] = None,
     engine: Annotated[str | None, Option(help="vllm or sglang, where the name does not tell.")] = None,
     batch_sizes: Annotated[str | None, Option(metavar="1,8,64", help="Check only these buckets.")] = None,
     device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu for the interpreter.")] = "auto",
@@ -59,12 +63,12 @@ def verify(
     import triton
 
     from autotune import device as devices
-    from autotune.cli.opening import open_file, static_faults
+    from autotune.cli.config_files import open_file, static_faults
     from autotune.models.files import read_model
 
-    if engine not in (None, "native", "vllm", "sglang"):
-        raise InputError(f"--engine {engine} is not supported. Use vllm or sglang.")
-    opened = open_file(file.expanduser(), engine)
+    opened = open_file(user_path(file), engine_named(engine))
+    typed = given(activation=activation, hidden=hidden, topk=topk, group_size=group_size, routing=routing)
+    sizes = OPERATIONS["moe"].read_flags(typed)
     asked = None if batch_sizes is None else parse_sizes("--batch-sizes", batch_sizes, "1,8,64")
     configs = opened.served(asked)
     if static:
@@ -75,15 +79,16 @@ def verify(
             for bucket, (needed, fault) in static_faults(opened, asked or list(opened.configs), name).items()
         ]
     else:
-        from autotune.measure.spawning import spare_cores
-        from autotune.search.runner import LocalRunner, Timeouts
+        from autotune.search.plan import require_plausible
         from autotune.search.verify import verify as verify_configs
+        from autotune.workers.runner import LocalRunner, Timeouts
+        from autotune.workers.spawning import spare_cores
 
         here = devices.select(device)
         if device_name is not None or (here.is_interpreter and device == "auto" and opened.device_name != here.name):
             raise InputError("A config is run on this machine's GPU, if it has one. For any other, add --static.")
-        sizes = moe.layer_flags(None, activation, hidden=hidden, topk=topk, group_size=group_size, routing=routing)
         target = opened.target(None if model is None else read_model(model), sizes)
+        require_plausible(target, max(configs))
         if refusal := target.refusal(here) or target.unready(here):
             raise InputError(refusal)
         print(f"Verifying {len(configs)} buckets on {here.name}", file=sys.stderr)
@@ -95,5 +100,8 @@ def verify(
         print(json.dumps({"file": file.name, "kernel": opened.kernel, "where": where, "buckets": rows}, indent=2))
     else:
         print(f"`{file.name}`, for {opened.kernel}; {where}\n\n{_markdown(rows)}")
-    if bad := [str(row["bucket"]) for row in rows if row["fault"]]:
-        raise AutotuneError(f"The file fails at {', '.join(bad)}. Do not use it here: tune on this GPU instead.")
+    if bad := [row for row in rows if row["fault"]]:
+        raise AutotuneError(
+            f"The file fails at {', '.join(str(row['bucket']) for row in bad)} ({bad[0]['fault']}). Do not use "
+            "it here: tune on this GPU instead."
+        )

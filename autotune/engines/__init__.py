@@ -1,1 +1,1 @@
-"""vLLM's and SGLang's own Triton MoE kernels, and their config files. Only `vllm` and `sglang` import an engine."""
+"""vLLM, SGLang and transformers, one package each, and what they share."""

@@ -1,1 +1,1 @@
-"""Correctness gate, timer, roofline, compile pool and supervised GPU worker."""
+"""The correctness check, the timer and the roofline."""

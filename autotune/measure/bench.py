@@ -13,33 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.compat.ptxas import settle_assembler
 from autotune.device import Device
-from autotune.errors import InputError, summary
-from autotune.machine import settle_assembler
-from autotune.measure import gate
-from autotune.measure.results import Failure, Limit, Outcome, Race, Status, Timing
-from autotune.measure.roofline import Limits, measure_limits
+from autotune.errors import InputError, MachineError, machine_fault, summary
+from autotune.measure import correctness
+from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Status, Timing
+from autotune.measure.roofline import PeakRates, measure_peak_rates
 from autotune.measure.timer import Recording, Timer, summarise
 from autotune.problem import Config
-from autotune.targets.base import Case, Expected, Site, Target
+from autotune.target import Case, Expected, Site, Target
 
 _LEAST_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
-_RACE_ROUNDS = 9
+_HEAD_TO_HEAD_ROUNDS = 9
 
 
-def diagnose(error: BaseException, bucket: int | None = None) -> Failure:
-    text = summary(error)
-    status: Status = "launch_error"
-    if isinstance(error, gate.WrongResultError):
-        status, text = "wrong_result", str(error)
-    elif isinstance(error, torch.OutOfMemoryError):
-        status = "out_of_memory"
-    elif "shared memory" in text:
-        status = "out_of_shared_memory"
-    elif any(words in text for words in ("illegal", "misaligned address", "launch failure")):
-        status = "illegal_access"
-    return Failure(status, text, bucket)
+def _bytes(expected: Sequence[Expected]) -> int:
+    return sum(each.value.nbytes for each in expected)
 
 
 class Bench:
@@ -47,10 +37,10 @@ class Bench:
         self._target, self._site = target, Site(device, torch.device(device.torch_name), seed)
         self._launch = partial(target.launch, device=device)
         self._on_gpu = not device.is_interpreter
-        self._limits: Limits | None = None
+        self._rates: PeakRates | None = None
         self._inputs: dict[Case, Any] = {}
         self._draws: dict[tuple[int, str], int] = {}
-        self._references: OrderedDict[Hashable, Expected] = OrderedDict()
+        self._references: OrderedDict[Hashable, list[Expected]] = OrderedDict()
         # Each trial goes through the buckets in turn, so with too little room every reference is made anew each time.
         self._reference_bytes = max(_LEAST_REFERENCE_BYTES, target.memory_bytes(largest) // 4)
         if self._on_gpu:
@@ -63,7 +53,7 @@ class Bench:
                     "sizes of one GPU's shard, tune smaller batches, or stop other programs on the GPU."
                 )
             self._reference_bytes = min(self._reference_bytes, _LEAST_REFERENCE_BYTES + free - needed)
-            self._limits = measure_limits(device)
+            self._rates = measure_peak_rates(device)
         target.prepare()
         self._timer = Timer(self._site.tensors)
         self._baseline_bytes: int | None = None
@@ -86,24 +76,49 @@ class Bench:
         self._baseline_bytes = self._baseline_bytes or outside_torch
         return outside_torch - self._baseline_bytes > 512 << 20
 
+    def _diagnose(self, error: Exception, bucket: int | None = None) -> Failure:
+        """What the config did wrong. Raises `MachineError` if it did nothing wrong."""
+        if isinstance(error, correctness.WrongResultError):
+            return Failure("wrong_result", str(error), bucket)
+        if fault := machine_fault(error):
+            raise fault from None
+        text = summary(error)
+        status: Status = "launch_error"
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text:
+            if not self._has_its_memory():
+                raise MachineError(f"other programs have taken the memory that tuning needs ({text})") from None
+            status = "out_of_memory"
+        elif "shared memory" in text:
+            status = "out_of_shared_memory"
+        elif any(words in text for words in ("illegal", "misaligned address", "launch failure")):
+            status = "illegal_access"
+        return Failure(status, text, bucket)
+
+    def _has_its_memory(self) -> bool:
+        """Whether this process has the GPU nearly to itself, so that a config that runs out of memory is too large."""
+        if not self._on_gpu:
+            return False
+        free, total = torch.cuda.mem_get_info()
+        return free + torch.cuda.memory_reserved() >= 0.9 * total - _WORKING_BYTES
+
     def _kept_inputs(self, case: Case) -> Any:
         if case not in self._inputs:
             self._inputs[case] = self._target.inputs(case, self._site)
         return self._inputs[case]
 
-    def _reference(self, inputs: Any, config: Config) -> Expected:
-        expected = self._target.reference(inputs, config)
-        if expected.value.nbytes > 16 << 20:  # or a large case's temporaries and its scratch would add up
+    def _reference(self, inputs: Any, config: Config) -> list[Expected]:
+        expected = correctness.as_list(self._target.reference(inputs, config))
+        if _bytes(expected) > 16 << 20:  # or a large case's temporaries and its scratch would add up
             torch.cuda.empty_cache()
         return expected
 
-    def _expected(self, case: Case, inputs: Any, config: Config) -> Expected:
+    def _expected(self, case: Case, inputs: Any, config: Config) -> list[Expected]:
         key = case, self._target.numerics(config)
         if key not in self._references:
             self._references[key] = self._reference(inputs, config)
         self._references.move_to_end(key)
         expected = self._references[key]
-        while sum(each.value.nbytes for each in self._references.values()) > self._reference_bytes:
+        while sum(map(_bytes, self._references.values())) > self._reference_bytes:
             self._references.popitem(last=False)
         return expected
 
@@ -118,16 +133,16 @@ class Bench:
     def _checked_recording(self, config: Config, bucket: int, kind: str, draws: int) -> tuple[Recording, float]:
         rotation = self._rotation(bucket, kind, draws)
         expected = self._expected(Case(bucket, kind), rotation[-1], config)
-        with gate.Poison():
+        with correctness.Poison():
             result = self._launch(rotation[-1], config)
-        error = gate.check(result, expected)
+        error = correctness.check(result, expected)
         recording = self._timer.record([partial(self._launch, inputs, config) for inputs in rotation])
         if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
             recording.replay()
             if self._target.is_repeatable:
-                gate.check_same_bits(recording.result, result)
+                correctness.check_same_bits(recording.result, result)
             else:
-                error = max(error, gate.check(recording.result, expected))
+                error = max(error, correctness.check(recording.result, expected))
         return Recording(recording.replay, recording.calls), error
 
     def _time(self, config: Config, bucket: int, cutoff_us: float) -> Timing:
@@ -146,7 +161,7 @@ class Bench:
             try:
                 timings[bucket] = self._time(config, bucket, cutoffs_us[bucket])
             except Exception as error:
-                return Outcome(config, failure=diagnose(error, bucket), measure_s=time.monotonic() - started)
+                return Outcome(config, failure=self._diagnose(error, bucket), measure_s=time.monotonic() - started)
         return Outcome(config, timings, measure_s=time.monotonic() - started, memory_bytes=self.memory_bytes())
 
     def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:
@@ -155,39 +170,39 @@ class Bench:
             try:
                 inputs = self._target.inputs(case, self._site)
                 expected = self._reference(inputs, config)
-                with gate.Poison():
+                with correctness.Poison():
                     result = self._launch(inputs, config)
-                gate.check(result, expected)
+                correctness.check(result, expected)
             except Exception as error:
-                failure = diagnose(error)
+                failure = self._diagnose(error)
                 return Failure(failure.status, f"{case.kind} batch of {case.size}: {failure.cause}")
         return None
 
-    def race(self, bucket: int, configs: Sequence[Config]) -> Race | Failure:
-        kinds, rounds = self._target.timed_kinds, _RACE_ROUNDS if self._on_gpu else 2
+    def head_to_head(self, bucket: int, configs: Sequence[Config]) -> HeadToHead | Failure:
+        kinds, rounds = self._target.timed_kinds, _HEAD_TO_HEAD_ROUNDS if self._on_gpu else 2
         try:
             checked = [[self._checked_recording(config, bucket, kind, 8) for kind in kinds] for config in configs]
-            samples = self._timer.race([recording for row in checked for recording, _ in row], rounds)
+            samples = self._timer.head_to_head([recording for row in checked for recording, _ in row], rounds)
         except Exception as error:
-            return diagnose(error, bucket)
+            return self._diagnose(error, bucket)
         means = np.exp(np.log(samples).reshape(rounds, len(configs), len(kinds)).mean(axis=2))
         timings = {
             config: summarise(means[:, index], max(error for _, error in checked[index]))
             for index, config in enumerate(configs)
         }
-        return Race(timings, self._limit(bucket), self.memory_bytes())
+        return HeadToHead(timings, self._roofline(bucket), self.memory_bytes())
 
-    def _limit(self, bucket: int) -> Limit | None:
-        if (limits := self._limits) is None:
+    def _roofline(self, bucket: int) -> Roofline | None:
+        if (rates := self._rates) is None:
             return None
         means = []
         for kind in self._target.timed_kinds:
             costs = map(self._target.cost, self._rotation(bucket, kind, 8))
-            means.append(np.mean([(limits.time_us(cost), cost.bytes, cost.operations) for cost in costs], axis=0))
-        return Limit(*(np.prod(means, axis=0) ** (1 / len(means))).tolist())
+            means.append(np.mean([(rates.time_us(cost), cost.bytes, cost.operations) for cost in costs], axis=0))
+        return Roofline(*(np.prod(means, axis=0) ** (1 / len(means))).tolist())
 
     def _make_room(self) -> None:
-        """Winners are verified at up to twice their bucket, in the memory that their race no longer needs."""
+        """Winners are verified at up to twice their bucket, in the memory that their head-to-head no longer needs."""
         self._inputs.clear()
         self._references.clear()
         self._timer.release()

@@ -9,9 +9,16 @@ from typing import Literal
 from autotune.problem import Config
 
 Status = Literal[
-    "wrong_result", "compile_error", "compiler_crash", "out_of_shared_memory", "out_of_memory",
-    "launch_error", "illegal_access", "crash", "timeout",
-]  # fmt: skip
+    "wrong_result",
+    "compile_error",
+    "compiler_crash",
+    "out_of_shared_memory",
+    "out_of_memory",
+    "launch_error",
+    "illegal_access",
+    "crash",
+    "timeout",
+]
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Timing:
     row_error: float | None = None  # the worst row's, beyond the reference's slack
 
     def clearly_beats(self, other: Timing) -> bool:
-        """Repeats within one race agree better than two races do, hence the floor."""
+        """Repeats within one head-to-head agree better than two of those do, hence the floor."""
         return other.time_us - self.time_us > max(self.spread_us + other.spread_us, 0.002 * other.time_us)
 
 
@@ -46,7 +53,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Limit:
+class Roofline:
     """The least time that the hardware allows a call, and the work that it follows from."""
 
     limit_us: float
@@ -55,7 +62,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Race:
+class HeadToHead:
     timings: Mapping[Config, Timing]
-    limit: Limit | None
+    roofline: Roofline | None
     memory_bytes: int | None = None

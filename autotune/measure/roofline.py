@@ -1,4 +1,4 @@
-"""The hardware's limit, from rates measured on the spot: data sheets promise more than a GPU gives."""
+"""The roofline, from rates measured on the spot: data sheets promise more than a GPU gives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import triton.language as tl
 
 from autotune.device import Device
 from autotune.measure.timer import Timer
-from autotune.targets.base import Cost
+from autotune.target import Cost
 
 _READ_BLOCK = 8192
 _MATRIX = 8192
 
 
 @dataclass(frozen=True)
-class Limits:
+class PeakRates:
     bytes_per_us: float
     half_operations_per_us: float
     fp8_operations_per_us: float
@@ -35,7 +35,7 @@ def _read(data: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
 def _best_us(call: Callable[[], object]) -> float:
     timer = Timer(torch.device("cuda"))
     call()
-    return float(timer.race([timer.record([call] * 2)], 4).min())
+    return float(timer.head_to_head([timer.record([call] * 2)], 4).min())
 
 
 def _read_rate(free_bytes: int) -> float:
@@ -60,10 +60,10 @@ def _matrix_rates(device: Device) -> tuple[float, float]:
         return half, 2 * half
 
 
-def measure_limits(device: Device) -> Limits:
+def measure_peak_rates(device: Device) -> PeakRates:
     """On the current GPU. Takes up to 1 GB for a moment."""
     read = _read_rate(torch.cuda.mem_get_info()[0])
     torch.cuda.empty_cache()
-    limits = Limits(read, *_matrix_rates(device))
+    rates = PeakRates(read, *_matrix_rates(device))
     torch.cuda.empty_cache()
-    return limits
+    return rates

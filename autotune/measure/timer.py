@@ -70,7 +70,7 @@ class Timer:
         spans = zip(pairwise(events), recordings, strict=True)
         return [1e3 * start.elapsed_time(end) / recording.calls for (start, end), recording in spans]
 
-    def race(self, recordings: Sequence[Recording], rounds: int) -> np.ndarray:
+    def head_to_head(self, recordings: Sequence[Recording], rounds: int) -> np.ndarray:
         """[rounds, recordings], interleaved in a new order each round, so that drift and heat fall on all alike."""
         shuffle = np.random.default_rng(0)
         order = np.array([shuffle.permutation(len(recordings)) for _ in range(rounds)])

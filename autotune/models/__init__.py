@@ -1,1 +1,1 @@
-"""From a model's config files, or an engine's log, to the sizes of one GPU's problems. Fields count, not names."""
+"""A model's config files, its number formats and its split over GPUs. Each operation reads its own layers."""

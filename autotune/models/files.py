@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError, summary
-from autotune.store.files import read_json
+from autotune.errors import InputError, printable, summary
+from autotune.store.files import read_json, user_path
 
 Fields = Mapping[str, Any]
 
 _TEXT = ("thinker_config", "text_config", "llm_config", "language_config", "decoder")
 _PARTS = ("attn_config", "ffn_config", "moe_config")  # some models group a layer's fields
 _VISION = ("vision_config", "vision_tower_config", "visual")
+_MOST_LAYERS = 1024
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
@@ -25,6 +28,31 @@ class Model:
     text: Fields  # the language model's fields, over those of the configs around it
     vision: Fields | None
     quantisation: Fields | None
+    families: tuple[str, ...] = ()  # the model types and architectures of the config, and of those within it
+    unread: str | None = None  # why a file that may describe its quantisation could not be read
+
+    def is_of(self, *families: str) -> bool:
+        """For the few facts that no field gives."""
+        return any(family in self.families for family in families)
+
+    def moe_layers(self) -> list[int]:
+        """The numbers of the layers that have experts. Where the config does not tell, all are taken to."""
+        text, count = (
+            self.text,
+            min(size(self.text, ("num_hidden_layers", "n_layers", "num_layers")) or 8, _MOST_LAYERS),
+        )
+        found = set(range(min(size(text, ["first_k_dense_replace"]) or 0, count), count))
+        for name, dense in (("moe_layer_freq", 0), ("mlp_layer_types", "dense")):
+            if isinstance(kinds := text.get(name), list):
+                found -= {at for at, kind in enumerate(kinds) if kind == dense}
+        if isinstance(pattern := text.get("hybrid_override_pattern"), str) and "E" in pattern:
+            found &= {at for at, kind in enumerate(pattern) if kind == "E"}
+        if isinstance(listed := text.get("moe_layers"), list):
+            found = {at for at in found if at in listed}
+        if isinstance(listed := text.get("mlp_only_layers"), list):
+            found = {at for at in found if at not in listed}
+        step = size(text, ("decoder_sparse_step", "interleave_moe_layer_step")) or 1
+        return sorted(at for at in found if (at + 1) % step == 0) or list(range(count))
 
     def missing(self, what: str, names: Sequence[str], flag: str) -> InputError:
         return InputError(f"{self.name} does not give {what}: it has no field {names[0]}, or like. Supply {flag} N.")
@@ -35,11 +63,11 @@ def size(fields: Fields, names: Sequence[str]) -> int | None:
     for name in names:
         value = fields.get(name)
         if isinstance(value, list) and value:
-            value = max(value, key=value.count)
-        if type(value) is int and value > 0:
+            value = max(value := value[:_MOST_LAYERS], key=value.count)
+        if type(value) is int and 0 < value < 1 << 62:
             return value
         if value not in (None, 0, -1, []):
-            raise InputError(f"The model's field {name} is {str(value)[:40]!r}. It must be a whole number.")
+            raise InputError(f"The model's field {name} is {printable(value, 40)!r}. It must be a size.")
     return None
 
 
@@ -54,38 +82,62 @@ def _read(path: Path) -> Fields:
 
 
 def _download(repository: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    """None only if the Hub said, now or earlier, that there is no such file."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
 
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hub.hf_hub_download(repository, name))
     except Exception as error:
-        if name != "config.json" and isinstance(error, errors.EntryNotFoundError):
-            return None
+        if name != "config.json":
+            is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
+                return None
+            if is_unreachable and hub.try_to_load_from_cache(repository, name) is hub._CACHED_NO_EXIST:
+                return None
         raise InputError(
             f"--model {repository} is no folder here, and its {name} could not be fetched from the Hub "
             f"({summary(error)}). Check the name, run `hf auth login` for a gated model, or give a local folder."
         ) from None
 
 
+def _families(fields: Fields) -> list[str]:
+    classes = fields.get("architectures")
+    names = [fields.get("model_type"), *(classes if isinstance(classes, list) else ())]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _quantisation(text: Fields, find: Callable[[str], Path | None]) -> Fields | None:
+    """The config's own description, over that of a file beside it. ModelOpt says some things in only one of them."""
+    names = ("quantization_config", "compression_config")
+    own = _nested(text, names)
+    if own is None and any(text.get(name) for name in names):
+        raise InputError("The model's quantization_config is not a JSON object.")
+    if own is not None and "quant_algo" not in own and "modelopt" not in str(own.get("quant_method")):
+        return own
+    for name in _QUANTISATION_FILES if own is None else _QUANTISATION_FILES[:1]:
+        if (found := find(name)) is not None and os.path.lexists(found):  # a link to nothing is a file that is lost
+            beside = _read(found)
+            return {**beside, **(_nested(beside, ["quantization"]) or {}), **(own or {})}
+    return own
+
+
 def read_model(source: str) -> Model:
     """`source` is a folder, its config.json, or an id on the Hugging Face Hub."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     is_remote = not path.exists() and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and path.suffix != ".json"
     main = _download(source, "config.json") if is_remote else path / "config.json" if path.is_dir() else path
     assert main is not None
     text = dict(_read(main))
-    vision = _nested(text, _VISION)
+    vision, families = _nested(text, _VISION), _families(text)
     while inner := _nested(text, _TEXT):
         text = {name: value for name, value in text.items() if name not in _TEXT}
         text.update({name: value for name, value in inner.items() if value is not None})
-        vision = vision or _nested(text, _VISION)
+        vision, families = vision or _nested(text, _VISION), families + _families(inner)
     for part in _PARTS:
         text.update(_nested(text, [part]) or {})
-
-    quantisation = _nested(text, ("quantization_config", "compression_config"))
-    for name in _QUANTISATION_FILES if quantisation is None else ():
-        found = _download(source, name) if is_remote else main.with_name(name)
-        if found is not None and found.exists():
-            quantisation = _read(found)
-            break
-    return Model(source, text, vision, quantisation)
+    try:
+        quantisation = _quantisation(text, partial(_download, source) if is_remote else main.with_name)
+    except InputError as error:
+        return Model(source, text, vision, None, tuple(families), unread=str(error))
+    return Model(source, text, vision, quantisation, tuple(families))

@@ -1,1 +1,1 @@
-"""Spaces, the Optuna driver, the final race, and runners."""
+"""Spaces, samplers, the Optuna study and the final selection."""

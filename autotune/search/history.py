@@ -1,24 +1,56 @@
-"""What a search has learnt so far."""
+"""What a search has learnt so far, and what it may still try."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from autotune.errors import MachineError
 from autotune.measure.results import Outcome
 from autotune.problem import Config
 
 
 class History:
-    def __init__(self, buckets: Sequence[int]) -> None:
+    """The times by bucket, and the configs that were sent off or failed.
+
+    Args:
+        feasible: Whether a config is worth timing at a bucket.
+        tuned: The configs that files hold today.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[int],
+        feasible: Callable[[Config, int], bool] = lambda config, bucket: True,
+        tuned: Collection[Config] = (),
+    ) -> None:
         self.outcomes: list[Outcome] = []
         self.times_us: dict[int, dict[Config, float]] = {bucket: {} for bucket in buckets}
         self.sent: dict[Config, set[int]] = {}  # finished or not, with the buckets at which it was to be timed
         self.failed: set[Config] = set()
+        self.feasible, self._tuned = feasible, tuned
+        self._feasible_at: dict[Config, list[int]] = {}
+
+    def buckets_for(self, config: Config) -> list[int]:
+        if config not in self._feasible_at:
+            self._feasible_at[config] = [bucket for bucket in self.times_us if self.feasible(config, bucket)]
+        return self._feasible_at[config]
+
+    def is_worth_trying(self, config: Config) -> bool:
+        return config not in self.sent and bool(self.buckets_for(config))
 
     def note_sent(self, config: Config, buckets: Sequence[int]) -> None:
         self.sent.setdefault(config, set()).update(buckets)
 
+    def require_fair(self, outcome: Outcome) -> None:
+        """A tuned config once ran in time and in memory. If it no longer does, the machine is the likelier cause."""
+        if outcome.failure and outcome.failure.status in ("timeout", "out_of_memory") and outcome.config in self._tuned:
+            raise MachineError(
+                f"a config that was tuned before could not be timed ({outcome.failure.cause}), so nothing may replace "
+                "it. Free the machine or raise --timeout; if that config is truly broken, move its file away"
+            )
+
     def add(self, outcome: Outcome) -> None:
+        self.require_fair(outcome)
         self.outcomes.append(outcome)
         self.note_sent(outcome.config, list(outcome.timings))
         for bucket, timing in outcome.timings.items():

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
+
+from optuna import Trial
 
 from autotune.errors import InputError
 from autotune.problem import Config, Problem, Value
@@ -19,6 +21,29 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+
+def is_number(value: Value) -> TypeGuard[int | float]:
+    return isinstance(value, int | float)
+
+
+def _in_order(values: Iterable[Value]) -> tuple[Value, ...]:
+    """None, then numbers, then strings."""
+    return tuple(
+        sorted(set(values), key=lambda value: (1, value) if is_number(value) else (2 * (value is not None), value))
+    )
+
+
+def _nearest(value: Value, values: tuple[Value, ...]) -> Value:
+    """Among numbers, by their ratio more than by their difference."""
+
+    def size(number: float) -> float:
+        return math.copysign(math.log1p(abs(number)), number)
+
+    if value in values:
+        return value
+    numbers = [other for other in values if is_number(other)]
+    return min(numbers, key=lambda other: abs(size(other) - size(value))) if numbers and is_number(value) else values[0]
 
 
 @dataclass(frozen=True)
@@ -41,18 +66,19 @@ class Structure:
         for values in itertools.product(*self.choices.values()):
             yield self.kind(**dict(zip(self.choices, values, strict=True)))
 
+    def __getitem__(self, index: int) -> Config:
+        values = {}
+        for name, choices in self.choices.items():
+            index, at = divmod(index, len(choices))
+            values[name] = choices[at]
+        return self.kind(**values)
+
     def draw(self, rng: random.Random) -> Config:
         return self.kind(**{name: rng.choice(values) for name, values in self.choices.items()})
 
     def snap(self, config: Config) -> Config:
         """The nearest config within the space."""
-
-        def nearest(value: Value, values: tuple[Value, ...]) -> Value:
-            if isinstance(value, str):
-                return value if value in values else values[0]
-            return min(values, key=lambda other: abs(math.log1p(int(other)) - math.log1p(value)))
-
-        return self.kind(**{name: nearest(getattr(config, name), values) for name, values in self.choices.items()})
+        return self.kind(**{name: _nearest(getattr(config, name), values) for name, values in self.choices.items()})
 
     def mutate(self, config: Config, rng: random.Random) -> Config:
         """Step a few choices to a value next to theirs, now and then to any value."""
@@ -101,8 +127,29 @@ class Space:
     structures: Mapping[type[Config], Structure]
     trait: Callable[[Config], float] | None = field(default=None, repr=False, compare=False)  # see `Target.trait`
 
+    @property
+    def size(self) -> int:
+        return sum(structure.size for structure in self.structures.values())
+
     def __contains__(self, config: Config) -> bool:
-        return type(config) in self.structures and self.structures[type(config)].snap(config) == config
+        structure = self.structures.get(type(config))
+        return structure is not None and all(getattr(config, name) in each for name, each in structure.choices.items())
+
+    def _parameter(self, kind: type[Config], choice: str) -> str:
+        """Optuna holds one list of values for each name, and two structures may list a choice differently."""
+        return choice if len(self.structures) == 1 else f"{kind.structure}.{choice}"
+
+    def parameters(self, config: Config) -> dict[str, Value]:
+        """A config of this space as a trial's parameters."""
+        choices = {self._parameter(type(config), name): value for name, value in vars(config).items()}
+        return {"structure": config.structure, **choices}
+
+    def suggest(self, trial: Trial) -> Config:
+        """Has the trial's sampler choose a structure, and then each of that structure's choices."""
+        kinds = {kind.structure: kind for kind in self.structures}
+        kind = kinds[trial.suggest_categorical("structure", tuple(kinds))]
+        choices = self.structures[kind].choices.items()
+        return kind(**{name: trial.suggest_categorical(self._parameter(kind, name), each) for name, each in choices})
 
 
 def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structure | None) -> Structure:
@@ -113,9 +160,11 @@ def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structu
         values = values if isinstance(values, list) else [values]
         if not values:
             raise InputError(f"{name} has no values. List at least one, or leave it out.")
+        if "none" not in kind.choices().get(name, ("none",)):  # TOML has no None
+            values = [None if value == "none" else value for value in values]
         for value in values:
             kind.check_value(name, value)
-        choices[name] = tuple(sorted(set(values)))
+        choices[name] = _in_order(values)
 
     for key, content in table.items():
         if isinstance(content, dict):
@@ -124,7 +173,7 @@ def _parse_structure(kind: type[Config], table: Mapping[str, Any], base: Structu
             stages[key] = tuple(name for name in kind.choices() if name.startswith(f"{key}_"))
         else:
             take(key, content)
-    usual = {name: tuple(sorted(values)) for name, values in kind.choices("usual").items()}
+    usual = {name: _in_order(values) for name, values in kind.choices("usual").items()}
     return Structure(kind, usual | choices, stages)
 
 
@@ -137,7 +186,7 @@ def load_space(path: Path, problem: Problem, base: Space | None = None) -> Space
     text = read_text(path)
     try:
         document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not TOML: {error}.") from None
     if (op := document.pop("op", problem.op)) != problem.op:
         raise InputError(f"{path} is a space for {op!r}, not for {problem.op!r}. Pass another file to --space.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.problem import Config
-from autotune.search.space import Space, Structure
+from autotune.search.space import Space, Structure, is_number
 
 # How much less alike two configs become for each step between their values. Stages multiply, so theirs is smaller.
 _STEP = 0.25
@@ -26,9 +26,13 @@ _LOG_GAIN = np.log([z * math.erfc(-z / 2**0.5) / 2 + math.exp(-z * z / 2) / (2 *
 def _steps(structure: Structure, configs: Sequence[Config], names: Sequence[str]) -> np.ndarray:
     """Rows of 0 and 1, which differ in as many places as there are steps between two configs."""
     columns: list[np.ndarray] = [np.zeros((len(configs), 1))]
+    allowed = structure.kind.choices()
     for name in names:
-        known, values = np.array(structure.choices[name]), np.array([getattr(config, name) for config in configs])
-        columns.append(values[:, None] == known if known.dtype.kind == "U" else values[:, None] >= known[1:])
+        known, values = structure.choices[name], [getattr(config, name) for config in configs]
+        if all(map(is_number, allowed[name])):
+            columns.append(np.array(values)[:, None] >= np.array(known[1:]))
+        else:
+            columns.append(np.array([[value == other for other in known] for value in values]))
     return np.hstack(columns).astype(np.float32)
 
 

@@ -17,7 +17,7 @@ from autotune.store.files import replacing
 from autotune.store.schema import Provenance
 
 if TYPE_CHECKING:  # readers of a table should not wait for torch
-    from autotune.search.final import Winner
+    from autotune.search.selection import Winner
 
 FORMAT = 1
 _TEXT = (
@@ -74,5 +74,5 @@ def write_table(
             row["is_default"] = outcome.config == defaults.get(row["bucket"])
             row["is_winner"] = winner is not None and outcome.config == winner.config
             rows.append({**run, "phase": phase, "trial": at, **row})
-    with replacing(path) as draft:
-        parquet.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd")
+    with replacing(path) as draft, draft.open("wb") as file:  # Arrow takes only paths that are UTF-8
+        parquet.write_table(pa.Table.from_pylist(rows, SCHEMA), file, compression="zstd")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from autotune.device import Device
 from autotune.measure.results import Failure, Timing
 from autotune.problem import Config
-from autotune.search.final import edge_cases
-from autotune.search.runner import Runner
-from autotune.store.catalogue import served_range
-from autotune.targets.base import Target
+from autotune.search.selection import edge_cases
+from autotune.store.loader import served_range
+from autotune.target import Target
+from autotune.workers.runner import Runner
 
 _ALLOWED = 0.02  # slower than the default; the measured spread counts instead if it is larger
 
@@ -62,13 +62,13 @@ def verify(target: Target, configs: Mapping[int, Config], device: Device, runner
             return Verdict(bucket, Failure("launch_error", obstacle))
         if config in unbuilt:
             return Verdict(bucket, unbuilt[config])
-        race = runner.race(bucket, [config] if default in (config, *unbuilt) else [config, default])
-        if isinstance(race, Failure):
-            race = runner.race(bucket, [config])
-        if isinstance(race, Failure):
-            return Verdict(bucket, race)
+        result = runner.head_to_head(bucket, [config] if default in (config, *unbuilt) else [config, default])
+        if isinstance(result, Failure):
+            result = runner.head_to_head(bucket, [config])
+        if isinstance(result, Failure):
+            return Verdict(bucket, result)
         low, high = served_range(bucket, configs)
         failure = runner.verify(config, edge_cases(target, bucket, low, high if bucket < max(configs) else bucket))
-        return Verdict(bucket, failure, race.timings[config], race.timings.get(default))
+        return Verdict(bucket, failure, result.timings[config], result.timings.get(default))
 
     return [judge(bucket, configs[bucket], defaults[bucket]) for bucket in sorted(configs, reverse=True)][::-1]

@@ -1,1 +1,1 @@
-"""File names, schema, atomic writes and lookup. It is told the device, and imports no torch."""
+"""File names, the schema, atomic writes and the loader. It is told the device, and imports no torch."""

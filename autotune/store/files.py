@@ -1,6 +1,5 @@
 """Reading and writing files with care: as people really save them, and never half written."""
 
-import codecs
 import json
 import os
 import secrets
@@ -10,21 +9,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 100
+LONGEST_NAME = 255  # in bytes, on every usual file system
+_LONGEST_PATH = 3500  # leaves room for our names under it
 
 
-def encoding_of(start: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """A path that a user gave, with `~` expanded. One that no file system would take is refused."""
+    try:
+        path = Path(given).expanduser()
+        encoded = os.fsencode(path)
+    except RuntimeError:
+        raise InputError(f"{printable(given)} starts with the home of an unknown user. Write the path out.") from None
+    except (TypeError, UnicodeError):
+        raise InputError(f"{printable(given)} is not a path. Give the name of a file or folder.") from None
+    if b"\0" in encoded or len(encoded) > _LONGEST_PATH or max(map(len, encoded.split(b"/"))) > LONGEST_NAME:
+        raise InputError(
+            f"{printable(given, 60)!r}... cannot be a path: a name in it may have {LONGEST_NAME} bytes, and no NUL."
+        )
+    return path
 
 
 def read_text(path: Path) -> str:
-    """A small text file, with any line ends."""
+    """A small text file in UTF-8 or UTF-16, with any line ends."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a file.")
@@ -35,7 +45,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which no such file is. Check the path.")
     try:
-        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not text at byte {error.start}. Save it as UTF-8.") from None
 
@@ -71,6 +81,14 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def why_never_writable(folder: Path) -> str | None:
+    """What shows of `why_unwritable` without creating anything."""
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
+    if not os.path.isdir(nearest):
+        return "it is a file, not a folder" if nearest == folder.absolute() else f"{nearest} is a file, not a folder"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else "Permission denied, or a read-only file system"
 
 
 def why_unwritable(folder: Path) -> str | None:

@@ -11,10 +11,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from autotune.device import named
 from autotune.errors import InputError
-from autotune.problem import Problem
+from autotune.problem import LARGEST_BUCKET, Problem
 from autotune.store.files import read_json, replacing
-from autotune.store.places import device_slug, file_name
+from autotune.store.folders import device_slug, file_name
 
 FORMAT = 1
 
@@ -48,7 +49,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class ConfigFile:
+class Contents:
     path: Path
     op: str
     shape: Mapping[str, Any]
@@ -65,8 +66,8 @@ class ConfigFile:
 
 
 def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
-    if not (key.isascii() and key.isdigit() and len(key) < 12 and int(key) > 0):
-        raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count.")
+    if not (key.isascii() and key.isdigit() and len(key) < 12 and 0 < int(key) <= LARGEST_BUCKET):
+        raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count up to {LARGEST_BUCKET}.")
     if not isinstance(raw, dict) or not isinstance(raw.get("config"), dict):
         raise InputError(f"{path} has no config under bucket {key}.")
     times = {name: raw.get(name) for name in ("time_us", "spread_us", "default_us", "limit_us")}
@@ -77,7 +78,7 @@ def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
     return int(key), Entry(raw["config"], provenance=provenance, **times)
 
 
-def read(path: Path) -> ConfigFile:
+def read(path: Path) -> Contents:
     document = read_json(path)
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
@@ -87,8 +88,12 @@ def read(path: Path) -> ConfigFile:
     for key, kind in (("op", str), ("shape", dict), ("device", str), ("buckets", dict)):
         if not isinstance(document.get(key), kind):
             raise InputError(f"{path} is damaged: {key!r} is missing or of the wrong type.")
+    try:
+        named(document["device"])
+    except InputError:
+        raise InputError(f"{path} is damaged: its device has no usable name.") from None
     entries = dict(sorted((_entry(path, *item) for item in document["buckets"].items()), key=lambda item: item[0]))
-    return ConfigFile(path, document["op"], document["shape"], document["device"], entries, document)
+    return Contents(path, document["op"], document["shape"], document["device"], entries, document)
 
 
 def _render(document: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import autotune
 from autotune.store import missing
-from tests.ops.test_moe import arguments
+from tests.moe.test_op import arguments
 from tests.support import DEVICE, H100
 
 PROBLEM = autotune.MoEProblem(2, 64, 32, 2)

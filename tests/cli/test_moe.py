@@ -8,20 +8,20 @@ from pyarrow import parquet
 import autotune
 from autotune.cli import layers, tuning
 from autotune.errors import AutotuneError
-from autotune.store import places, schema
+from autotune.store import folders, schema
 from tests.support import DEVICE, cli, python
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def test_with_no_gpu_the_main_job_rehearses_and_a_fresh_process_is_served_its_file(home):
+def test_with_no_gpu_the_main_job_runs_a_small_shape_and_a_fresh_process_is_served_its_file(home):
     ran = cli("moe", "--experts", "512", "--dtype", "fp8", **NO_GPU)
     assert ran.returncode == 0, ran.stderr
     assert "hidden 2048, intermediate 512, topk 10, dtype fp8, block shape 128x128" in ran.stderr
     assert "No GPU was found" in ran.stderr
     (path,) = home.glob("*.json")
     assert path.name.endswith("device=Triton_interpreter.json") and str(path) in ran.stdout
-    assert all(heading in ran.stdout for heading in ("default us", "tuned us", "gain", "of limit"))
+    assert all(heading in ran.stdout for heading in ("default us", "tuned us", "gain", "of roofline"))
 
     file = schema.read(path)
     assert all(0 < entry.time_us <= entry.default_us and entry.provenance.triton for entry in file.entries.values())
@@ -69,7 +69,7 @@ def test_device_cuda_makes_a_missing_gpu_an_error():
 
 def test_a_file_of_a_later_format_is_not_tuned_over(run, home):
     home.mkdir()
-    path = home / places.file_name(autotune.MoEProblem(4, 64, 64, 2), DEVICE.name)
+    path = home / folders.file_name(autotune.MoEProblem(4, 64, 64, 2), DEVICE.name)
     path.write_text('{"format": 99}')
     code, _, err = run("moe --experts 4 --hidden 64 --intermediate 64 --topk 2")
     assert code == 2 and "format 99" in err and path.read_text() == '{"format": 99}'
@@ -104,7 +104,7 @@ def test_a_dry_run_plans_for_a_named_device_and_writes_nothing(run, home):
 def test_the_command_that_serving_suggests_writes_the_file_that_serving_reads(problem, run):
     _, out, _ = run(problem.command(20_000).removeprefix("autotune") + " --dry-run --json --device-name H100")
     (plan,) = json.loads(out)["problems"]
-    assert plan["file"] == places.file_name(problem, "H100") and plan["buckets"][-1] >= 20_000
+    assert plan["file"] == folders.file_name(problem, "H100") and plan["buckets"][-1] >= 20_000
 
 
 def test_help_imports_nothing_heavy():
@@ -116,7 +116,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_budget_counts_what_the_command_did_before_tuning(run, monkeypatch):
-    clock, describe, budgets = time.monotonic, layers.moe_layer, []
+    clock, describe, budgets = time.monotonic, layers.targets_of, []
 
     def describe_in_an_hour(*args):
         monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
@@ -126,7 +126,7 @@ def test_a_budget_counts_what_the_command_did_before_tuning(run, monkeypatch):
         budgets.append(budget_s)
         raise AutotuneError("noted")
 
-    monkeypatch.setattr(layers, "moe_layer", describe_in_an_hour)
+    monkeypatch.setattr(layers, "targets_of", describe_in_an_hour)
     monkeypatch.setattr(tuning, "tune", note_the_budget)
     run("moe --budget 3h")
     assert [round(seconds / 3600) for seconds in budgets] == [2]

@@ -4,11 +4,12 @@ import shlex
 import pytest
 
 from autotune import MoEProblem
-from autotune.cli.opening import open_file
-from autotune.kernels.moe.config import TiledConfig
+from autotune.cli.config_files import open_file
 from autotune.measure.results import Timing
-from autotune.search.runner import LocalRunner, Timeouts
+from autotune.moe.config import TiledConfig
+from autotune.registry import ENGINES
 from autotune.search.verify import Verdict, verify
+from autotune.workers.runner import LocalRunner, Timeouts
 from tests.search.broken import Choice, broken
 from tests.support import DEVICE, H100, store
 
@@ -35,7 +36,7 @@ def test_a_key_that_would_crash_the_engine_is_named(run, tmp_path):
 
 
 def test_an_engines_file_is_also_run_at_the_sizes_that_snap_to_it(tmp_path):
-    opened = open_file(engine_file(tmp_path, {"96": SMALL, "1000": LARGE}), "vllm")
+    opened = open_file(engine_file(tmp_path, {"96": SMALL, "1000": LARGE}), ENGINES["vllm"])
     served = opened.served(None)
     assert set(served) == {*MoEProblem.buckets, 1000}
     assert (served[1], served[4096]) == (opened.configs[96], opened.configs[1000])
@@ -54,8 +55,11 @@ def test_each_bucket_gets_its_own_verdict(tmp_path):
     with LocalRunner(target, DEVICE, 16, 0, 1, Timeouts()) as runner:
         verdicts = verify(target, configs, DEVICE, runner)
     assert [(verdict.launches, verdict.failure is None) for verdict in verdicts] == [
-        (True, True), (True, False), (False, False), (True, False),
-    ]  # fmt: skip
+        (True, True),
+        (True, False),
+        (False, False),
+        (True, False),
+    ]
 
 
 @pytest.mark.parametrize(("time_us", "spread_us", "slower"), [(150, 1, True), (101.5, 0, False), (110, 12, False)])

@@ -1,13 +1,13 @@
-"""The engines' real kernels, through our adapters and gate."""
+"""The engines' real kernels, through our adapters and correctness check."""
 
 import json
 
 import pytest
 
 import autotune
-from autotune.engines.problem import ENGINES
-from autotune.measure import gate
-from autotune.targets.base import Case
+from autotune.measure import correctness
+from autotune.registry import ENGINES
+from autotune.target import Case
 from tests.engines.test_loaders import MODES
 from tests.support import DEVICE, cli, package_folder, site
 
@@ -18,22 +18,27 @@ LAYERS = {
     "shared": {"dtype": "fp8", "shared_experts": 1},
     "expert-parallel": {"global_experts": 32},
     "ungated": {"ungated": True},
+    "gelu": {"activation": "gelu_tanh"},
+    "gpt-oss": {"activation": "swigluoai", "bias": True},
+    "clamped": {"dtype": "fp8", "swiglu_limit": 10},
+    "clamped-after": {"activation": "swiglustep"},
+    "situ": {"activation": "situ"},
 }
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_default_passes_the_gate_and_a_spoiled_expert_does_not(engine, layer):
+def test_the_default_passes_the_check_and_a_spoiled_expert_does_not(engine, layer):
     package_folder(engine)
-    target, here = autotune.EngineTarget(ENGINES[engine](16, 1024, 256, 4, **LAYERS[layer])), site()
+    target, here = autotune.EngineTarget(ENGINES[engine].problem(16, 1024, 256, 4, **LAYERS[layer])), site()
     for tokens in (1, 300):
         inputs, config = target.inputs(Case(tokens, "uniform"), here), target.problem.default_config(tokens, DEVICE)
         expected = target.reference(inputs, config)
-        with gate.Poison():
-            assert gate.check(target.launch(inputs, config, DEVICE), expected) <= expected.tolerance
+        with correctness.Poison():
+            assert correctness.check(target.launch(inputs, config, DEVICE), expected) <= expected.tolerance
     inputs.packed.w2[3].copy_(inputs.packed.w2[4])
-    with pytest.raises(gate.WrongResultError):
-        gate.check(target.launch(inputs, config, DEVICE), expected)
+    with pytest.raises(correctness.WrongResultError):
+        correctness.check(target.launch(inputs, config, DEVICE), expected)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

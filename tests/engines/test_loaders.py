@@ -9,10 +9,11 @@ import pytest
 from autotune import device as devices
 from autotune.engines import files
 from autotune.engines.config import to_entries
-from autotune.engines.problem import ENGINES
-from autotune.engines.shelf import EngineShelf
+from autotune.engines.config_file import EngineConfigFile
+from autotune.engines.names import parse_name
 from autotune.errors import InputError
-from autotune.store import places, schema
+from autotune.registry import ENGINES
+from autotune.store import folders, schema
 from autotune.store.schema import Entry
 from tests.support import H100, package_folder
 
@@ -32,6 +33,7 @@ CAUSES = {
     "dtype=int8_w8a8": "vLLM never asks for dtype=int8_w8a8",
     "H20,block_shape": "never asks for a block_shape with this dtype",
     "device_name=,": "names no device",
+    "=Radeon_8060S_Graphics": "calls this GPU AMD_Radeon_8060S",
     "Intel(R)_Arc": "GROUP_SIZE_M is missing",
 }
 
@@ -40,7 +42,7 @@ CAUSES = {
 def kind(request, monkeypatch):
     """The engine's problem, with the engine believing that it is on an H100."""
     package_folder(request.param)
-    kind = ENGINES[request.param]
+    kind = ENGINES[request.param].problem
     monkeypatch.delenv(kind.variable, raising=False)
     pretend(kind, H100.name, monkeypatch)
     yield kind
@@ -71,12 +73,12 @@ def served(problem, sizes):
 
 
 def export(problem, device, monkeypatch, buckets=(8,)):
-    shelf = EngineShelf(problem, device, None)
-    shelf.folder.mkdir(parents=True, exist_ok=True)
-    shelf.write({bucket: Entry(winner(problem).to_dict()) for bucket in buckets})
-    variable, folder = shelf.advice(buckets, "").split("export ")[1].split("=", 1)
+    file = EngineConfigFile(problem, device, None)
+    file.folder.mkdir(parents=True, exist_ok=True)
+    file.write({bucket: Entry(winner(problem).to_dict()) for bucket in buckets})
+    variable, folder = file.advice(buckets, "").split("export ")[1].split("=", 1)
     monkeypatch.setenv(variable, folder)
-    return shelf
+    return file
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -108,10 +110,10 @@ def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind
 @pytest.mark.parametrize("intermediate", [128, 512])
 def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monkeypatch):
     package_folder("vllm")
-    problem, folder = ENGINES["vllm"](512, 2048, intermediate, 10, "fp8"), places.shipped("configs") / "vllm"
+    problem, folder = ENGINES["vllm"].problem(512, 2048, intermediate, 10, "fp8"), folders.shipped("configs") / "vllm"
     pretend(type(problem), H100.name, monkeypatch)
     monkeypatch.setenv(problem.variable, str(folder))
-    entries = schema.read(folder / places.file_name(problem, H100.name)).entries
+    entries = schema.read(folder / folders.file_name(problem, H100.name)).entries
     measured = {bucket: problem.parse_config(entries[bucket].config) for bucket in problem.buckets}
     assert served(problem, problem.buckets) == measured
 
@@ -120,10 +122,10 @@ def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, m
     first, second = kind(24, 1024, 384, 4), kind(12, 1024, 384, 4)
     export(first, H100, monkeypatch)
     monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "another home"))
-    shelf = EngineShelf(second, H100, None)
-    shelf.folder.mkdir(parents=True)
-    shelf.write({1: Entry(winner(second).to_dict())})
-    os.environ[kind.variable] = str(shelf.folder)
+    file = EngineConfigFile(second, H100, None)
+    file.folder.mkdir(parents=True)
+    file.write({1: Entry(winner(second).to_dict())})
+    os.environ[kind.variable] = str(file.folder)
     assert (served(first, [8]), served(second, [1])) == ({8: winner(first)}, {1: winner(second)})
 
 
@@ -131,20 +133,20 @@ def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engin
     problem = kind(24, 1024, 384, 4, "fp8")
     export(problem, H100, monkeypatch, [8])
     monkeypatch.delenv(kind.variable)
-    shelf = export(problem, H100, monkeypatch, [100])
+    file = export(problem, H100, monkeypatch, [100])
     assert served(problem, [8, 100]) == dict.fromkeys([8, 100], winner(problem))
-    for path, entry in zip(files.paths(problem, H100.name), to_entries(winner(problem)), strict=True):
-        table = json.loads((shelf.folder / path).read_text())
+    for path, entry in zip(problem.host.file_paths(problem, H100.name), to_entries(winner(problem)), strict=True):
+        table = json.loads((file.folder / path).read_text())
         assert table["100"] == entry and all(map(str.isdigit, table)) and "16384" in table
-    assert len(list(shelf.path.parent.glob("moe,*.json"))) == 1
+    assert len(list(file.path.parent.glob("moe,*.json"))) == 1
 
 
 def test_a_file_that_the_engine_cannot_load_is_named(kind, monkeypatch):
     problem = kind(24, 1024, 384, 4)
-    shelf = export(problem, H100, monkeypatch)
-    shelf.path.write_text("{")
-    with pytest.raises(InputError, match=f"cannot load {shelf.path.name}"):
-        shelf.incumbents([1])
+    file = export(problem, H100, monkeypatch)
+    file.path.write_text("{")
+    with pytest.raises(InputError, match=f"cannot load {file.path.name}"):
+        file.incumbents([1])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -154,8 +156,8 @@ def test_every_file_in_the_engines_wheel_is_read_or_refused_for_a_true_cause(eng
     refused = {}
     for path in paths:
         try:
-            files.parse_name(path.name).require_asked_by(engine)
-            assert files.read(path, engine)
+            parse_name(path.name).require_asked_by(ENGINES[engine])
+            assert files.read(path, ENGINES[engine])
         except InputError as error:
             refused[path] = str(error)
     assert len(paths) - len(refused) > 300
@@ -176,4 +178,4 @@ def test_a_missing_or_old_engine_gets_a_clear_message(version, words, monkeypatc
 
     monkeypatch.setattr(metadata, "version", installed)
     with pytest.raises(InputError, match=words):
-        ENGINES["vllm"]().adapter()
+        ENGINES["vllm"].problem().adapter()

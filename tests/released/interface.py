@@ -28,7 +28,9 @@ def members(kind):
         each.name for each in (is_dataclass(kind) and fields(kind)) or ()
     }
     return {
-        name: parameters(member) if inspect.isroutine(member := getattr(kind, name, None)) else None
+        name: parameters(member)
+        if callable(member := getattr(kind, name, None)) and inspect.isroutine(member)
+        else None
         for name in sorted(names)
         if not name.startswith("_")
     }

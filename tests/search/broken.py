@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from autotune.problem import Config, Problem, one_of
-from autotune.targets.base import Cost, Expected, Target
+from autotune.target import Cost, Expected, Target
 
 FAULTS = (
     "none",

@@ -102,4 +102,4 @@ def test_the_same_command_resumes_and_no_child_is_left(stop, code, tmp_path, hom
     (run,) = json.loads(second.stdout)["problems"]
     assert 3 <= run["resumed"] == finished < run["trials"] == 11
     trials = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(journal)))).trials
-    assert sorted(trial.params["variant"] for trial in trials) == list(range(11))
+    assert sorted(trial.user_attrs["config"]["variant"] for trial in trials) == list(range(11))

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import InputError, MoEProblem, MoETarget
-from autotune.kernels.moe.config import TiledConfig
+from autotune.moe.config import TiledConfig
 from autotune.search.plan import make_plan
 from tests.support import H100
 

@@ -7,28 +7,29 @@ import pytest
 
 from autotune import InputError
 from autotune import device as devices
-from autotune.kernels.moe.config import TiledConfig
-from autotune.kernels.moe.problem import MoEProblem
-from autotune.kernels.problems import PROBLEMS
-from autotune.store import places, schema
-from autotune.store.catalogue import Catalogue
-from autotune.store.inventory import take_inventory
+from autotune.moe.config import TiledConfig
+from autotune.moe.problem import MoEProblem
+from autotune.registry import OPERATIONS
+from autotune.store import folders, schema
+from autotune.store.listing import list_files
+from autotune.store.loader import Loader
 from tests.support import H100, python, store, user_environment
 
+PROBLEMS = {name: operation.problem for name, operation in OPERATIONS.items()}
 PROBLEM = MoEProblem(dtype="fp8")
 A, B, C = (TiledConfig(up_stages=stages) for stages in (5, 6, 7))
 
 
 def served(*sizes):
-    catalogue = Catalogue(PROBLEM, H100)
-    return [offer.config if offer.path else None for offer in map(catalogue.serve, sizes)]
+    loader = Loader(PROBLEM, H100)
+    return [offer.config if offer.path else None for offer in map(loader.serve, sizes)]
 
 
 def test_the_name_holds_the_operation_the_whole_shape_the_dtype_and_the_device():
-    assert places.file_name(PROBLEM, H100.name) == (
+    assert folders.file_name(PROBLEM, H100.name) == (
         "moe,experts=512,hidden=2048,intermediate=512,topk=10,dtype=fp8,block_shape=128x128,device=NVIDIA_H100_80GB_HBM3.json"
     )
-    assert "/" not in places.file_name(PROBLEM, "AMD Instinct MI250X/MI250")
+    assert "/" not in folders.file_name(PROBLEM, "AMD Instinct MI250X/MI250")
 
 
 def test_lookup_takes_the_nearest_bucket_and_the_default_beyond_twice_the_largest(home):
@@ -60,7 +61,7 @@ def test_a_merge_keeps_what_it_does_not_know(home):
 def test_runs_that_finish_together_lose_no_bucket_and_readers_see_no_half_file(home):
     program = """
 import pathlib, sys
-from autotune.kernels.moe.problem import MoEProblem
+from autotune.moe.problem import MoEProblem
 from autotune.store import schema
 sys.stdin.read()
 for bucket in range(int(sys.argv[2]), 101, 4):
@@ -115,7 +116,7 @@ def test_a_bad_file_gives_one_warning_that_names_it_and_the_next_source_is_used(
     assert served(1, 2) == [B, None]
     (record,) = caplog.records
     assert str(path) in record.getMessage() and words in record.getMessage()
-    first, second = take_inventory(H100, PROBLEMS, "None")
+    first, second = list_files(H100, PROBLEMS, "None")
     assert (first.served, second.served) == ([], [1]) and first.notes
 
 
@@ -141,23 +142,23 @@ def test_a_file_from_another_triton_is_served_and_marked(home):
     store(home, PROBLEM, {1: A}, H100, triton="3.0.0")
     store(home, PROBLEM, {1: B}, devices.INTERPRETER, triton="9.9")
     assert served(1) == [A]
-    ours, other = take_inventory(H100, PROBLEMS, "9.9")
+    ours, other = list_files(H100, PROBLEMS, "9.9")
     assert (ours.served, ours.notes) == ([1], ["stale: tuned with Triton 3.0.0, and this is 9.9"])
     assert (other.served, other.notes) == ([], ["not served: it is for Triton interpreter"])
 
 
 def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")
-    paths = sorted(places.shipped("configs").glob("*.json"))
+    paths = sorted(folders.shipped("configs").glob("*.json"))
     assert paths
     for path in paths:
         file = schema.read(path)
         device = replace(devices.named(file.device), name=file.device)
         (triton,) = {entry.provenance.triton for entry in file.entries.values()}
-        (item,) = (item for item in take_inventory(device, PROBLEMS, triton) if item.path == path)
+        (item,) = (item for item in list_files(device, PROBLEMS, triton) if item.path == path)
         assert (item.served, item.notes) == (list(PROBLEMS[file.op].buckets), [])
 
 
 def test_the_store_imports_no_torch():
-    program = "import sys, autotune.store.inventory, autotune.kernels.problems; print('torch' in sys.modules)"
+    program = "import sys, autotune.store.listing, autotune.registry; print('torch' in sys.modules)"
     assert python("-c", program).stdout.strip() == "False"

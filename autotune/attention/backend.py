@@ -1,0 +1,67 @@
+"""Our portable Triton kernels as a back end of attention, and which of their configs are worth compiling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from autotune.attention.config import RaggedConfig, SplitConfig
+from autotune.attention.kernels.launch import AttentionArguments, launch
+from autotune.attention.problem import AttentionProblem
+from autotune.backend import Backend
+from autotune.device import Device
+from autotune.problem import Config, ceil_power_of_two
+from autotune.store.folders import shipped
+
+
+@dataclass(frozen=True)
+class TritonAttention(Backend):
+    problem: AttentionProblem
+    is_foreign: ClassVar[bool] = False
+    is_repeatable: ClassVar[bool] = True
+
+    @property
+    def space_file(self) -> Path:
+        return shipped("search_spaces") / f"{self.problem.op}.toml"
+
+    def refusal(self, device: Device) -> str | None:
+        if self.problem.cache_bytes == 1 and device.arch.fp8_dtype is None:
+            return (
+                f"--kv-dtype fp8 needs a GPU with fp8, which {device.name} ({device.arch.name}) lacks. Drop the flag."
+            )
+        return None
+
+    def launch(self, loaded: AttentionArguments, config: Config, device: Device) -> Tensor | tuple[Tensor, Tensor]:
+        out = loaded.q.new_empty((*loaded.q.shape[:-1], loaded.v.shape[-1]))
+        lse = out.new_empty(out.shape[:-1], dtype=torch.float32) if loaded.return_lse else None
+        launch(self.problem, loaded, config, device, out, lse)
+        return out if lse is None else (out, lse)
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        assert isinstance(config, SplitConfig | RaggedConfig)
+        heads = self.problem.geometry()
+        width = sum(piece.block for piece in heads.value_pieces)
+        registers = config.block_m * (width + config.block_n) / (32 * config.warps)
+        if (
+            registers > min(208, 1600 / config.warps)
+            or self.problem.shared_bytes(config, device) > device.arch.shared_bytes
+        ):
+            return False
+        if isinstance(config, RaggedConfig):
+            fills_its_warps = config.block_m >= 16 * config.warps or width > 128
+            return (
+                fills_its_warps
+                and config.head_group <= heads.kv_heads
+                and config.block_m <= max(64, 2 * bucket * heads.group)
+            )
+        load_registers = config.block_n * heads.loaded_width / (32 * config.warps)  # for addresses and operands
+        return (
+            config.block_m <= ceil_power_of_two(heads.group * heads.queries, 16)
+            and (config.overlap or not device.arch.has_dependent_launch)  # it saves 2 to 3 us at any size
+            and 16 <= load_registers <= 320
+            and not (config.swap and (config.warps < 4 or not device.arch.has_warpgroup_mma))
+        )

@@ -1,0 +1,1 @@
+"""The portable Triton kernels of attention, which share one online-softmax loop."""

@@ -1,0 +1,101 @@
+"""Merges the parts of the requests that were split.
+
+A request's result is cut into chunks, which the programs of all its slots share. So each program reads about one
+slot's worth of scratch, whether one request has hundreds of parts or hundreds have two.
+"""
+
+import triton
+import triton.language as tl
+
+from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find
+from autotune.attention.kernels.softmax import LOG2_E
+from autotune.compat.kernel_steps import admit_next, await_previous
+
+DEPTH = tl.constexpr(4)  # parts that one thread asks for at once
+
+
+@triton.jit
+def _relative(score: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    return tl.exp2(score - tl.where(row_max == -float("inf"), 0.0, row_max))
+
+
+@triton.jit
+def _merge_chunks(
+    tensors: tl.tuple, share: tl.tuple, LANES: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, H: tl.constexpr
+) -> None:
+    """In tiles of [lanes, rows, columns]. A lane keeps its own running sum, so only the end needs a reduction."""
+    ROWS: tl.constexpr = H.queries * H.kv_heads * H.group
+    COLUMNS: tl.constexpr = SPAN if SPAN < TILE // LANES else TILE // LANES
+    BLOCK_ROWS: tl.constexpr = TILE // LANES // COLUMNS
+    ACROSS: tl.constexpr = (H.value_dim + COLUMNS - 1) // COLUMNS
+    out, lse, part_out, part_lse = tensors
+    request, first_slot, parts, me, sharers = share
+    for chunk in range(me, (ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS, sharers):
+        row = chunk // ACROSS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[None, :, None]
+        column = chunk % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+        inside = (row < ROWS) & (column < H.value_dim)
+        row_max = tl.full((LANES, BLOCK_ROWS, 1), -float("inf"), tl.float32)
+        row_sum = tl.zeros((LANES, BLOCK_ROWS, 1), tl.float32)
+        sums = tl.zeros((LANES, BLOCK_ROWS, COLUMNS), tl.float32)
+        for first in range(0, parts, LANES * DEPTH):
+            loaded = ()  # type: tuple
+            for step in tl.static_range(DEPTH):
+                part = first + step * LANES + tl.arange(0, LANES)[:, None, None]
+                place = (first_slot + part).to(tl.int64) * ROWS + row
+                log_sum = tl.load(part_lse + place, mask=(part < parts) & (row < ROWS), other=-float("inf"))
+                values = tl.load(part_out + place * H.value_dim + column, mask=(part < parts) & inside, other=0.0)
+                loaded = loaded + ((log_sum, values),)
+            new_max = row_max
+            for step in tl.static_range(DEPTH):
+                new_max = tl.maximum(new_max, loaded[step][0])
+            rescale = _relative(row_max, new_max)
+            row_max, row_sum, sums = new_max, row_sum * rescale, sums * rescale
+            for step in tl.static_range(DEPTH):
+                weight = _relative(loaded[step][0], row_max)
+                row_sum, sums = row_sum + weight, sums + loaded[step][1] * weight
+        best = tl.max(row_max, 0, keep_dims=True)
+        shares = _relative(row_max, best)
+        total = tl.sum(row_sum * shares, 0, keep_dims=True)
+        result = tl.sum(sums * shares, 0, keep_dims=True) * tl.where(total == 0, 0.0, 1 / total)
+        target = request.to(tl.int64) * ROWS + row
+        tl.store(out + target * H.value_dim + column, result.to(out.dtype.element_ty), mask=inside)
+        if lse is not None:
+            tl.store(lse + target, (best + tl.log2(total)) / LOG2_E, mask=(row < ROWS) & (chunk % ACROSS == 0))
+
+
+@triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "mergers"])
+def merge_parts(
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    batch: tl.tensor,
+    capacity: tl.tensor,
+    aim: tl.tensor,
+    least_tiles: tl.tensor,
+    mergers: tl.tensor,  # programs for each slot
+    H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TILE: tl.constexpr,  # elements
+    SPAN: tl.constexpr,  # the widest that a chunk may be
+    OVERLAP: tl.constexpr,
+) -> None:
+    admit_next(OVERLAP)
+    plan = (batch, capacity, aim, least_tiles)
+    request, first_slot, parts = find(lengths, starts, plan, tl.program_id(0) // mergers, H, BLOCK_N)
+    if parts > 1:
+        await_previous(OVERLAP)
+        tensors = (out, lse, part_out, part_lse)
+        share = (request, first_slot, parts, tl.program_id(0) - first_slot * mergers, parts * mergers)
+        if parts <= DEPTH:
+            _merge_chunks(tensors, share, 1, TILE, SPAN, H)
+        elif parts <= 4 * DEPTH:
+            _merge_chunks(tensors, share, 4, TILE, SPAN, H)
+        elif parts <= 16 * DEPTH:
+            _merge_chunks(tensors, share, 16, TILE, SPAN, H)
+        else:
+            _merge_chunks(tensors, share, 64, TILE, SPAN, H)
+    elif tl.program_id(0) == tl.num_programs(0) - 1:
+        await_previous(OVERLAP)  # whoever waits for this kernel takes the one before it for finished too

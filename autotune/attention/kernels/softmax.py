@@ -1,0 +1,316 @@
+"""The online softmax that all three attention kernels run: a tile of query rows against a range of keys.
+
+The rows of a tile are (query, head) pairs of one KV head, so that a group of heads reads its keys once. A head's
+columns come in pieces (see `problem.pieces`), so queries and sums are tuples of tiles. Scores are in base 2.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from autotune.compat.constants import Constants
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@dataclass(frozen=True)
+class Tiling(Constants):
+    block_m: int
+    block_n: int
+    swap: bool  # hold tiles as [keys or columns, rows]: Hopper's matrix units want 64 only on the left
+    capped: bool  # scores have a soft cap
+    q_unit: int  # all strides of the queries are multiples of this; Triton itself only knows of 16
+    kv_unit: int
+    k_stride_d: int
+    v_stride_d: int
+    in_page: bool = False  # a tile never crosses a page, so its rows lie at fixed distances from one address
+    k_stride_token: int = 0  # those distances
+    v_stride_token: int = 0
+    prefetch: bool = False  # the next tile of keys is called into L2 while this one is worked on
+
+
+@triton.jit
+def _aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    return tl.cast(stride, tl.int64) // UNIT * UNIT
+
+
+@triton.jit
+def _by_row(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return values[None, :] if T.swap else values[:, None]
+
+
+@triton.jit
+def _load_piece(
+    rows: tl.tensor,
+    live: tl.tensor,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """What is not live is never read, so NaN in unused slots cannot reach a sum."""
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = live[:, None] if WIDTH == BLOCK else live[:, None] & (column < WIDTH)
+    return tl.load(rows[:, None] + (FIRST + column) * STRIDE, mask=inside, other=0.0)
+
+
+@triton.jit
+def _load_pieces(
+    rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, KEYS: tl.constexpr, H: tl.constexpr
+) -> tl.tuple:
+    tiles = ()  # type: tuple
+    for at in tl.static_range(len(H.key_pieces if KEYS else H.value_pieces)):
+        if KEYS:
+            tiles = tiles + (
+                _load_piece(rows, live, STRIDE, H.key_pieces[at][0], H.key_pieces[at][1], H.key_pieces[at][2]),
+            )
+        else:
+            tiles = tiles + (
+                _load_piece(rows, live, STRIDE, H.value_pieces[at][0], H.value_pieces[at][1], H.value_pieces[at][2]),
+            )
+    return tiles
+
+
+@triton.jit
+def load_queries(
+    q: tl.tensor,
+    strides: tl.tuple,
+    request: tl.tensor,
+    query: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    q += request * _aligned(strides[0], T.q_unit)
+    return _load_pieces(
+        q + query * _aligned(strides[1], T.q_unit) + head * _aligned(strides[2], T.q_unit), live, 1, True, H
+    )
+
+
+@triton.jit
+def head_scale(scale: tl.tensor, per_head: tl.tensor, stride: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """A number from the host, times the cache's own scale if that is on the device."""
+    if per_head is not None:
+        scale *= tl.load(per_head + kv_head * stride).to(tl.float32)
+    return scale
+
+
+@triton.jit
+def tile_origin(begin: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Where the first tile of a range of keys begins."""
+    return begin // T.block_n * T.block_n if T.in_page else begin
+
+
+@triton.jit
+def _pages(
+    table: tl.tensor, start: tl.tensor, position: tl.tensor, end: tl.tensor, H: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """Of the tile that begins at `start`: one for each key, or one for all."""
+    key = start if T.in_page else position
+    return tl.load(table + key // H.page_size, mask=key < end, other=-1)
+
+
+@triton.jit
+def _is_in_pool(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Compared as unsigned, so that one instruction refuses both -1 and an id beyond the cache."""
+    UNSIGNED: tl.constexpr = tl.uint64 if page.dtype == tl.int64 else tl.uint32
+    return page.to(UNSIGNED, bitcast=True) < pages.to(UNSIGNED)
+
+
+@triton.jit
+def _first_row(
+    cache: tl.tensor,
+    strides: tl.tuple,
+    page: tl.tensor,
+    start: tl.tensor,
+    TOKEN: tl.constexpr,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Of a tile that lies within one page."""
+    return cache + (page * _aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+
+
+@triton.jit
+def _locate(
+    cache: tl.tensor,
+    strides: tl.tuple,
+    page: tl.tensor,
+    start: tl.tensor,
+    position: tl.tensor,
+    TOKEN: tl.constexpr,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """In 64 bits: a cache that interleaves its layers has offsets past 2^32."""
+    if T.in_page:
+        rows = _first_row(cache, strides, page, start, TOKEN, H, T)
+        rows += tl.arange(0, T.block_n).to(tl.int64) * TOKEN
+    elif H.page_size > 0:
+        rows = cache + (
+            page * _aligned(strides[0], T.kv_unit) + position % H.page_size * _aligned(strides[1], T.kv_unit)
+        )
+    else:
+        rows = cache + position * _aligned(strides[1], T.kv_unit)
+    return rows
+
+
+@triton.jit
+def _prefetch(
+    k: tl.tensor,
+    strides: tl.tuple,
+    page: tl.tensor,
+    pages: tl.tensor,
+    start: tl.tensor,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """One thread asks for the whole tile."""
+    first = _first_row(k, strides, page, start, T.k_stride_token, H, T)
+    size = tl.where(
+        _is_in_pool(page, pages), T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
+    )
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        constraints="=&r,l,r",
+        args=[first, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _scores(queries: tl.tuple, keys: tl.tuple, T: tl.constexpr) -> tl.tensor:
+    scores = None
+    for at in tl.static_range(len(queries)):
+        if T.swap:
+            scores = tl.dot(keys[at].to(queries[at].dtype), tl.trans(queries[at]), scores)
+        else:
+            scores = tl.dot(queries[at], tl.trans(keys[at]).to(queries[at].dtype), scores)
+    return scores
+
+
+@triton.jit
+def _add_values(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, values: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    added = ()  # type: tuple
+    for at in tl.static_range(len(sums)):
+        if T.swap:
+            added = added + (tl.dot(tl.trans(values[at]).to(weights.dtype), weights, sums[at] * rescale),)
+        else:
+            added = added + (tl.dot(weights, values[at].to(weights.dtype), sums[at] * rescale),)
+    return added
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    return tl.zeros((COLUMNS, ROWS) if T.swap else (ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def attend(
+    queries: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_strides: tl.tuple,  # page, token, head
+    v_strides: tl.tuple,
+    table: tl.tensor,  # this request's pages; None for packed keys
+    pages: tl.tensor,  # in the cache; a page outside it is not read
+    kv_head: tl.tensor,
+    begin: tl.tensor,  # keys from begin up to end are read
+    end: tl.tensor,
+    row_begin: tl.tensor,  # [rows]: and each row sees its own range of them
+    row_end: tl.tensor,
+    clear_begin: tl.tensor,  # a range that all rows see, and in which no mask is needed
+    clear_end: tl.tensor,
+    sink: tl.tensor,  # [rows]: a score with no value, or -inf
+    scale: tl.tensor,
+    cap: tl.tensor,
+    H: tl.constexpr,
+    T: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """Returns the rows' results, in pieces of [rows, columns], and their log-sum-exp. A row that sees nothing is 0."""
+    KEY_AXIS: tl.constexpr = 0 if T.swap else 1
+    k += kv_head * _aligned(k_strides[2], T.kv_unit)
+    v += kv_head * _aligned(v_strides[2], T.kv_unit)
+    sums = ()  # type: tuple
+    for at in tl.static_range(len(H.value_pieces)):
+        sums = sums + (_zeros(T.block_m, H.value_pieces[at][2], T),)
+    row_max = sink * LOG2_E
+    # Swapped, keys lie across warps, so the weights are added up in place, and across the tile only at the end.
+    row_sum = _zeros(T.block_m, T.block_n, T) if T.swap else tl.zeros_like(row_max)
+    to_base_2 = (cap if T.capped else scale) * LOG2_E
+    row_end = tl.minimum(row_end, end)
+
+    origin = tile_origin(begin, T)
+    if T.in_page:
+        row_begin, clear_begin = tl.maximum(row_begin, begin), tl.maximum(clear_begin, begin)
+
+    # Pages are read a tile ahead, by hand: Triton would spend half of the pipeline's stages on them.
+    page = _pages(table, origin, origin + tl.arange(0, T.block_n), end, H, T) if H.page_size > 0 else 0
+    if T.prefetch:
+        next_page = _pages(table, origin + T.block_n, None, end, H, T)
+    for start in tl.range(origin, end, T.block_n):
+        if T.prefetch:
+            _prefetch(k, k_strides, next_page, pages, start + T.block_n, H, T)
+            next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
+        position = start + tl.arange(0, T.block_n)
+        live = _is_in_pool(page, pages) if H.page_size > 0 else position < end
+        if T.in_page:
+            live &= (position >= begin) & (position < end)
+        rows = _locate(k, k_strides, page, start, position, T.k_stride_token, H, T)
+        keys = _load_pieces(rows, live, T.k_stride_d, True, H)
+        if H.values_in_keys:
+            values = keys
+        else:
+            rows = _locate(v, v_strides, page, start, position, T.v_stride_token, H, T)
+            values = _load_pieces(rows, live, T.v_stride_d, False, H)
+        if H.page_size > 0:
+            page = _pages(table, start + T.block_n, position + T.block_n, end, H, T)
+
+        scores = _scores(queries, keys, T)
+        if T.capped:
+            scores = 2 * tl.sigmoid(scores * (2 * scale / cap)) - 1  # tanh
+        if (start < clear_begin) | (start + T.block_n > clear_end):
+            key = tl.expand_dims(position, 1 - KEY_AXIS)
+            scores = tl.where((key >= _by_row(row_begin, T)) & (key < _by_row(row_end, T)), scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, KEY_AXIS) * to_base_2)
+        shift = tl.where(new_max == -float("inf"), 0.0, new_max)
+        weights = tl.exp2(scores * to_base_2 - _by_row(shift, T))
+        rescale = tl.exp2(row_max - shift)
+        row_sum = row_sum * rescale[None, :] + weights if T.swap else row_sum * rescale + tl.sum(weights, 1)
+        sums = _add_values(sums, _by_row(rescale, T), weights.to(queries[0].dtype), values, T)
+        row_max = new_max
+
+    total = tl.sum(row_sum, 0) if T.swap else row_sum
+    total += tl.where(sink == -float("inf"), 0.0, tl.exp2(sink * LOG2_E - row_max))
+    share = _by_row(tl.where(total == 0, 0.0, 1 / total), T)
+    results = ()  # type: tuple
+    for at in tl.static_range(len(sums)):
+        results = results + (tl.trans(sums[at] * share) if T.swap else sums[at] * share,)
+    return results, row_max + tl.log2(total)
+
+
+@triton.jit
+def load_sinks(sinks: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if sinks is None:
+        sink = tl.full(head.shape, -float("inf"), tl.float32)
+    else:
+        sink = tl.where(live, tl.load(sinks + head, mask=live, other=0.0).to(tl.float32), -float("inf"))
+    return sink
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor, row: tl.tensor, live: tl.tensor, results: tl.tuple, scale: tl.tensor, H: tl.constexpr
+) -> None:
+    """Into a contiguous [rows, value_dim]."""
+    for at in tl.static_range(len(results)):
+        column = tl.arange(0, H.value_pieces[at][2])[None, :]
+        place = out + row.to(tl.int64)[:, None] * H.value_dim + (H.value_pieces[at][0] + column)
+        tl.store(
+            place, (results[at] * scale).to(out.dtype.element_ty), mask=live[:, None] & (column < H.value_pieces[at][1])
+        )

@@ -1,0 +1,296 @@
+"""`autotune.decode_attention`, `autotune.mla_decode` and `autotune.varlen_attention`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.attention.checks import Call, describe
+from autotune.attention.kernels.launch import launch
+from autotune.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
+from autotune.errors import InputError
+from autotune.runtime import launch_cache, serving
+from autotune.runtime.checks import may_overlap, require_output
+from autotune.runtime.custom_ops import config_text, needs_custom_op
+from autotune.runtime.warmup import warmable
+
+Scale = Tensor | float | None
+Result = Tensor | tuple[Tensor, Tensor]
+_BY_REQUEST = ("q", "block_table", "seq_lens", "seq_starts", "out")
+
+
+@warmable(DecodeProblem, *_BY_REQUEST)
+def decode_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seq_starts: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    return_lse: bool = False,
+    config: serving.GivenConfig = None,
+    out: Tensor | None = None,
+) -> Result:
+    """Attention of each request's newest tokens over its paged cache, which already holds them.
+
+    Args:
+        q: [batch, heads, head_dim], or [batch, queries, heads, head_dim] for up to 8 causal queries; bf16 or fp16.
+        k_cache: [pages, page_size, kv_heads, head_dim], with any strides; of q's dtype, or fp8.
+        v_cache: [pages, page_size, kv_heads, value_dim].
+        block_table: [batch, most pages]. Entries that no query sees are never used, and may be -1.
+        seq_lens: [batch]. A request of length 0 gives zeros.
+        scale: Of the scores; by default `head_dim ** -0.5`.
+        window: How many keys a query sees, counting its own.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: [heads]: a score for each head that takes part in the softmax, and has no value.
+        seq_starts: [batch]: keys before this position are left padding.
+        k_scale, v_scale: What the cache's values are multiplied by: a number, or a tensor of 1 or `kv_heads`.
+        return_lse: Also return the log-sum-exp of the scores and the sink, in float32; -inf where there are none.
+        config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
+        out: Where to write the result. It may overlap an input, at the cost of a copy.
+
+    Returns:
+        q's shape with `value_dim` last, and with `return_lse` also q's shape without its last dimension.
+    """
+    call = _call(
+        "decode",
+        q,
+        k_cache,
+        v_cache,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        seq_starts=seq_starts,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        scale=scale,
+        softcap=softcap,
+        window=window,
+        return_lse=return_lse,
+    )
+    return _dispatch(call, config, out)
+
+
+@warmable(MLAProblem, *_BY_REQUEST)
+def mla_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    latent: int,
+    scale: float,
+    kv_scale: Scale = None,
+    seq_starts: Tensor | None = None,
+    return_lse: bool = False,
+    config: serving.GivenConfig = None,
+    out: Tensor | None = None,
+) -> Result:
+    """Decode with multi-head latent attention. Other arguments are as in `decode_attention`.
+
+    Args:
+        q: [batch, heads, latent + rope], or [batch, queries, heads, latent + rope].
+        kv_cache: [pages, page_size, latent + rope]. A row is a key, and its first `latent` columns are the value.
+
+    Returns:
+        q's shape with `latent` last.
+    """
+    if not isinstance(kv_cache, Tensor) or kv_cache.ndim != 3:
+        raise InputError("kv_cache must be a tensor of shape [pages, page_size, latent + rope].")
+    if not isinstance(latent, int) or not 0 < latent <= kv_cache.shape[2]:
+        raise InputError(f"latent is {latent!r}. It must be from 1 to kv_cache's width, {kv_cache.shape[2]}.")
+    keys = kv_cache.unsqueeze(2)
+    call = _call(
+        "mla",
+        q,
+        keys,
+        keys[..., :latent],
+        block_table=block_table,
+        seq_lens=seq_lens,
+        seq_starts=seq_starts,
+        k_scale=kv_scale,
+        v_scale=kv_scale,
+        scale=scale,
+        return_lse=return_lse,
+    )
+    return _dispatch(call, config, out)
+
+
+@warmable(VarlenProblem, size_argument="max_seqlen_q")
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    return_lse: bool = False,
+    config: serving.GivenConfig = None,
+    out: Tensor | None = None,
+) -> Result:
+    """Attention within each sequence of a ragged batch. Other arguments are as in `decode_attention`.
+
+    Args:
+        q: [tokens, heads, head_dim], with any token and head strides.
+        k, v: [keys, kv_heads, width]; with `block_table`, the paged caches.
+        cu_seqlens_q, cu_seqlens_k: [sequences + 1], from 0: where each sequence starts, and the last one ends.
+            Sequences may be empty. Tokens after the last come out as zeros.
+        max_seqlen_q: The most queries of a sequence. It chooses the config, and cannot change the result.
+        max_seqlen_k: Not used: lengths are read on the device. It is taken so that FlashAttention's calls fit.
+        causal: A query sees no later key. A sequence's last query stands at its last key.
+        window: A query sees keys less than this far away.
+        seq_lens: [sequences]: with `block_table`, the keys' lengths, in place of `cu_seqlens_k`.
+
+    Returns:
+        [tokens, heads, value_dim], and with `return_lse` also [tokens, heads].
+    """
+    call = _call(
+        "varlen",
+        q,
+        k,
+        v,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        scale=scale,
+        softcap=softcap,
+        window=window,
+        causal=causal,
+        max_seqlen_q=max_seqlen_q,
+        return_lse=return_lse,
+    )
+    return _dispatch(call, config, out)
+
+
+def _parted(scale: Scale) -> tuple[Tensor | None, float]:
+    return (scale, 1.0) if scale is None or isinstance(scale, Tensor) else (None, scale)
+
+
+def _call(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    block_table: Tensor | None,
+    seq_lens: Tensor | None,
+    k_scale: Scale,
+    v_scale: Scale,
+    scale: float | None,
+    return_lse: bool,
+    seq_starts: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    window: int | None = None,
+    causal: bool = True,
+    max_seqlen_q: int = 0,
+) -> Call:
+    indices, scales = (
+        (block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k),
+        _parted(k_scale) + _parted(v_scale),
+    )
+    return Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
+
+
+def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:
+    if needs_custom_op(call.q, call.k, call.v, call.sinks, out):
+        result, lse = _op(*call, config_text(config))
+        if out is not None:
+            require_output(out, result.shape, call.q)
+    else:
+        result, lse = _run(call, config, out)
+        if out is not None:
+            torch.autograd.graph.increment_version(
+                out
+            )  # a kernel's write is unseen by autograd, which may have saved it
+    if out is not None and out is not result:
+        result = out.copy_(result)
+    return (result, lse) if call.return_lse else result
+
+
+# Opaque to torch.compile, so the config is chosen at each call, from the real batch size.
+@torch.library.custom_op("autotune::attention", mutates_args=())
+def _op(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_table: Tensor | None,
+    seq_lens: Tensor | None,
+    seq_starts: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | None,
+    k_factor: float,
+    v_scale: Tensor | None,
+    v_factor: float,
+    scale: float | None,
+    softcap: float | None,
+    window: int | None,
+    causal: bool,
+    max_seqlen_q: int,
+    return_lse: bool,
+    config: str | None,
+) -> tuple[Tensor, Tensor]:
+    indices, scales = (
+        (block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k),
+        (k_scale, k_factor, v_scale, v_factor),
+    )
+    call = Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
+    result, lse = _run(call, json.loads(config) if config else None, None)
+    return result, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+@_op.register_fake
+def _(*given: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*given[:-1])
+    rows = call.q.shape[:-1]
+    return call.q.new_empty((*rows, call.v.shape[-1])), call.q.new_empty(
+        rows if call.return_lse else 0, dtype=torch.float32
+    )
+
+
+def _run(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
+    return launch_cache.run(call.q, (*call, config, out), lambda: _check_and_launch(call, config, out))
+
+
+def _check_and_launch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
+    problem, args, size, device = describe(call)
+    q = call.q
+    shape = (*q.shape[:-1], call.v.shape[-1])
+    if out is not None:
+        require_output(out, shape, q)
+    # Programs read the inputs while others write, so an `out` that overlaps one is filled afterwards.
+    result = out if out is not None and out.is_contiguous() and not may_overlap(out, call) else q.new_empty(shape)
+    lse = q.new_empty(shape[:-1], dtype=torch.float32) if call.return_lse else None
+    if q.shape[0] > 0:
+        serving.run(problem, size, device, config, lambda chosen: launch(problem, args, chosen, device, result, lse))
+    return result, lse

@@ -1,0 +1,132 @@
+"""Back ends: the ways to run one operation. Each is checked on the operation's inputs, against its reference."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from autotune.device import Device
+from autotune.problem import Config, Problem
+from autotune.store.config_file import ConfigFile
+from autotune.target import Site, Target
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """One kernel, ours or an engine's, set up for one problem.
+
+    `launch` is all that it needs. One with configs also has a `space_file`, and takes the structures that its problem
+    lists; one without is launched with an empty `Config()`. Members that `Target` has too mean the same there.
+    """
+
+    problem: Problem
+    timed_kinds: Sequence[str] = ()  # the kinds of batch that it will be timed on
+    is_foreign: ClassVar[bool] = True
+    is_repeatable: ClassVar[bool] = False
+
+    @property
+    def space_file(self) -> Path | None:
+        return None
+
+    @property
+    def kernel_name(self) -> str | None:
+        return None
+
+    def refusal(self, device: Device) -> str | None:
+        """Why it cannot run this problem on this device, with the fix."""
+        return None
+
+    def unready(self, device: Device) -> str | None:
+        return None
+
+    def cautions(self, device: Device) -> Sequence[str]:
+        return ()
+
+    def prepare(self) -> None:
+        return None
+
+    def load(self, args: Any, site: Site) -> Any:
+        """The operation's arguments as this kernel wants them. What it repacks belongs in `site.kept`."""
+        return args
+
+    def plain(self, loaded: Any) -> Any:
+        """The operation's own arguments behind what `load` returned, for the reference and the cost."""
+        return loaded
+
+    @abstractmethod
+    def launch(self, loaded: Any, config: Config, device: Device) -> Tensor | Sequence[Tensor]: ...
+
+    def numerics(self, config: Config) -> Hashable:
+        """Where it rounds, in the terms of the operation's reference. None if only at the end."""
+        return None
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        return True
+
+    def trait(self, device: Device) -> Callable[[Config], float] | None:
+        return None
+
+    def config_file(self, device: Device, out: Path | None) -> ConfigFile:
+        return ConfigFile(self.problem, device, out)
+
+
+class OperationTarget(Target):
+    """One of our operations on one back end. A subclass has the inputs, the reference and the cost."""
+
+    @abstractmethod
+    def _make_backend(self) -> Backend: ...
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._make_backend()
+
+    @property
+    def is_foreign(self) -> bool:  # type: ignore[override]
+        return self.backend.is_foreign
+
+    @property
+    def is_repeatable(self) -> bool:  # type: ignore[override]
+        return self.backend.is_repeatable
+
+    @property
+    def space_file(self) -> Path | None:
+        return self.backend.space_file
+
+    @property
+    def kernel_name(self) -> str | None:
+        return self.backend.kernel_name
+
+    def refusal(self, device: Device) -> str | None:
+        return self.backend.refusal(device)
+
+    def unready(self, device: Device) -> str | None:
+        if self.space_file is None:
+            return f"{type(self.backend).__name__} has no configs, so there is nothing to tune. It can only be timed."
+        return self.backend.unready(device)
+
+    def cautions(self, device: Device) -> Sequence[str]:
+        return self.backend.cautions(device)
+
+    def prepare(self) -> None:
+        self.backend.prepare()
+
+    def launch(self, inputs: Any, config: Config, device: Device) -> Any:
+        return self.backend.launch(inputs, config, device)
+
+    def numerics(self, config: Config) -> Any:
+        return self.backend.numerics(config)
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        return self.backend.feasible(config, bucket, device)
+
+    def trait(self, device: Device) -> Callable[[Config], float] | None:
+        return self.backend.trait(device)
+
+    def shelf(self, device: Device, out: Path | None) -> ConfigFile:
+        return self.backend.config_file(device, out)

@@ -1,0 +1,139 @@
+"""Opens any config file, ours or an engine's, for `autotune verify`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from autotune import device as devices
+from autotune.device import Device
+from autotune.engines import files
+from autotune.engines.engine import Engine
+from autotune.engines.names import Name, parse_name
+from autotune.engines.planning import engine_target, named_layer
+from autotune.errors import InputError
+from autotune.machine import installed_version
+from autotune.models.files import Model
+from autotune.models.split import Sizes
+from autotune.moe.formats import FORMATS
+from autotune.problem import Config, flag
+from autotune.registry import ENGINES, OPERATIONS
+from autotune.store import folders, schema
+from autotune.store.listing import problem_of
+from autotune.store.loader import nearest
+from autotune.target import Target
+
+# For an estimate of shared memory, a format that we cannot tune counts as one with elements of the same sizes.
+_ALIKE = {"int8_w8a8": "fp8", "fp8_w8a8": "fp8", "fp8_w8a16": "int8_w8a16"}
+
+
+@dataclass(frozen=True)
+class Opened:
+    kernel: str  # whose
+    device_name: str
+    configs: Mapping[int, Config]
+    shared_bytes: Callable[[Config, Device], int]  # an estimate
+    fault: Callable[[int, str], str | None]  # what would stop a bucket on the named GPU, besides shared memory
+    target: Callable[[Model | None, Sizes], Target]
+    other_sizes: Sequence[int] = ()  # an engine takes the nearest bucket, however far that is
+
+    def served(self, sizes: Sequence[int] | None) -> dict[int, Config]:
+        """At these sizes, or else at the file's buckets and at each standard one that it serves."""
+        if sizes is None:
+            sizes = [*self.configs, *self.other_sizes]
+        elif not self.other_sizes and (absent := set(sizes) - set(self.configs)):
+            raise InputError(f"The file has no bucket {min(absent)}. It has: {', '.join(map(str, self.configs))}.")
+        return {size: self.configs[nearest(size, self.configs)] for size in sorted(set(sizes))}
+
+
+def _ours(path: Path) -> Opened:
+    file = schema.read(path)
+    if "engine" in file.shape:
+        raise InputError(f"{path} only holds times. Give the file beside it whose name starts with E=.")
+    if (operation := OPERATIONS.get(file.op)) is None:
+        raise InputError(f"{path} is for the kernel {file.op!r}, which is not one of ours.")
+    configs, problem = {}, problem_of(file, operation.problem)
+    if path.name != (name := folders.file_name(problem, file.device)):
+        raise InputError(f"{path} would never be served: by its contents, its name must be {name}")
+    file.require_made_for(problem, file.device)
+    for bucket, entry in file.entries.items():
+        try:
+            configs[bucket] = problem.parse_config(entry.config)
+        except InputError as error:
+            raise InputError(f"{path}, bucket {bucket}: {error}") from None
+    if not configs:
+        raise InputError(f"{path} holds no config.")
+
+    def target(model: Model | None, given: Sizes) -> Target:
+        """The file gives the shape. Flags may say what else it would be served to."""
+        changes: Sizes = {name: given[name] for name in ("activation", "routing") if name in given}
+        if unknown := changes.keys() - operation.flags.__annotations__.keys():
+            raise InputError(f"{operation.name} has no {flag(min(unknown))}. Drop it.")
+        return operation.target({**problem.shape(), **changes})
+
+    def fault(bucket: int, device_name: str) -> str | None:
+        return problem.obstacle(configs[bucket], devices.named(device_name)) if devices.is_known(device_name) else None
+
+    return Opened("autotune", file.device, configs, partial(operation.shared_bytes, problem), fault, target)
+
+
+def _engine_of(path: Path, name: Name, chosen: Engine | None) -> Engine:
+    if chosen is not None:
+        if name.engine not in (None, chosen.name):
+            raise InputError(
+                f"{path.name} is spelled as {name.engine} spells it, so {chosen.name} would never load it."
+            )
+        return chosen
+    by_folder = (each for each in ENGINES.values() if re.search(each.log_signs, f"{path.absolute().parent}/"))
+    installed = (each for each in ENGINES.values() if installed_version(each.name))
+    return ENGINES[name.engine] if name.engine else next(chain(by_folder, installed, ENGINES.values()))
+
+
+def _engines(path: Path, chosen: Engine | None) -> Opened:
+    name = parse_name(path.name)
+    engine = _engine_of(path, name, chosen)
+    name.require_asked_by(engine)
+    configs, entries = files.read(path, engine), files.read_entries(path, engine)
+    files.require_loadable(path, engine)
+    weights = FORMATS.get(_ALIKE.get(name.dtype or "", name.dtype or ""), FORMATS["bf16"])
+    scales = {"block_shape": name.block_shape} if name.block_shape else {"scales": "tensor"}
+    problem = engine.problem(dtype=weights.name, **(scales if weights.quantises_rows else {}))  # type: ignore[arg-type]
+
+    def target(model: Model | None, given: Sizes) -> Target:
+        if name.is_down and len(engine.file_paths(problem, name.device)) == 1:
+            raise InputError(f"{engine.title} reads a _down file only on a path that we cannot time. Use --static.")
+        return engine_target(engine, named_layer(name, engine, model, given))
+
+    def fault(bucket: int, device_name: str) -> str | None:
+        return next(
+            filter(None, (files.launch_fault(each, name, engine, device_name) for each in entries[bucket])), None
+        )
+
+    return Opened(
+        kernel=engine.title,
+        device_name=name.device,
+        configs=configs,
+        shared_bytes=lambda config, device: problem.least_shared_bytes(config),
+        fault=fault,
+        target=target,
+        other_sizes=problem.buckets,
+    )
+
+
+def open_file(path: Path, engine: Engine | None) -> Opened:
+    return _engines(path, engine) if engine or path.name.startswith("E=") else _ours(path)
+
+
+def static_faults(opened: Opened, sizes: Sequence[int], device_name: str) -> dict[int, tuple[int, str | None]]:
+    """Each bucket's estimate of shared memory, and what would stop it. An unknown device's memory is not judged."""
+    device, found = devices.named(device_name), {}
+    for size, config in opened.served(sizes).items():
+        needed, fault = opened.shared_bytes(config, device), opened.fault(nearest(size, opened.configs), device_name)
+        if fault is None and devices.is_known(device_name) and needed > device.arch.shared_bytes:
+            fault = f"needs more than the {device.arch.shared_bytes} bytes that a block has"
+        found[size] = needed, fault
+    return found

@@ -1,0 +1,1 @@
+"""All that depends on Triton's version or on its private parts. Importing this package imports nothing."""

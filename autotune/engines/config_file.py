@@ -1,0 +1,111 @@
+"""Writes winners where an engine reads them, so that nothing else that it serves changes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from autotune.device import Device
+from autotune.engines.config import to_entries
+from autotune.engines.problem import EngineProblem
+from autotune.errors import AutotuneError, InputError
+from autotune.problem import Config
+from autotune.store import folders, schema
+from autotune.store.config_file import ConfigFile
+from autotune.store.files import replacing
+
+LARGEST_STEP = 16_384  # tokens
+
+
+class EngineConfigFile(ConfigFile):
+    """Beside the engine's file lies one in our format, with the times and their provenance."""
+
+    problem: EngineProblem
+
+    def __init__(self, problem: EngineProblem, device: Device, out: Path | None) -> None:
+        super().__init__(problem, device, out or folders.home() / problem.engine)
+        self._paths = [self.folder / path for path in problem.host.file_paths(problem, device.name)]
+
+    @property
+    def path(self) -> Path:
+        return self._paths[0]
+
+    @property
+    def grid(self) -> set[int]:
+        return set(self.problem.buckets_up_to(LARGEST_STEP))
+
+    @contextmanager
+    def _loader(self, pointed_here: bool) -> Iterator[None]:
+        """The engine's loader with an empty cache, and without its warning, which is what we are here to end."""
+        adapter, name = self.problem.adapter(), self.problem.variable
+        before, silenced = os.environ.get(name), logging.root.manager.disable
+        if pointed_here:
+            os.environ[name] = str(self.folder)
+        logging.disable(logging.WARNING)
+        adapter.forget_files()
+        try:
+            yield
+        finally:
+            adapter.forget_files()
+            logging.disable(silenced)
+            os.environ.pop(name, None)
+            os.environ.update({} if before is None else {name: before})
+
+    def _served(self, buckets: Sequence[int], pointed_here: bool) -> dict[int, Config]:
+        """At these buckets, and at those of the file that the engine reads."""
+        with self._loader(pointed_here):
+            try:
+                return self.problem.adapter().served_configs(self.problem, buckets)
+            except (ValueError, OSError, KeyError, AttributeError, TypeError) as error:
+                where = os.environ.get(self.problem.variable, "its own folder")
+                raise InputError(
+                    f"{self.problem.title} cannot load {self.path.name} from {where} ({error}). "
+                    f"Mend or move that file, or unset {self.problem.variable}."
+                ) from None
+
+    def incumbents(self, buckets: Sequence[int]) -> dict[int, Config]:
+        served = self._served(buckets, self.path.exists())  # an earlier run's file counts, exported or not
+        return {bucket: served[bucket] for bucket in buckets}
+
+    def _copy_what_the_export_would_hide(self) -> None:
+        """The variable names one folder. In SGLang it also hides the files that the engine ships."""
+        named = os.environ.get(self.problem.variable)
+        source = Path(named) if named else self.problem.adapter().HIDDEN_BY_EXPORT
+        if source is None or source.resolve() == self.folder.resolve():
+            return
+        for path in source.glob(self.problem.adapter().FILES):
+            copy = self.folder / path.relative_to(source)
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(copy) as draft:
+                    shutil.copyfile(path, draft)
+
+    def write(self, entries: Mapping[int, schema.Entry]) -> Path | None:
+        with FileLock(self.folder / ".export.lock"):
+            configs = self._served(sorted(self.grid), self.path.exists())
+            configs.update({bucket: self.problem.parse_config(entry.config) for bucket, entry in entries.items()})
+            self._copy_what_the_export_would_hide()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            for at, path in enumerate(self._paths):
+                table = {str(bucket): to_entries(configs[bucket])[at] for bucket in sorted(configs)}
+                with replacing(path) as draft:
+                    draft.write_text(json.dumps(table, indent=4) + "\n", encoding="utf-8")
+            set_aside = schema.merge(self.path.parent, self.problem, self.device.name, entries)[1]
+            if self._served(list(configs), True) != configs:
+                raise AutotuneError(
+                    f"{self.path} was written, but {self.problem.title} {self.problem.version()}'s loader does not "
+                    "serve it. Check that batch-invariant mode is off; else this version names its files otherwise."
+                )
+        return set_aside
+
+    def advice(self, buckets: Sequence[int], function: str) -> str:
+        export = f"export {self.problem.variable}={shlex.quote(str(self.folder))}"
+        return f"{self.problem.title}'s own loader was asked, and got this file. To use it:\n  {export}"

@@ -1,0 +1,78 @@
+"""How SGLang names its MoE files, and how it spreads a layer over GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune.device import Device
+from autotune.engines.engine import Engine
+from autotune.engines.names import Name, file_stem
+from autotune.engines.sglang.shared_experts import fused_shared_experts
+from autotune.models.files import Model
+from autotune.models.split import Sizes, Split, share
+
+if TYPE_CHECKING:
+    from autotune.engines.config import Entry
+    from autotune.engines.problem import EngineProblem
+
+
+class Sglang(Engine):
+    name, title, oldest, variable = "sglang", "SGLang", "1.0", "SGLANG_MOE_CONFIG_DIR"
+    dtypes_asked = (None, "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16", "float32")
+    log_signs = r"MoEkernelconfig|DownMoE|/srt/|triton_\d+_\d+_\d+/|per_channel_quant"
+    packs_width = names_channels = True
+
+    @property
+    def problem(self) -> type[EngineProblem]:
+        from autotune.engines.sglang.backend import SglangProblem
+
+        return SglangProblem
+
+    def device_slug(self, device_name: str) -> str:
+        return device_name.replace(" ", "_")
+
+    def file_paths(self, problem: EngineProblem, device_name: str) -> list[Path]:
+        stem = file_stem(
+            problem.experts, problem.weight_shapes[1][2], self.device_slug(device_name), problem.dtype_name
+        )
+        stem += f",block_shape={list(problem.block_shape)}" if problem.block_shape else ""
+        stem += ",per_channel_quant=True" if problem.scales == "channel" else ""
+        folder = Path("configs", "triton_" + metadata.version("triton").split("+")[0].replace(".", "_"))
+        return [folder / f"{stem}.json", folder / f"{stem}_down.json"]
+
+    def on_each_gpu(self, whole: Sizes, model: Model | None, split: Split, device: Device) -> list[Sizes]:
+        from autotune.moe.model import on_each_gpu
+
+        # Its --tp counts all the GPUs of an MoE layer; its --dp makes replicas, or divides only attention.
+        if split.dp > 1 and split.ep == split.tp * split.dp:
+            split = replace(split, ep=split.tp)
+        split = replace(split, dp=1)
+        share("the number of experts", whole["experts"] + split.redundant, split.ep)
+        if "shared_experts" not in whole and model is not None:
+            whole = {**whole, "shared_experts": fused_shared_experts(model, whole, split, device)}
+        layers = on_each_gpu(whole, split)
+        for layer in layers:
+            if layer.get("block_shape") != whole.get("block_shape"):  # it refines only the side that the shard cuts
+                layer["block_shape"] = layer["block_shape"][0], (whole.get("block_shape") or (128, 128))[1]
+        return layers
+
+    def name_fault(self, name: Name) -> str | None:
+        if name.block_shape and name.dtype not in ("fp8_w8a8", "int8_w8a8"):
+            return "never asks for a block_shape with this dtype"
+        return super().name_fault(name)
+
+    def entry_fault(self, entry: Entry, name: Name) -> str | None:
+        if "SPLIT_K" in entry:
+            return "SPLIT_K is a key of vLLM's kernel, and would crash SGLang"
+        if name.block_shape and entry.get("BLOCK_SIZE_K", 0) > name.block_shape[1]:
+            return (
+                f"BLOCK_SIZE_K {entry['BLOCK_SIZE_K']} is longer than a scale's {name.block_shape[1]} inputs, so "
+                "SGLang would silently give wrong numbers"
+            )
+        return super().entry_fault(entry, name)
+
+
+SGLANG = Sglang()

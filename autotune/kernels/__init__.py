@@ -1,1 +1,0 @@
-"""Triton kernels, each with its launcher, problem, config and default. No files, no search."""

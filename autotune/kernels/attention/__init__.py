@@ -1,1 +1,0 @@
-"""Paged decode, MLA decode and ragged prefill, around one online-softmax loop."""

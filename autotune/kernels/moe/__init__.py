@@ -1,1 +1,0 @@
-"""The fused mixture-of-experts layer."""

@@ -1,0 +1,198 @@
+"""The number formats of a model's experts and cache, from each quantiser's way of describing them."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from autotune.errors import InputError, UnsupportedError, printable
+from autotune.models.files import Fields, Model, size
+from autotune.models.split import Sizes, distinct
+
+_ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
+_BLOCKS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
+_IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+_MODELOPT: dict[str, dict[str, Any]] = {
+    "FP8": {"dtype": "fp8", "scales": "tensor", "static_scales": True},
+    "FP8_PER_CHANNEL_PER_TOKEN": {"dtype": "fp8", "scales": "channel"},
+    "FP8_PB_WO": {"dtype": "fp8", "block_shape": (128, 128)},
+    "FP8_BLOCK_SCALES": {"dtype": "fp8", "block_shape": (128, 128)},
+}
+
+
+def _unsupported(name: str) -> UnsupportedError:
+    fix = "autotune cannot run this format. Use a bf16, fp16 or fp8 checkpoint of the model."
+    return UnsupportedError(f"{printable(name, 60)} experts", fix)
+
+
+def half_dtype(model: Model) -> str:
+    """Engines run a float32 checkpoint in 16 bits too."""
+    return "fp16" if (model.text.get("dtype") or model.text.get("torch_dtype")) == "float16" else "bf16"
+
+
+def _description(model: Model) -> Fields:
+    given = model.quantisation or {}
+    return {**given, **given["quantization"]} if isinstance(given.get("quantization"), dict) else given
+
+
+def _expert_names(model: Model, layer: int) -> list[str]:
+    """What the routed experts of this layer may be called in a checkpoint."""
+    # In Gemma 4, `mlp` is a dense block beside the experts, and is often left unquantised.
+    blocks = _BLOCKS[-2:] if model.text.get("enable_moe_block") else _BLOCKS
+    return [
+        f"{root}layers.{layer}.{block}experts{rest}"
+        for root in _ROOTS
+        for block in blocks
+        for rest in ("", ".0.down_proj", ".0.w2")
+    ]
+
+
+class _Patterns:
+    """Names of modules as quantisers list them: globs, `re:` patterns, or whole parts of a dotted name."""
+
+    def __init__(self, patterns: Iterable[object]) -> None:
+        self._parts, self._expressions = set[str](), []
+        for text in map(str, patterns):
+            if text.startswith("re:") or re.search(r"[*?\[]", text):
+                try:
+                    self._expressions.append(
+                        re.compile(text[3:] if text.startswith("re:") else fnmatch.translate(text))
+                    )
+                except re.error:
+                    raise InputError(f"The model's quantisation config has the broken pattern {text[:80]!r}.") from None
+            else:
+                self._parts.add(text)
+
+    def match(self, names: Iterable[str]) -> bool:
+        for name in names:
+            words = name.split(".")
+            runs = (".".join(words[first:last]) for last in range(len(words) + 1) for first in range(last))
+            if any(each.match(name) for each in self._expressions) or not self._parts.isdisjoint(runs):
+                return True
+        return False
+
+
+def _block(given: object) -> tuple[int, ...] | None:
+    """Per-tensor checkpoints are known to say [0, None]."""
+    sides = re.findall(r"\d{1,9}", str(given))
+    return tuple(map(int, sides)) if len(sides) == 2 and all(map(int, sides)) else None
+
+
+def _integer(bits: object, group_size: int | None, source: str) -> dict[str, Any]:
+    if bits not in (4, 8):
+        raise _unsupported(f"{bits}-bit {source}")
+    return {"dtype": f"int{bits}_w{bits}a16", "group_size": group_size}
+
+
+def _compressed(groups: list[Fields], names: list[str]) -> dict[str, Any]:
+    ours = [group for group in groups if _Patterns(group.get("targets") or ()).match(names)]
+    ours = ours or [group for group in groups if {"Linear", "FusedMoE"} & set(group.get("targets") or ["Linear"])]
+    if not ours or not (weights := ours[0].get("weights")):
+        return {}
+    inputs, bits, group_size = ours[0].get("input_activations"), weights.get("num_bits"), size(weights, ["group_size"])
+    if weights.get("type") == "int":
+        if inputs:
+            raise _unsupported(f"int{bits} with {inputs.get('num_bits')}-bit activations")
+        return _integer(bits, group_size, "integers")
+    if bits != 8 or group_size == 32:
+        raise _unsupported("NVFP4" if group_size == 16 else f"MXFP{bits}")
+    if not inputs:
+        raise _unsupported("fp8 with 16-bit activations")
+    if block := _block(weights.get("block_structure")):
+        return {"dtype": "fp8", "block_shape": block}
+    scales = "channel" if weights.get("strategy") == "channel" else "tensor"
+    return {"dtype": "fp8", "scales": scales, "static_scales": not inputs.get("dynamic")}
+
+
+def _modelopt(algorithm: object) -> dict[str, Any]:
+    if algorithm not in _MODELOPT:
+        raise _unsupported("NVFP4" if "NVFP4" in str(algorithm) else str(algorithm))
+    return _MODELOPT[str(algorithm)]
+
+
+def _deepseek_v4(model: Model, given: Fields) -> None:
+    """Its `quant_method` is that of the dense layers. Raises unless the experts are fp8 too."""
+    experts = str(model.text.get("expert_dtype") or "").lower()
+    if algorithm := given.get("moe_quant_algo"):
+        raise _unsupported(str(algorithm))
+    if "fp4" in experts:
+        raise _unsupported("MXFP4")
+    if not experts and model.text.get("compress_ratios"):
+        raise UnsupportedError(
+            "experts in fp8 or MXFP4",
+            "the config has no expert_dtype. vLLM then takes them for MXFP4, and SGLang looks at the weights. "
+            "If they are fp8, supply --dtype fp8.",
+        )
+
+
+def _quantised(model: Model, given: Fields, layer: int, ignored: _Patterns) -> dict[str, Any]:
+    """Empty for experts that are not quantised."""
+    method, names = str(given.get("quant_method") or "").lower(), _expert_names(model, layer)
+    if listed := given.get("quantized_layers"):
+        mine = re.compile(rf"(?<!mtp\.)\blayers\.{layer}\..*\bexperts\b")
+        if algorithm := next((each["quant_algo"] for name, each in listed.items() if mine.search(name)), None):
+            return _modelopt(algorithm)
+    if method == "fp8" or model.text.get("expert_dtype"):
+        _deepseek_v4(model, given)
+    if ignored.match(names) or (listed and method != "fp8"):
+        return {}
+    if (algorithm := given.get("quant_algo")) and not listed:
+        return _modelopt(algorithm)
+    if given.get("config_groups") and not listed:
+        return _compressed(list(given["config_groups"].values()), names)
+    if method == "fp8":
+        if block := _block(given.get("weight_block_size")):
+            if block == (1, 32):
+                raise _unsupported("MXFP8")
+            return {"dtype": "fp8", "block_shape": block}
+        return {"dtype": "fp8", "scales": "tensor", "static_scales": given.get("activation_scheme") == "static"}
+    if method == "fbgemm_fp8":
+        return {"dtype": "fp8", "scales": "channel"}
+    if method in ("awq", "gptq", "awq_marlin", "gptq_marlin", "auto-round", "") and {"bits", "w_bit"} & set(given):
+        return _integer(size(given, ["bits", "w_bit"]), size(given, ["group_size", "q_group_size"]), method.upper())
+    if "quant_algo" in given or not given:  # ModelOpt may quantise only the cache
+        return {}
+    if method:
+        raise _unsupported(method.upper())
+    raise KeyError("quant_method")
+
+
+def expert_formats(model: Model) -> list[Sizes | UnsupportedError]:
+    """Each distinct one among the MoE layers, as values of the moe command's flags."""
+    if model.unread:
+        raise InputError(f"{model.unread} Without it the experts' format is unknown; or supply --dtype.")
+    given, found = _description(model), list[Sizes | UnsupportedError]()
+    try:
+        ignored = _Patterns(pattern for name in _IGNORE_LISTS for pattern in given.get(name) or ())
+        for layer in model.moe_layers():
+            try:
+                found.append(dict(_quantised(model, given, layer, ignored)) or {"dtype": half_dtype(model)})
+            except UnsupportedError as error:
+                found.append(error)
+    except (AttributeError, KeyError, TypeError):
+        raise InputError(f"{model.name} describes its quantisation in an unknown form. Supply --dtype.") from None
+    return distinct(found)
+
+
+def has_plain_shared_experts(model: Model) -> bool:
+    """Whether the shared experts are left out of a quantisation that the routed ones have."""
+    given, layer = _description(model), model.moe_layers()[0]
+    lists = (given.get(name) for name in _IGNORE_LISTS)
+    ignored = _Patterns(pattern for each in lists if isinstance(each, list) for pattern in each)
+    routed = _expert_names(model, layer)
+    shared = [
+        name.replace("experts.0", block)
+        for name in routed
+        if "experts.0" in name
+        for block in ("shared_experts", "shared_expert")
+    ]
+    return ignored.match(shared) and not ignored.match(routed)
+
+
+def cache_dtype(model: Model) -> str | None:
+    given = _description(model)
+    scheme = given.get("kv_cache_scheme")
+    is_fp8 = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return "fp8" if is_fp8 or "FP8" in (scheme, given.get("kv_cache_quant_algo")) else None

@@ -1,0 +1,103 @@
+"""Our Triton kernels as a back end of the MoE layer, and which of their configs are worth compiling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from autotune.backend import Backend
+from autotune.device import Device
+from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.kernels.launch import launch
+from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
+from autotune.moe.reference import Numerics
+from autotune.problem import Config, ceil_power_of_two
+from autotune.store.folders import shipped
+
+_REGISTERS = 255  # of a thread
+_BLOCK_REGISTERS = 65_536
+
+
+@dataclass(frozen=True)
+class TritonMoE(Backend):
+    problem: MoEProblem
+    is_foreign: ClassVar[bool] = False
+    is_repeatable: ClassVar[bool] = True
+
+    @property
+    def space_file(self) -> Path:
+        return shipped("search_spaces") / "moe.toml"
+
+    def refusal(self, device: Device) -> str | None:
+        return self.problem.format.refusal(device)
+
+    def launch(self, loaded: MoEArguments, config: Config, device: Device) -> Tensor:
+        out = loaded.x.new_empty(loaded.x.shape)
+        launch(self.problem, loaded, config, out)
+        return out
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        if isinstance(config, DirectConfig):
+            return self._direct_feasible(config, bucket, device)
+        assert isinstance(config, TiledConfig)
+        return self._suits_load(config, bucket, device) and self._fits(config, device)
+
+    def _direct_feasible(self, config: DirectConfig, tokens: int, device: Device) -> bool:
+        p = self.problem
+        if tokens > 1 and (tokens > 32 or p.rows_per_expert(tokens) > 0.5):  # it reads an expert once for each row
+            return False
+        if device.is_interpreter:  # which pays by the program
+            return min(config.up_block_n, config.down_block_n) >= 16
+        for block_n, block_k, warps, k, blocks in (
+            (config.up_block_n, config.up_block_k, config.up_warps, p.hidden, 2),
+            (config.down_block_n, config.down_block_k, config.down_warps, p.intermediate, p.topk),
+        ):
+            registers = blocks * block_k * (block_n * p.weight_bytes + 1) / (4 * 32 * warps)
+            has_a_run_a_thread = warps == 1 or block_k >= 8 * 32 * warps
+            if block_k > ceil_power_of_two(k, 256) or registers > 200 or not has_a_run_a_thread:
+                return False
+        return True
+
+    def _suits_load(self, config: TiledConfig, tokens: int, device: Device) -> bool:
+        rows, pairs = self.problem.rows_per_expert(tokens), tokens * self.problem.topk
+        busy = rows * (1 if self.timed_kinds == ("uniform",) else 4)
+        return (
+            min(rows / 3, 64) <= config.block_m <= max(16, 6 * busy)
+            and (config.sort_programs == 1 or pairs > 512)
+            and (config.sort_programs > 1 or pairs <= 8192)
+            and (max(config.up_tail, config.down_tail) == 0 or 2 * busy > config.block_m)
+            and (config.block_m >= 64 or not config.up_paired)
+            and (max(config.up_group, config.down_group) == 1 or 3 * busy > config.block_m)
+        )
+
+    def _fits(self, config: TiledConfig, device: Device) -> bool:
+        p = self.problem
+        if p.shared_bytes(config, device) > device.arch.shared_bytes:
+            return False
+        if config.down_walk > 1 and config.down_walk * config.down_block_n > ceil_power_of_two(p.hidden):
+            return False
+        if config.up_paired and p.ungated:
+            return False
+        scaled = p.format.quantises_rows  # each product is then held beside the sums, to be scaled
+        for gemm, n, k, sums in (("up", p.intermediate, p.hidden, p.parts), ("down", p.hidden, p.intermediate, 1)):
+            block_n, block_k, warps, swap = (
+                getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "warps", "swap")
+            )
+            products = scaled * (sums if config.up_paired else 1)
+            registers = (sums + products) * config.block_m * block_n / (32 * warps)
+            if registers > min(_REGISTERS, _BLOCK_REGISTERS / (32 * warps)) - 48:
+                return False
+            if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 64):
+                return False
+            if config.block_m * block_n < 128 * warps or (device.arch.has_warpgroup_mma and swap and block_n < 64):
+                return False
+        return True
+
+    def numerics(self, config: Config) -> Numerics:
+        if not self.problem.format.quantises_rows or self.problem.static_scales or not isinstance(config, TiledConfig):
+            return Numerics()
+        return Numerics(self.problem.input_group, self.problem.inner_group(config))

@@ -1,0 +1,97 @@
+"""The config that the MoE layer runs with untuned."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from autotune.device import Device
+from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.problem import Config, cdiv, ceil_power_of_two
+
+if TYPE_CHECKING:
+    from autotune.moe.problem import MoEProblem
+
+
+def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
+    """Rules drawn from the tuned files of the benchmark shapes; docs/benchmarks.md says how near they come."""
+    rows = problem.rows_per_expert(size)
+    if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= 256 << 20):
+        return _direct(problem, size, device)
+    config = _tiled(problem, size, rows, device)
+    while problem.shared_bytes(config, device) > 0.85 * device.arch.shared_bytes:
+        if config.up_stages > 2:
+            stages = config.up_stages - 1
+            config = replace(config, up_stages=stages, down_stages=min(stages, config.down_stages))
+        else:
+            config = replace(config, up_block_k=config.up_block_k // 2, down_block_k=config.up_block_k // 2)
+    return config
+
+
+def _direct_bytes(problem: MoEProblem, tokens: int) -> int:
+    return tokens * problem.topk * problem.expert_elements * problem.weight_bytes
+
+
+def _direct(problem: MoEProblem, tokens: int, device: Device) -> DirectConfig:
+    is_brief = tokens == 1 or _direct_bytes(problem, tokens) <= 160 << 20  # else the early programs are in the way
+    overlap = device.arch.has_dependent_launch and is_brief
+    if not problem.format.quantises_rows:
+        up_block_n, up_block_k, up_warps = (1, 2048, 2) if tokens == 1 else (4, 512, 1)
+    elif tokens == 1 and problem.hidden > 4096:  # so few programs must each ask for much at once
+        up_block_n, up_block_k, up_warps = 2, 4096, 2
+    elif overlap:
+        is_sparse = tokens * problem.topk * problem.intermediate < 16 * device.processors  # under four programs each
+        up_block_n, up_block_k, up_warps = 2 if is_sparse else 4, 1024, 4
+    else:
+        up_block_n, up_block_k, up_warps = 2, 512, 1
+    up_block_k = ceil_power_of_two(problem.hidden, 32, up_block_k)
+    down_block_k = ceil_power_of_two(problem.intermediate, 256, 512)
+    return DirectConfig(
+        overlap=overlap,
+        up_block_n=32 if device.is_interpreter else up_block_n,  # the interpreter pays by the program
+        up_block_k=up_block_k,
+        up_warps=min(up_warps, cdiv(up_block_k, 256)),
+        down_block_n=64 if device.is_interpreter else 4,
+        down_block_k=down_block_k,
+        down_warps=down_block_k // 256,
+    )
+
+
+def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
+    is_fp8, wide = problem.format.quantises_rows, device.arch.has_warpgroup_mma
+    if wide and not is_fp8:  # up to 32 rows, a larger tile is free, and a second one reads the weights again
+        block_m = ceil_power_of_two(max(1.3 * rows, min(3 * rows, 32)), 16, 128)
+    else:
+        block_m = ceil_power_of_two(rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 64)
+    is_large = block_m >= 64
+    is_deep = wide and not is_fp8 and not is_large  # there may be few programs, so each keeps more in flight
+    block_k = 128 if is_fp8 or is_deep else 64
+    up_block_n = ceil_power_of_two(problem.intermediate, 32, 128 if is_fp8 or is_large else 64)
+    down_block_n = ceil_power_of_two(problem.hidden, 32, 4 * block_m if is_deep else 256 if block_m == 128 else 128)
+    walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, problem.intermediate), 1, 8) if rows >= 1 else 1
+    spills = is_large and 2 * rows > block_m  # some experts will need a second tile
+    group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1  # a popular one needs it sooner
+    tail = block_m // 4 if spills and device.arch.has_tails and min(up_block_n, down_block_n) >= 64 else 0
+    return TiledConfig(
+        block_m=block_m,
+        overlap=device.arch.has_dependent_launch,
+        sort_programs=1 if tokens * problem.topk <= 1024 else 32,
+        up_block_n=up_block_n,
+        up_block_k=block_k,
+        up_group=group,
+        up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
+        up_stages=4 if is_large or (is_deep and block_m == 32) else 3,
+        up_swap=wide and not is_large,
+        up_tma=wide and (is_large or is_fp8),
+        down_block_n=down_block_n,
+        down_block_k=block_k,
+        down_walk=min(walk, ceil_power_of_two(problem.hidden / down_block_n)),
+        down_group=group,
+        down_warps=8 if block_m == 128 else 4,
+        down_stages=4 if is_large or not is_fp8 else 3,
+        down_swap=wide and not is_large,
+        down_tma=wide,
+        up_paired=is_large and device.arch.has_tails and not problem.ungated,
+        up_tail=tail,
+        down_tail=tail,
+    )

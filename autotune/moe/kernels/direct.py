@@ -1,0 +1,180 @@
+"""The layer for a few tokens: every pair streams its expert's weights past one row, in float32.
+
+With so few rows the time is the weights' bytes plus each launch's latency, so there are only two launches.
+"""
+
+import triton
+import triton.language as tl
+
+from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.moe.kernels.steps import activate, load_bias, local_expert, scale_statically, token_choices
+
+# Tiles are [runs, outputs, RUN]. A thread then holds the same run of the row, of the weights and of the scales,
+# so no value moves between threads until the last sum.
+RUN = tl.constexpr(8)
+
+
+@triton.jit
+def _inputs(start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, BLOCK_K // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+
+
+@triton.jit
+def _load_block(
+    w: tl.tensor,
+    scale: tl.tensor,
+    expert: tl.tensor,
+    first_n: tl.tensor,
+    start: tl.tensor,
+    UP: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Weights, and the scale of each run; zeros without an expert."""
+    n = tl.minimum(first_n + tl.arange(0, BLOCK_N), W.n - 1)
+    k = _inputs(start, BLOCK_K)
+    w += expert.to(tl.int64) * W.stride_e + (UP * W.n + n).to(tl.int64)[None, :, None] * W.stride_n
+    weights = tl.load(w + k * W.stride_k, mask=(expert >= 0) & (k < W.k), other=0.0)
+    if scale is None:
+        scales = 1.0
+    else:
+        run = start + tl.arange(0, BLOCK_K // RUN)[:, None] * RUN
+        scale += expert.to(tl.int64) * W.scale_stride_e + run // W.scale_k * W.scale_stride_k
+        if W.scale_n % BLOCK_N == 0 and UP * W.scale_up % BLOCK_N == 0:  # all outputs lie under one scale
+            scale += (UP * W.scale_up + first_n) // W.scale_n * W.scale_stride_n
+        else:
+            scale += ((UP * W.scale_up + n) // W.scale_n)[None, :] * W.scale_stride_n
+        scales = tl.load(scale, mask=(expert >= 0) & (run < W.k), other=0.0).to(tl.float32)
+    return weights, scales
+
+
+@triton.jit
+def _sum_runs(weights: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.sum(weights.to(tl.float32) * row.to(tl.float32), axis=2)
+
+
+@triton.jit
+def _round_statically(values: tl.tensor, scale: tl.tensor, w: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    """Nothing here needs fp8 rows, but given scales also clip, and the model was calibrated with that."""
+    if Q.static:
+        values = scale_statically(values, scale, Q).to(w.dtype.element_ty).to(tl.float32) * tl.load(scale)
+    return values
+
+
+@triton.jit
+def direct_gate_up(
+    x: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    a1_scale: tl.tensor,
+    a2_scale: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    h: tl.tensor,  # [pairs, intermediate]
+    x_stride: tl.tensor,
+    R: tl.constexpr,
+    W: tl.constexpr,
+    Q: tl.constexpr,
+    A: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
+    pair = tl.program_id(0) // BLOCKS
+    first_n = tl.program_id(0) % BLOCKS * BLOCK_N
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)  # only now, because the next kernel reads the ids before it waits
+    expert = local_expert(ids, expert_map, pair, True, R)
+    x += (pair // R.topk).to(tl.int64) * x_stride
+
+    gate = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    up = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    for start in range(0, W.k, BLOCK_K):
+        k = _inputs(start, BLOCK_K)
+        row = tl.load(x + k, mask=k < W.k, other=0.0)
+        gate_weights, gate_scales = _load_block(w, w_scale, expert, first_n, start, 0, W, BLOCK_N, BLOCK_K)
+        if A.is_gated:
+            up_weights, up_scales = _load_block(w, w_scale, expert, first_n, start, 1, W, BLOCK_N, BLOCK_K)
+        values = _round_statically(row.to(tl.float32), a1_scale, w, Q)
+        gate += _sum_runs(gate_weights, values) * gate_scales
+        if A.is_gated:
+            up += _sum_runs(up_weights, values) * up_scales
+
+    n = first_n + tl.arange(0, BLOCK_N)
+    gates, ups = tl.sum(gate, axis=0), tl.sum(up, axis=0)
+    if bias is not None:
+        gates += load_bias(bias, expert, n, 0, 1 + A.is_gated, W)
+        if A.is_gated:
+            ups += load_bias(bias, expert, n, 1, 2, W)
+    result = _round_statically(activate(gates, ups, A), a2_scale, w, Q)
+    tl.store(h + pair.to(tl.int64) * W.n + n, tl.where(expert >= 0, result, 0.0).to(h.dtype.element_ty), mask=n < W.n)
+
+
+@triton.jit
+def _down_step(
+    h: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    experts: tl.tuple,
+    shares: tl.tuple,
+    first_n: tl.tensor,
+    start: tl.tensor,
+    TOPK: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WAIT: tl.constexpr,
+) -> tl.tensor:
+    """One block of inputs, for all of a token's experts. Their weights are asked for at once, before any wait."""
+    blocks = ()  # type: tuple
+    for slot in tl.static_range(TOPK):
+        blocks = blocks + (_load_block(w, w_scale, experts[slot], first_n, start, 0, W, BLOCK_N, BLOCK_K),)
+    await_previous(WAIT)
+    k = _inputs(start, BLOCK_K)
+    rows = ()  # type: tuple
+    for slot in tl.static_range(TOPK):
+        rows = rows + (tl.load(h + slot * W.k + k, mask=k < W.k, other=0.0),)
+    total = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    for slot in tl.static_range(TOPK):
+        weights, scales = blocks[slot]
+        total += _sum_runs(weights, rows[slot]) * (scales * shares[slot])
+    return total
+
+
+@triton.jit
+def direct_down(
+    h: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    topk_weights: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    R: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    first_n = tl.program_id(0) % BLOCKS * BLOCK_N
+    admit_next(OVERLAP)
+    experts, shares = token_choices(ids, expert_map, topk_weights, token, R)
+
+    h += token * R.topk * W.k
+    total = _down_step(h, w, w_scale, experts, shares, first_n, 0, R.topk, W, BLOCK_N, BLOCK_K, OVERLAP)
+    if W.k > BLOCK_K:
+        for start in range(BLOCK_K, W.k, BLOCK_K):
+            total += _down_step(h, w, w_scale, experts, shares, first_n, start, R.topk, W, BLOCK_N, BLOCK_K, False)
+    n = first_n + tl.arange(0, BLOCK_N)
+    result = tl.sum(total, axis=0)
+    if bias is not None:
+        for slot in tl.static_range(tl.constexpr(R.topk)):
+            result += load_bias(bias, experts[slot], n, 0, 1, W) * shares[slot]
+    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < W.n)

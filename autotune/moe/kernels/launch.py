@@ -1,0 +1,214 @@
+"""Launches the MoE layer. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.compat.kernel_steps import TensorDescriptor, suits_tma
+from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.kernels import direct, routing, tiled
+from autotune.moe.kernels.layout import MoEArguments, Quantised, Routing, describe_activation, describe_weights
+from autotune.moe.problem import MoEProblem
+from autotune.problem import Config, cdiv, ceil_power_of_two
+from autotune.runtime.launching import cacheable, scratch, start
+
+
+def launch(problem: MoEProblem, args: MoEArguments, config: Config, out: Tensor) -> None:
+    """Only the last kernel writes `out`, after the last read of `x`, so the two may be one tensor."""
+    if isinstance(config, DirectConfig):
+        _launch_direct(problem, args, config, out)
+    else:
+        assert isinstance(config, TiledConfig)
+        _launch_tiled(problem, args, config, out)
+
+
+def _routing(problem: MoEProblem) -> Routing:
+    return Routing(problem.topk, problem.experts, problem.routed_experts)
+
+
+@cacheable
+def _launch_direct(problem: MoEProblem, args: MoEArguments, config: DirectConfig, out: Tensor) -> None:
+    x, tokens = args.x, args.x.shape[0]
+    pairs, route = tokens * problem.topk, _routing(problem)
+    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, problem.block_shape)
+    w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, problem.block_shape)
+    h = scratch(x, (pairs, problem.intermediate))
+
+    start(
+        direct.direct_gate_up,
+        pairs * cdiv(w1.n, config.up_block_n),
+        x=x,
+        w=args.w1,
+        w_scale=args.w1_scale,
+        bias=args.w1_bias,
+        a1_scale=args.a1_scale,
+        a2_scale=args.a2_scale,
+        ids=args.topk_ids,
+        expert_map=args.expert_map,
+        h=h,
+        x_stride=x.stride(0),
+        R=route,
+        W=w1,
+        Q=problem.format.quantised_rows(problem, args.w1, 0),
+        A=describe_activation(problem.activation_function),
+        BLOCK_N=config.up_block_n,
+        BLOCK_K=config.up_block_k,
+        OVERLAP=config.overlap,
+        warps=config.up_warps,
+        overlap=config.overlap,
+    )
+    start(
+        direct.direct_down,
+        tokens * cdiv(w2.n, config.down_block_n),
+        h=h,
+        w=args.w2,
+        w_scale=args.w2_scale,
+        bias=args.w2_bias,
+        ids=args.topk_ids,
+        expert_map=args.expert_map,
+        topk_weights=args.topk_weights,
+        out=out,
+        out_stride=out.stride(0),
+        R=route,
+        W=w2,
+        BLOCK_N=config.down_block_n,
+        BLOCK_K=config.down_block_k,
+        OVERLAP=config.overlap,
+        warps=config.down_warps,
+        overlap=config.overlap,
+    )
+
+
+def _tiling(
+    config: TiledConfig, gemm: str, w: Tensor, rows: Quantised, paired: bool = False
+) -> tuple[Tensor, tiled.Tiling, tiled.Tiling | None]:
+    """The weights as the GEMM ("up" or "down") takes them, how it is tiled, and how a tile of few rows is."""
+    block_n, block_k, stages, swap, tma, tail = (
+        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma", "tail")
+    )
+    step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
+    tma = tma and suits_tma(w)
+    tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap, paired)
+    if tma and paired:
+        (experts, n, k), (by_expert, by_row, _) = w.shape, w.stride()
+        shape, strides = [experts, n // 2, 2, k], [by_expert, by_row, n // 2 * by_row, 1]
+        w = TensorDescriptor(w, shape, strides, [1, block_n, 2, step_k])
+    elif tma:
+        w = TensorDescriptor.from_tensor(w, [1, block_n, step_k])
+    return w, tiling, replace(tiling, block_m=tail, swap=swap or tail < 64) if tail else None
+
+
+@cacheable
+def _launch_tiled(problem: MoEProblem, args: MoEArguments, config: TiledConfig, out: Tensor) -> None:
+    x, ids, expert_map, overlap = args.x, args.topk_ids, args.expert_map, config.overlap
+    (tokens, hidden), route = x.shape, _routing(problem)
+    pairs, sorters, bins = tokens * problem.topk, config.sort_programs, ceil_power_of_two(problem.experts, 32)
+    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, problem.block_shape)
+    w2 = describe_weights(args.w2, args.w2_scale, hidden, problem.block_shape)
+    qx = problem.format.quantised_rows(problem, args.w1, problem.input_group)
+    qh = problem.format.quantised_rows(problem, args.w1, problem.inner_group(config))
+    # The host cannot know the routing, so the grid covers the most tiles that any routing needs.
+    most_tiles = (pairs + min(pairs, problem.experts) * (config.block_m - 1)) // config.block_m
+
+    counts = scratch(x, (2 * sorters, bins), torch.int32)
+    order = scratch(x, (pairs,), torch.int32)
+    table_rows = most_tiles + max(config.up_group, config.down_group)
+    tiles = scratch(x, (table_rows, routing.TILE_FIELDS.value), torch.int32)
+    h = scratch(x, (pairs, problem.intermediate), args.w1.dtype)
+    y = scratch(x, (pairs, hidden))
+    xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
+    if qx.group:
+        xq = scratch(x, (tokens, hidden), args.w1.dtype)
+        quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)
+        if not qx.static:
+            x_scale = scratch(x, (tokens, cdiv(hidden, qx.group)), torch.float32)
+            h_scale = scratch(x, (pairs, cdiv(problem.intermediate, qh.group)), torch.float32)
+
+    sort: dict[str, Any] = {
+        "ids": ids,
+        "expert_map": expert_map,
+        "counts": counts,
+        "order": order,
+        "tiles": tiles,
+        "tokens": tokens,
+        "R": route,
+        "BINS": bins,
+        "PROGRAMS": sorters,
+        "BLOCK_M": config.block_m,
+        "OVERLAP": overlap,
+    }
+    rows: dict[str, Any] = {"x": x, "xq": xq, "x_scale": x_scale, "x_stride": x.stride(0), "Q": qx, "HIDDEN": hidden}
+    start(routing.count_and_quantise, sorters + quantisers, **sort, **rows, warps=8, overlap=overlap)
+    if sorters > 1:
+        start(routing.place, sorters, **sort, warps=8, overlap=overlap)
+
+    weights, tiling, tail = _tiling(config, "up", args.w1, qx, config.up_paired and not problem.ungated)
+    group, producers = config.up_group, cdiv(w1.n, tiling.block_n)
+    start(
+        tiled.gate_up,
+        cdiv(most_tiles, group) * group * producers,
+        x=xq,
+        x_scale=x_scale,
+        w=weights,
+        w_scale=args.w1_scale,
+        bias=args.w1_bias,
+        order=order,
+        tiles=tiles,
+        h=h,
+        h_scale=h_scale,
+        x_stride=xq.stride(0),
+        group=group,
+        TOPK=problem.topk,
+        W=w1,
+        T=tiling,
+        TAIL=tail,
+        QX=qx,
+        QH=qh,
+        A=describe_activation(problem.activation_function),
+        warps=config.up_warps,
+        stages=tiling.stages,
+        overlap=overlap,
+    )
+
+    weights, tiling, tail = _tiling(config, "down", args.w2, qh)
+    group, blocks = config.down_group, cdiv(hidden, config.down_walk * tiling.block_n)
+    start(
+        tiled.down,
+        cdiv(most_tiles, group) * group * blocks,
+        h=h,
+        h_scale=h_scale,
+        w=weights,
+        w_scale=args.w2_scale,
+        bias=args.w2_bias,
+        order=order,
+        tiles=tiles,
+        y=y,
+        group=group,
+        producers=producers,
+        WALK=config.down_walk,
+        W=w2,
+        T=tiling,
+        TAIL=tail,
+        QH=qh,
+        warps=config.down_warps,
+        stages=tiling.stages,
+        overlap=overlap,
+    )
+
+    start(
+        routing.weighted_sum,
+        tokens * cdiv(hidden, routing.SUM_BLOCK.value),
+        y=y,
+        ids=ids,
+        expert_map=expert_map,
+        topk_weights=args.topk_weights,
+        out=out,
+        out_stride=out.stride(0),
+        R=route,
+        HIDDEN=hidden,
+        OVERLAP=overlap,
+        warps=4,
+        overlap=overlap,
+    )

@@ -1,0 +1,191 @@
+"""Into and out of expert order: a counting sort of the pairs (with the input's quantisation), and the weighted sum.
+
+The sort writes `order`, the pairs grouped by expert with no padding, and `tiles`, a table of int32 whose first
+row holds the number of tiles and whose other rows describe one tile each. Its integer atomics leave the order
+within an expert to chance, which changes no result: a row's arithmetic does not depend on its place in a tile.
+A smaller last tile must keep that so, which is why `MoEProblem.obstacle` is strict about tails.
+"""
+
+import triton
+import triton.language as tl
+
+from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, token_choices
+
+# The columns of `tiles`. DONE counts the gate/up programs that have finished the tile.
+EXPERT, FIRST, ROWS, DONE, TILE_FIELDS = (tl.constexpr(column) for column in range(5))
+SORT_BLOCK = tl.constexpr(1024)
+QUANTISE_GROUPS = tl.constexpr(32)  # to a program
+SUM_BLOCK = tl.constexpr(1024)
+
+
+@triton.jit
+def _my_pairs(pairs: tl.tensor, PROGRAMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    share = tl.cdiv(pairs, PROGRAMS)
+    return tl.program_id(0) * share, tl.minimum(pairs, (tl.program_id(0) + 1) * share)
+
+
+@triton.jit
+def _count(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    R: tl.constexpr,
+    BINS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+) -> None:
+    """Each program clears and fills its own row of `counts`, so no launch is needed to clear them."""
+    counts += tl.program_id(0) * BINS
+    tl.store(counts + tl.arange(0, BINS), 0)
+    tl.debug_barrier()
+    first, end = _my_pairs(pairs, PROGRAMS)
+    for start in range(first, end, SORT_BLOCK):
+        pair = start + tl.arange(0, SORT_BLOCK)
+        expert = local_expert(ids, expert_map, pair, pair < end, R)
+        tl.atomic_add(counts + expert, 1, mask=expert >= 0, sem="relaxed")
+
+
+@triton.jit
+def _place(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    pairs: tl.tensor,
+    R: tl.constexpr,
+    BINS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    me = tl.program_id(0)
+    bins = tl.arange(0, BINS)
+    load = tl.zeros((BINS,), tl.int32)
+    before_me = tl.zeros((BINS,), tl.int32)
+    for program in tl.static_range(PROGRAMS):
+        count = tl.load(counts + program * BINS + bins, cache_modifier=".cg")  # atomics bypass L1
+        load += count
+        before_me += tl.where(program < me, count, 0)
+    first_row = tl.cumsum(load, 0) - load
+    cursors = counts + (PROGRAMS + me) * BINS
+    tl.store(cursors + bins, first_row + before_me)
+    tl.debug_barrier()
+
+    first, end = _my_pairs(pairs, PROGRAMS)
+    for start in range(first, end, SORT_BLOCK):
+        pair = start + tl.arange(0, SORT_BLOCK)
+        expert = local_expert(ids, expert_map, pair, pair < end, R)
+        row = tl.atomic_add(cursors + expert, 1, mask=expert >= 0, sem="relaxed")
+        tl.store(order + row, pair, mask=expert >= 0)
+
+    needed = tl.cdiv(load, BLOCK_M)
+    after = tl.cumsum(needed, 0)
+    tl.store(tiles + bins * 0, after, mask=(bins == BINS - 1) & (me == 0))
+    for nth in range(me, tl.max(needed, 0), PROGRAMS):
+        entry = tiles + (1 + after - needed + nth) * TILE_FIELDS
+        tl.store(entry + EXPERT, bins, mask=nth < needed)
+        tl.store(entry + FIRST, first_row + nth * BLOCK_M, mask=nth < needed)
+        tl.store(entry + ROWS, tl.minimum(load - nth * BLOCK_M, BLOCK_M), mask=nth < needed)
+        tl.store(entry + DONE, 0, mask=nth < needed)
+
+
+@triton.jit
+def _quantise(
+    x: tl.tensor,
+    xq: tl.tensor,
+    x_scale: tl.tensor,
+    block: tl.tensor,
+    tokens: tl.tensor,
+    x_stride: tl.tensor,
+    HIDDEN: tl.constexpr,
+    Q: tl.constexpr,
+) -> None:
+    GROUPS: tl.constexpr = (HIDDEN + Q.group - 1) // Q.group
+    group = block * QUANTISE_GROUPS + tl.arange(0, QUANTISE_GROUPS)
+    token = (group // GROUPS).to(tl.int64)
+    k = (group % GROUPS * Q.group)[:, None] + tl.arange(0, Q.group)[None, :]
+    inside = (token < tokens)[:, None] & (k < HIDDEN)
+    values = tl.load(x + token[:, None] * x_stride + k, mask=inside, other=0.0).to(tl.float32)
+    if Q.static:
+        values = scale_statically(values, x_scale, Q)
+    else:
+        values, scale = scale_to_range(values, Q)
+        tl.store(x_scale + group, scale, mask=token < tokens)
+    tl.store(xq + token[:, None] * HIDDEN + k, values.to(xq.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def count_and_quantise(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,  # [2 * PROGRAMS, BINS]: counts, then cursors
+    order: tl.tensor,
+    tiles: tl.tensor,
+    x: tl.tensor,
+    xq: tl.tensor,
+    x_scale: tl.tensor,
+    tokens: tl.tensor,
+    x_stride: tl.tensor,
+    R: tl.constexpr,
+    Q: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BINS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The first PROGRAMS programs count; a lone one finishes the sort too. The others quantise."""
+    admit_next(OVERLAP)
+    await_previous(OVERLAP)
+    if tl.program_id(0) < PROGRAMS:
+        _count(ids, expert_map, counts, tokens * R.topk, R, BINS, PROGRAMS)
+        if PROGRAMS == 1:
+            tl.debug_barrier()
+            _place(ids, expert_map, counts, order, tiles, tokens * R.topk, R, BINS, PROGRAMS, BLOCK_M)
+    elif Q.group > 0:
+        _quantise(x, xq, x_scale, tl.program_id(0) - PROGRAMS, tokens, x_stride, HIDDEN, Q)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def place(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    R: tl.constexpr,
+    BINS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    admit_next(OVERLAP)
+    await_previous(OVERLAP)
+    _place(ids, expert_map, counts, order, tiles, tokens * R.topk, R, BINS, PROGRAMS, BLOCK_M)
+
+
+@triton.jit
+def weighted_sum(
+    y: tl.tensor,  # [pairs, HIDDEN]; rows of pairs with no expert here were never written
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    topk_weights: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    R: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (HIDDEN + SUM_BLOCK - 1) // SUM_BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    n = tl.program_id(0) % BLOCKS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
+    admit_next(OVERLAP)
+    experts, shares = token_choices(ids, expert_map, topk_weights, token, R)
+    await_previous(OVERLAP)
+    total = tl.zeros((SUM_BLOCK,), tl.float32)
+    for slot in tl.static_range(tl.constexpr(R.topk)):
+        row = tl.load(y + (token * R.topk + slot) * HIDDEN + n, mask=(experts[slot] >= 0) & (n < HIDDEN), other=0.0)
+        total += row.to(tl.float32) * shares[slot]
+    tl.store(out + token * out_stride + n, total.to(out.dtype.element_ty), mask=n < HIDDEN)

@@ -1,0 +1,216 @@
+"""`autotune.fused_moe`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.device import Device
+from autotune.errors import InputError
+from autotune.moe.activations import Activation
+from autotune.moe.formats import FORMATS
+from autotune.moe.kernels.launch import launch
+from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
+from autotune.runtime import launch_cache, serving
+from autotune.runtime.checks import FLOATS, FP8, HALVES, INDICES, may_overlap, require, require_output, require_together
+from autotune.runtime.custom_ops import config_text, needs_custom_op
+from autotune.runtime.warmup import warmable
+
+_problem = cache(MoEProblem)
+
+
+@warmable(MoEProblem, "x", "topk_weights", "topk_ids", "out")
+def fused_moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: str | Activation = "silu",
+    swiglu_limit: float | None = None,
+    expert_map: Tensor | None = None,
+    config: serving.GivenConfig = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A gated mixture-of-experts layer: for each token, the weighted sum of `w2 @ (act(gate @ x) * (up @ x))`.
+
+    Args:
+        x: [tokens, hidden], bf16 or fp16.
+        w1: [experts, 2 * intermediate, hidden], gate rows then up rows; of x's dtype, or fp8.
+        w2: [experts, hidden, intermediate].
+        topk_weights: [tokens, topk].
+        topk_ids: [tokens, topk]. An id out of range contributes zero.
+        w1_scale, w2_scale: For fp8: [experts, row blocks, column blocks] with `block_shape`; without it
+            [experts, rows] or [experts], and for w1 also [experts, 2].
+        block_shape: The rows and columns under one scale.
+        a1_scale, a2_scale: Static fp8 scales of x and of the activated rows. Without them, scales are computed.
+        w1_bias, w2_bias: [experts, rows] of each. `w2_bias` is added before the router's weight.
+        activation: A name that `autotune.Activation` takes, or such an object. For "relu2", w1 has no gate rows.
+        swiglu_limit: Clamps the gate from above, and up from both sides.
+        expert_map: [global experts], from an id to its place in the weights, or to -1 if it is held elsewhere.
+        config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
+        out: Where to write the result. It may be x.
+
+    Returns:
+        [tokens, hidden], of x's dtype. The same call gives the same bits, but a token's bits may depend on its batch.
+    """
+    args = MoEArguments(
+        x,
+        w1,
+        w2,
+        topk_weights,
+        topk_ids,
+        w1_scale,
+        w2_scale,
+        a1_scale,
+        a2_scale,
+        expert_map,
+        activation,
+        w1_bias,
+        w2_bias,
+        swiglu_limit,
+    )
+    if not needs_custom_op(x, w1, w2, topk_weights, w1_scale, w2_scale, w1_bias, w2_bias, out):
+        return _run(args, block_shape, config, out)
+    if out is not None:
+        require_output(out, x.shape, x)
+    name, limit, constants = _activation_parts(activation, swiglu_limit)
+    result = _op(
+        *args[:10],
+        w1_bias,
+        w2_bias,
+        name,
+        limit,
+        None if constants is None else list(constants),
+        None if block_shape is None else list(block_shape),
+        config_text(config),
+    )
+    return result if out is None else out.copy_(result)
+
+
+def _activation_parts(given: str | Activation, limit: float | None) -> tuple[str, float | None, Sequence[float] | None]:
+    if isinstance(given, Activation):
+        return given.name, given.limit if limit is None else limit, given.constants
+    if not isinstance(given, str):
+        raise InputError(f"activation is a {type(given).__name__}. Give a name, such as 'silu', or an Activation.")
+    return given, limit, None
+
+
+# Opaque to torch.compile, so the config is chosen at each call, from the real token count.
+@torch.library.custom_op("autotune::fused_moe", mutates_args=())
+def _op(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_scale: Tensor | None,
+    w2_scale: Tensor | None,
+    a1_scale: Tensor | None,
+    a2_scale: Tensor | None,
+    expert_map: Tensor | None,
+    w1_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    activation: str,
+    limit: float | None,
+    constants: list[float] | None,
+    block_shape: list[int] | None,
+    config: str | None,
+) -> Tensor:
+    args = MoEArguments(x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, a1_scale, a2_scale, expert_map)
+    function = Activation(activation, limit, None if constants is None else tuple(constants))
+    args = args._replace(activation=function, w1_bias=w1_bias, w2_bias=w2_bias)
+    return _run(args, block_shape, json.loads(config) if config else None, None)
+
+
+@_op.register_fake
+def _(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _run(
+    given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
+) -> Tensor:
+    arguments = (*given, block_shape, config, out)
+    (result,) = launch_cache.run(given.x, arguments, lambda: (_check_and_launch(given, block_shape, config, out),))
+    if out is not None:
+        torch.autograd.graph.increment_version(out)  # a kernel's write is unseen by autograd, which may have saved it
+    return result
+
+
+def _check_and_launch(
+    given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
+) -> Tensor:
+    problem, args, device = _describe(given, block_shape)
+    x = args.x
+    if out is not None:
+        require_output(out, x.shape, x)
+    result = out if out is not None and _can_write(out, args) else x.new_empty(x.shape)
+    if x.shape[0] > 0:
+        serving.run(problem, x.shape[0], device, config, lambda chosen: launch(problem, args, chosen, result))
+    return result if out is None or out is result else out.copy_(result)
+
+
+def _can_write(out: Tensor, args: MoEArguments) -> bool:
+    """Whether the kernels may write it directly. It may be x itself, which they have read by then."""
+    is_x = out.data_ptr() == args.x.data_ptr() and out.stride() == args.x.stride()
+    return out.stride(1) == 1 and out.stride(0) >= out.shape[1] and not may_overlap(out, args[is_x:])
+
+
+def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[MoEProblem, MoEArguments, Device]:
+    """Check a call, and bring its arguments into the one form that the kernels take."""
+    x, w1, topk_ids, expert_map = args.x, args.w1, args.topk_ids, args.expert_map
+    require("x", x, ("tokens", "hidden"), HALVES)
+    tokens, hidden = x.shape
+    activation = Activation(*_activation_parts(args.activation, args.swiglu_limit))  # type: ignore[arg-type]
+    parts = 1 + activation.is_gated
+    weight_format = next((each for each in FORMATS.values() if isinstance(w1, Tensor) and each.takes(w1, x)), None)
+    require("w1", w1, ("experts", f"{parts} * intermediate", hidden), (w1.dtype,) if weight_format else (x.dtype, *FP8))
+    assert weight_format is not None
+    experts, rows, _ = w1.shape
+    if rows % parts or w1.numel() == 0:
+        raise InputError(f"w1 has shape {list(w1.shape)}. Each expert needs gate rows, then as many up rows.")
+    require("w2", args.w2, (experts, hidden, rows // parts), (w1.dtype,))
+    require("topk_ids", topk_ids, (tokens, "topk"), INDICES)
+    require("topk_weights", args.topk_weights, topk_ids.shape, FLOATS)
+    if topk_ids.shape[1] == 0:
+        raise InputError("topk_ids has no columns. Each token needs at least one choice; -1 stands for none.")
+    if expert_map is not None:
+        require("expert_map", expert_map, ("global experts",), INDICES)
+    for name, bias, width in (("w1_bias", args.w1_bias, rows), ("w2_bias", args.w2_bias, hidden)):
+        if bias is not None:
+            require(name, bias, (experts, width), FLOATS)
+    device = serving.device_of("x", x)
+    args, options = weight_format.check_call(args, block_shape, parts, device)
+    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, Tensor)}
+    require_together(**tensors)
+
+    problem = _problem(
+        experts=experts,
+        hidden=hidden,
+        intermediate=rows // parts,
+        topk=topk_ids.shape[1],
+        dtype=weight_format.name,
+        global_experts=None if expert_map is None else expert_map.shape[0],
+        bias=args.w1_bias is not None or args.w2_bias is not None,
+        input_dtype=HALVES[x.dtype],
+        **options,
+        **activation.fields(),
+    )
+    dense = ("topk_weights", "topk_ids", "expert_map", "w1_bias", "w2_bias")
+    copies: dict[str, Any] = {name: tensors[name].contiguous() for name in dense if name in tensors}
+    return problem, args._replace(x=x if x.stride(1) == 1 else x.contiguous(), **copies), device

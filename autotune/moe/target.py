@@ -1,0 +1,93 @@
+"""The MoE layer as a target: its workload, reference and cost, on any back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autotune.backend import Backend, OperationTarget
+from autotune.errors import InputError
+from autotune.moe.backend import TritonMoE
+from autotune.moe.inputs import LOADS, make_inputs
+from autotune.moe.problem import MoEProblem
+from autotune.moe.recorded_routing import RecordedRouting
+from autotune.moe.reference import local_experts, reference
+from autotune.problem import Config
+from autotune.target import Case, Cost, Expected, Site
+
+
+@dataclass(frozen=True)
+class MoETarget(OperationTarget):
+    problem: MoEProblem
+    routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
+    activation: str = "silu"  # any other becomes part of the problem
+    runs_on: type[Backend] | None = field(default=None, kw_only=True)  # by default, the problem's own back end
+
+    def __post_init__(self) -> None:
+        if self.activation not in ("silu", self.problem.activation_function.name):
+            object.__setattr__(self, "problem", replace(self.problem, activation=self.activation))
+        problem = self.problem
+        object.__setattr__(self, "activation", problem.activation_function.name)
+        if problem.routed_experts < problem.experts:
+            raise InputError(
+                f"--global-experts {problem.global_experts} is below --experts {problem.experts}. Raise it."
+            )
+        if problem.topk > problem.routed_experts:
+            raise InputError(
+                f"--topk {problem.topk} is more than the {problem.routed_experts} experts that a token can choose "
+                f"from. Use --topk {problem.routed_experts} or less, or more --experts."
+            )
+        if not isinstance(self.routing, RecordedRouting) and self.routing not in LOADS:
+            object.__setattr__(self, "routing", RecordedRouting.open(self.routing, problem))
+
+    def _make_backend(self) -> Backend:
+        return (self.runs_on or TritonMoE)(self.problem, self.timed_kinds)
+
+    @property
+    def timed_kinds(self) -> Sequence[str]:
+        return LOADS[self.routing] if isinstance(self.routing, str) else ("recorded",)
+
+    @property
+    def hard_kinds(self) -> Sequence[str]:
+        return ("crowded", "padded")
+
+    def memory_bytes(self, size: int) -> int:
+        p = self.problem
+        expert = p.expert_elements
+        activations = 2 * size * (p.topk * (p.hidden + p.intermediate) + 3 * p.hidden)
+        return p.experts * expert * p.weight_bytes + activations + 8 * (expert + size * p.hidden)  # and the reference
+
+    def miniature(self) -> MoETarget:
+        p = self.problem
+        small = replace(
+            p,
+            experts=min(p.experts, 8),
+            hidden=min(p.hidden, 256),
+            intermediate=min(p.intermediate, 128),
+            topk=min(p.topk, 2) if p.experts > 8 else p.topk,
+            global_experts=p.global_experts and min(p.global_experts, 16),
+        )
+        return replace(self, problem=small, routing=self.routing if isinstance(self.routing, str) else "skewed")
+
+    @property
+    def rehearsal_buckets(self) -> Sequence[int]:
+        return (1, 8)
+
+    def inputs(self, case: Case, site: Site) -> Any:
+        is_recorded = isinstance(self.routing, RecordedRouting) and case.kind == "recorded" and site.has_values
+        if is_recorded and self.routing not in site.kept:
+            site.kept[self.routing] = self.routing.ids()  # type: ignore[union-attr]
+        return self.backend.load(
+            make_inputs(self.problem, case, site, site.kept[self.routing] if is_recorded else None), site
+        )
+
+    def reference(self, inputs: Any, config: Config) -> Expected:
+        return reference(self.problem, self.backend.plain(inputs), self.numerics(config))
+
+    def cost(self, inputs: Any) -> Cost:
+        p, args = self.problem, self.backend.plain(inputs)
+        chosen = local_experts(args)
+        chosen = chosen[chosen >= 0]
+        moved = len(chosen.unique()) * p.expert_elements * p.format.bits / 8 + 2 * args.x.nbytes
+        return Cost(moved, 2 * len(chosen) * p.expert_elements, p.format.quantises_rows)

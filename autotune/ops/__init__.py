@@ -1,1 +1,0 @@
-"""What model code calls: operations that check their arguments, look up a config and launch."""

@@ -1,1 +1,0 @@
-"""Our operations inside transformers and vLLM."""

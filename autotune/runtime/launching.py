@@ -1,0 +1,56 @@
+"""Launchers start kernels and take scratch memory through here, so that the launch cache can record a call."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from autotune.compat import launcher
+
+P = ParamSpec("P")
+
+
+@dataclass
+class Log:
+    launches: list[launcher.Launch] = field(default_factory=list)
+    scratch: list[Tensor] = field(default_factory=list)
+    cacheable_launches: int = 0  # those that a `cacheable` launcher made and finished
+    is_launching: bool = False
+
+
+LOG: ContextVar[Log | None] = ContextVar("log", default=None)
+
+
+def cacheable(launch: Callable[P, None]) -> Callable[P, None]:
+    """Opts a launcher into the launch cache. It promises to do all of its work through `start` and `scratch`."""
+
+    @wraps(launch)
+    def counted(*args: P.args, **kwargs: P.kwargs) -> None:
+        log = LOG.get()
+        before = len(log.launches) if log else 0
+        launch(*args, **kwargs)
+        if log:
+            log.cacheable_launches += len(log.launches) - before
+
+    return counted
+
+
+def start(kernel: Any, programs: int, /, *, warps: int, stages: int = 1, overlap: bool = False, **args: Any) -> None:
+    """Launch a kernel with these named arguments. With `overlap` it may start before the one before it has ended."""
+    log = LOG.get() or Log()
+    log.is_launching = True
+    try:
+        log.launches.append(launcher.launch(kernel, (programs,), args, warps, stages, overlap))
+    finally:
+        log.is_launching = False
+
+
+def scratch(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    tensor = like.new_empty(shape, dtype=dtype)
+    if (log := LOG.get()) is not None:
+        log.scratch.append(tensor)
+    return tensor

@@ -1,0 +1,155 @@
+"""Serves configs to the operations. Files are read once; serving never tunes, and never fails on a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from autotune import device as devices
+from autotune.compat.ptxas import settle_assembler
+from autotune.device import Device
+from autotune.errors import InputError, machine_fault, printable, summary
+from autotune.problem import Config, Problem, ceil_power_of_two
+from autotune.runtime import launch_cache
+from autotune.store import missing
+from autotune.store.loader import Loader, Served, log
+
+GivenConfig = Config | Mapping[str, Any] | None
+
+_INTERPRETING = devices.interpreting()  # Triton, too, reads this once, when kernels are defined
+_loaders: dict[tuple[Problem, int | str], Loader] = {}
+_served: dict[tuple[Problem, int, int | str], Served] = {}
+_announced: set[Problem] = set()
+_noted: set[tuple[Problem, str, int | None]] = set()
+_looked_up: dict[tuple[Problem, int, int], Config] = {}
+_MOST_LOOKUPS = 1 << 16
+
+
+def reload() -> None:
+    """Read the config folders afresh at the next call. Graphs that are already captured keep their kernels."""
+    _loaders.clear()
+    _served.clear()
+    _looked_up.clear()
+    _announced.clear()
+    _noted.clear()
+    launch_cache.forget()
+
+
+def _key(device: Device) -> int | str:
+    return device.name if device.index is None else device.index
+
+
+def _serve(problem: Problem, size: int, device: Device) -> Served:
+    place = _key(device)
+    if served := _served.get((problem, size, place)):
+        return served
+    if (problem, place) not in _loaders:
+        _loaders[problem, place] = Loader(problem, device)
+    loader = _loaders[problem, place]
+    served = _served[problem, size, place] = loader.serve(size)
+    gap = problem, device.name, problem.reach_needed(size)
+    if not served.is_tuned and problem.is_ours and gap not in _noted:
+        _noted.add(gap)
+        missing.note(problem, device.name, size)
+    if not served.is_tuned and not loader.faults and problem not in _announced:
+        _announced.add(problem)
+        log.warning(
+            f"autotune: no tuned config for {size} {problem.bucket_unit} of this shape on {device.name}; "
+            f"using {'the default' if served.path is None else 'that of a like shape'}. "
+            f"To tune: {problem.command(size)}"
+        )
+    return served
+
+
+def sizes_that_differ(kind: type[Problem], largest: int | None) -> list[int]:
+    """Sizes that between them reach each config served up to `largest`, for all such problems served so far."""
+    tuned = [each.tuned for (problem, _), each in _loaders.items() if type(problem) is kind and each.tuned]
+    sizes = {*kind.buckets, *(bucket for buckets in tuned for bucket in buckets)}
+    largest = largest or max(sizes)
+    sizes |= {2 * buckets[-1] + extra for buckets in tuned for extra in (0, 1)}  # where a file's reach ends
+    sizes |= {1 << bit for bit in range(ceil_power_of_two(largest).bit_length()) if 1 << bit > max(kind.buckets)}
+    return sorted({min(size, largest) for size in sizes}, reverse=True)
+
+
+@cache
+def _has_many_gpus() -> bool:
+    return not _INTERPRETING and torch.cuda.is_available() and torch.cuda.device_count() > 1
+
+
+@cache
+def _default_device(current: int) -> Device:
+    """Chosen once for each current GPU: a launcher may make its problem anew at every call."""
+    return devices.select()
+
+
+def lookup(problem: Problem, bucket: int, device: Device | torch.device | str | None = None) -> Config:
+    """The config that would be served for this many tokens (or requests), by default on the current GPU."""
+    if not isinstance(problem, Problem):
+        raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
+    if torch.compiler.is_dynamo_compiling():
+        from autotune.runtime.custom_ops import traced_lookup
+
+        return traced_lookup(problem, bucket, device)
+    return lookup_now(problem, bucket, device)
+
+
+def lookup_now(problem: Problem, bucket: int, device: Device | torch.device | str | None) -> Config:
+    if not isinstance(bucket, int) or not 0 <= bucket < 1 << 62:
+        raise InputError(f"bucket is {printable(bucket)}. Give a whole number of tokens or requests.")
+    if device is not None:
+        return _serve(problem, bucket, device if isinstance(device, Device) else devices.select(str(device))).config
+    current = torch.cuda.current_device() if _has_many_gpus() else 0
+    if (config := _looked_up.get((problem, bucket, current))) is None:
+        if len(_looked_up) >= _MOST_LOOKUPS:
+            _looked_up.clear()
+        config = _looked_up[problem, bucket, current] = _serve(problem, bucket, _default_device(current)).config
+    return config
+
+
+def can_run_on(tensor: torch.Tensor) -> bool:
+    return _INTERPRETING or tensor.is_cuda
+
+
+def device_of(name: str, tensor: torch.Tensor) -> Device:
+    if _INTERPRETING:
+        return devices.INTERPRETER
+    if not tensor.is_cuda:
+        raise InputError(
+            f"{name} is on {tensor.device}. Move it to a GPU, or set TRITON_INTERPRET=1 before Triton is imported."
+        )
+    return devices.gpu(tensor.get_device())
+
+
+def _checked(problem: Problem, given: Config | Mapping[str, Any], device: Device) -> Config:
+    if not isinstance(given, (Mapping, *problem.structures)):
+        raise InputError(f"config is a {type(given).__name__}. Give None, a dict, or what autotune.lookup returns.")
+    try:
+        config = given if isinstance(given, Config) else problem.parse_config(given)
+    except InputError as error:
+        raise InputError(f"config: {error}") from None
+    if obstacle := problem.obstacle(config, device):
+        raise InputError(f"config: {obstacle}.")
+    return config
+
+
+def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch: Callable[[Config], None]) -> None:
+    """Launch on `device`, with the given config or else the first stored one that launches."""
+    if device.index is not None and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device.index):
+            return run(problem, size, device, given, launch)
+    settle_assembler(device.arch)
+    if given is not None:
+        return launch(_checked(problem, given, device))
+    while (served := _serve(problem, size, device)).path is not None:
+        try:
+            return launch(served.config)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or machine_fault(error):
+                raise  # no fault of the config
+            _loaders[problem, _key(device)].withdraw(served, summary(error))
+            _served.clear()
+            _looked_up.clear()
+    return launch(served.config)

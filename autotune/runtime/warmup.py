@@ -1,0 +1,65 @@
+"""`autotune.warmup`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from autotune.errors import InputError, printable
+from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.runtime import serving
+
+F = TypeVar("F", bound=Callable[..., Any])
+_warmable: dict[Callable[..., Any], tuple[type[Problem], tuple[str, ...], str | None]] = {}
+
+
+def warmable(problem: type[Problem], *batched: str, size_argument: str | None = None) -> Callable[[F], F]:
+    """Lets `warmup` take an operation's function.
+
+    Args:
+        batched: Its arguments that have a row for each token or request.
+        size_argument: Or else the one that chooses the config.
+    """
+
+    def register(function: F) -> F:
+        _warmable[function] = problem, batched, size_argument
+        return function
+
+    return register
+
+
+def _resized(sample: Tensor, size: int) -> Tensor:
+    """The sample's rows over and over, with its strides, on which compiled code depends."""
+    rows = sample[torch.arange(size, device=sample.device) % len(sample)]
+    strides = sample.stride()
+    if strides[0] < max(strides) or 0 in strides:
+        return rows
+    return sample.new_empty_strided(rows.shape, strides).copy_(rows)
+
+
+def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = None, **kwargs: Any) -> None:
+    """Compile all that `operation(*args, **kwargs)` would need at any batch size, so that no request waits for it.
+
+    The sample call may have any size from 1. One layer warms all layers of its shape, and no argument is written to.
+
+    Args:
+        operation: `fused_moe`, `decode_attention`, `mla_decode` or `varlen_attention`.
+        up_to: The most tokens (for decode, requests) in a call. By default, the largest standard or tuned bucket.
+    """
+    if not callable(operation) or operation not in _warmable:
+        raise InputError(f"operation is {operation!r}. Give autotune.fused_moe, or one of the attention functions.")
+    if up_to is not None and (type(up_to) is not int or not 0 < up_to <= LARGEST_BUCKET):
+        raise InputError(f"up_to is {printable(up_to)}. Give a whole number from 1 to {LARGEST_BUCKET}.")
+    problem, names, size_argument = _warmable[operation]
+    sample = inspect.signature(operation).bind(*args, **kwargs).arguments
+    operation(**{**sample, "out": None})  # checks the arguments, and reads this shape's files
+    batched = {name: sample[name] for name in names if sample.get(name) is not None}
+    if any(len(tensor) == 0 for tensor in batched.values()):
+        raise InputError(f"{names[0]} is empty. The sample call needs at least one row.")
+    for size in serving.sizes_that_differ(problem, up_to):
+        resized: dict[str, Any] = {name: _resized(tensor, size) for name, tensor in batched.items()}
+        operation(**{**sample, "out": None, **({size_argument: size} if size_argument else resized)})

@@ -1,0 +1,50 @@
+"""Where a run's winners go, and what is served there today."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autotune.device import Device
+from autotune.problem import Config, Problem
+from autotune.store import folders, schema
+from autotune.store.loader import Loader
+
+
+class ConfigFile:
+    """One of our own files. An engine's back end has a subclass. Making one reads and writes nothing."""
+
+    def __init__(self, problem: Problem, device: Device, out: Path | None) -> None:
+        self.problem, self.device, self.folder = problem, device, (out or folders.home()).absolute()
+
+    @property
+    def path(self) -> Path:
+        return self.folder / folders.file_name(self.problem, self.device.name)
+
+    @property
+    def grid(self) -> set[int]:
+        """The buckets that stand beside the tuned ones, and so bound the sizes that those serve."""
+        return set(self.problem.buckets)
+
+    @property
+    def search_path(self) -> list[Path]:
+        return list(dict.fromkeys([self.folder, *folders.search_path()]))
+
+    def incumbents(self, buckets: Sequence[int]) -> dict[int, Config]:
+        loader = Loader(self.problem, self.device, self.search_path)
+        return {bucket: now.config for bucket in buckets if (now := loader.serve(bucket)).path}
+
+    def write(self, entries: Mapping[int, schema.Entry]) -> Path | None:
+        """Returns the place to which an unusable file was moved, if one was."""
+        return schema.merge(self.folder, self.problem, self.device.name, entries)[1]
+
+    def advice(self, buckets: Sequence[int], function: str) -> str:
+        """How to use what was written for these buckets."""
+        if self.folder not in folders.search_path():
+            export = f"export AUTOTUNE_CONFIG_DIR={shlex.quote(str(self.folder))}"
+            return f"To have autotune.{function}(...) run with it:\n  {export}"
+        now = Loader(self.problem, self.device)
+        if hiding := {now.serve(bucket).path for bucket in buckets} - {self.path}:
+            return f"It is hidden by {hiding.pop()}. Remove that file, or unset AUTOTUNE_CONFIG_DIR."
+        return f"autotune.{function}(...) now runs with it; restart programs that are already running."

@@ -1,0 +1,63 @@
+"""Every config file in the folders, and what a device would be served from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.device import Device
+from autotune.errors import InputError, printable
+from autotune.problem import Problem
+from autotune.store import folders, schema
+from autotune.store.loader import Loader
+
+
+@dataclass(frozen=True)
+class Item:
+    path: Path
+    served: list[int] = field(default_factory=list)  # buckets
+    notes: list[str] = field(default_factory=list)
+
+
+def problem_of(file: schema.Contents, kind: type[Problem]) -> Problem:
+    try:
+        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in file.shape.items()})
+    except (TypeError, InputError):
+        raise InputError(f"{file.path} has a shape that this version lacks: {printable(dict(file.shape))}.") from None
+
+
+def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]], triton_version: str) -> Item:
+    file = schema.read(path)
+    notes, served = [], list(file.entries)
+    if folders.device_slug(file.device) != folders.device_slug(device.name):
+        notes.append(f"not served: it is for {file.device}")
+        served = []
+    elif "engine" in file.shape:
+        notes.append(f"not served: it holds the times of a file for {file.shape['engine']}")
+        served = []
+    elif file.op in problems:  # a user's own kernel is known only to the user's program
+        problem = problem_of(file, problems[file.op])
+        if path.name != (name := folders.file_name(problem, device.name)):
+            raise InputError(f"its name must be {name}")
+        loader = Loader(problem, device, quiet=True)
+        served = [bucket for bucket in file.entries if loader.serve(bucket).path == path]
+        if path in loader.faults:
+            notes.append(f"damaged: {loader.faults[path]}")
+        elif hidden := [bucket for bucket in file.entries if bucket not in served]:
+            notes.append(f"hidden by an earlier folder: {', '.join(map(str, hidden))}")
+        if any(entry.provenance.kernel != problem.kernel_version for entry in file.entries.values()):
+            notes.append("stale: tuned on another version of the kernel")
+    for version in sorted({str(entry.provenance.triton) for entry in file.entries.values()} - {triton_version}):
+        notes.append(f"stale: tuned with Triton {version}, and this is {triton_version}")
+    return Item(path, served, notes)
+
+
+def list_files(device: Device, problems: Mapping[str, type[Problem]], triton_version: str) -> list[Item]:
+    items = []
+    for path in (path for folder in folders.search_path() for path in sorted(folder.glob("*.json"))):
+        try:
+            items.append(_item(path, device, problems, triton_version))
+        except InputError as error:
+            items.append(Item(path, notes=[f"not served: {str(error).replace(str(path), 'it')}"]))
+    return items

@@ -1,0 +1,102 @@
+"""What is served for one problem on one device, from all folders."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.device import Device
+from autotune.errors import InputError
+from autotune.problem import Config, Problem, ceil_power_of_two
+from autotune.store import folders, schema
+
+log = logging.getLogger("autotune")
+
+
+@dataclass(frozen=True)
+class Served:
+    config: Config
+    bucket: int
+    path: Path | None = None  # None for the default
+    entry: schema.Entry | None = None
+    is_tuned: bool = False  # for this very problem, and not for its stand-in
+
+
+def nearest(size: int, buckets: Iterable[int]) -> int:
+    return min(buckets, key=lambda bucket: (abs(bucket - size), bucket))
+
+
+def served_range(bucket: int, buckets: Iterable[int]) -> tuple[int, int]:
+    """The smallest and the largest size that a bucket can be asked to serve, among these."""
+    others = set(buckets)
+    below = max((other for other in others if other < bucket), default=None)
+    above = min((other for other in others if other > bucket), default=None)
+    return 1 if below is None else (below + bucket) // 2 + 1, 2 * bucket if above is None else (bucket + above) // 2
+
+
+class Loader:
+    """Folders are layered bucket by bucket, and an untuned standard bucket keeps its default.
+
+    So tuning 1 and 8 tokens cannot make 4096 tokens snap to the config for 8.
+    """
+
+    def __init__(
+        self, problem: Problem, device: Device, search_path: Sequence[Path] | None = None, quiet: bool = False
+    ) -> None:
+        self.problem, self.device, self._quiet = problem, device, quiet
+        self.faults: dict[Path, str] = {}  # the first of each file
+        self._offers: dict[int, list[Served]] = {}
+        search_path = folders.search_path() if search_path is None else search_path
+        for tuned_for in filter(None, (problem, problem.stand_in())):
+            for folder in search_path:
+                path = folder / folders.file_name(tuned_for, device.name)
+                if os.path.lexists(path):
+                    self._add(path, tuned_for)
+
+    def _add(self, path: Path, tuned_for: Problem) -> None:
+        try:
+            found = schema.read(path)
+            found.require_made_for(tuned_for, self.device.name)
+        except InputError as error:
+            self._warn(path, str(error))
+            return
+        for bucket, entry in found.entries.items():
+            try:
+                config = self.problem.parse_config(entry.config)
+                if obstacle := self.problem.obstacle(config, self.device):
+                    raise InputError(f"{obstacle}.")
+            except InputError as error:
+                self._warn(path, f"{path}, bucket {bucket}: {error}")
+            else:
+                self._offers.setdefault(bucket, []).append(
+                    Served(config, bucket, path, entry, tuned_for is self.problem)
+                )
+
+    def _warn(self, path: Path, fault: str) -> None:
+        if path not in self.faults and not self._quiet:
+            log.warning("autotune: %s Using the next source. To tune again: %s", fault, self.problem.command())
+        self.faults.setdefault(path, fault)
+
+    @property
+    def tuned(self) -> list[int]:
+        """The buckets that a file serves, the stand-in's among them."""
+        return sorted(self._offers)
+
+    def serve(self, size: int) -> Served:
+        if self._offers and size <= 2 * max(self._offers):
+            offers = self._offers.get(nearest(size, {*self.problem.buckets, *self._offers}))
+            if offers:
+                return offers[0]
+        bucket = nearest(size, self.problem.buckets) if size <= max(self.problem.buckets) else ceil_power_of_two(size)
+        return Served(self.problem.default_config(bucket, self.device), bucket)
+
+    def withdraw(self, served: Served, cause: str) -> None:
+        """Stop serving a stored config that would not launch."""
+        assert served.path is not None
+        self._warn(served.path, f"{served.path}, bucket {served.bucket}: the config does not launch ({cause}).")
+        left = [offer for offer in self._offers.pop(served.bucket, []) if offer is not served]
+        if left:
+            self._offers[served.bucket] = left

@@ -1,1 +1,0 @@
-"""What gets tuned: the protocol, and one module for each operation."""

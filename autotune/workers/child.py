@@ -1,0 +1,61 @@
+"""The program of a supervised child: build one object, then answer calls of its methods until the parent goes."""
+
+import ctypes
+import os
+import pickle
+import resource
+import signal
+import sys
+from importlib import import_module
+from multiprocessing import spawn
+from multiprocessing.connection import Connection
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent: int) -> None:
+    """The operating system's signal also ends a child that is stuck in a compiler or a kernel."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def serve(descriptor: int, parent: int, modules: list[str]) -> None:
+    _die_with(parent)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
+    connection = Connection(descriptor)
+    from autotune.errors import AutotuneError, machine_fault, summary
+    from autotune.workers.supervisor import IMPORTING
+
+    try:
+        for module in modules:
+            import_module(module)
+        environment, script, recipe = connection.recv()
+        os.environ.update(environment)  # it may have changed since an early start
+        if script is not None:
+            os.environ[IMPORTING] = "1"
+            sys.argv = [script]
+            spawn.import_main_path(script)
+        cls, args = pickle.loads(recipe)
+        servant = cls(*args)
+    except Exception as error:
+        ours = isinstance(error, AutotuneError)
+        connection.send(
+            error if ours else machine_fault(error) or AutotuneError(f"A worker could not start: {summary(error)}")
+        )
+        return
+    connection.send(None)
+    while True:
+        method, args = connection.recv()
+        try:
+            result = getattr(servant, method)(*args)
+        except Exception as error:
+            if fault := machine_fault(error):
+                return connection.send(fault)
+            raise
+        connection.send((result, servant.is_spent()))
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

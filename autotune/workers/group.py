@@ -1,0 +1,96 @@
+"""The GPUs that share a run. They are of one kind, since a config is true for only one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+import triton
+
+from autotune import device as devices
+from autotune import machine
+from autotune.device import Device
+from autotune.store.loader import log
+from autotune.target import Target
+from autotune.workers.pool import PoolRunner
+from autotune.workers.runner import LocalRunner, Runner, Timeouts
+from autotune.workers.spawning import spare_cores
+
+
+class Versions(NamedTuple):
+    triton: str
+    torch: str
+    driver: str | None
+
+    @classmethod
+    def here(cls, device: Device) -> Versions:
+        return cls(triton.__version__, str(torch.__version__), machine.driver_version(device))
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    largest: int
+    seed: int
+    trials: int
+    jobs: int | None  # compiling processes, for each GPU
+    timeouts: Timeouts
+
+    def runner(self, device: Device, neighbours: int) -> LocalRunner:
+        """`neighbours` is how many GPUs share this machine's cores."""
+        jobs = min(self.jobs or spare_cores(neighbours), self.trials)
+        return LocalRunner(self.target, device, self.largest, self.seed, jobs, self.timeouts)
+
+
+class WorkerGroup(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def versions(self) -> Versions: ...
+
+    def cautions(self) -> list[str]:
+        """What would spoil the timings."""
+
+    def start(self, job: Job) -> AbstractContextManager[Runner]: ...
+
+
+@dataclass(frozen=True)
+class LocalGroup:
+    gpus: Sequence[Device]
+
+    @property
+    def device(self) -> Device:
+        return self.gpus[0]
+
+    @property
+    def versions(self) -> Versions:
+        return Versions.here(self.device)
+
+    def cautions(self) -> list[str]:
+        return [busy for gpu in self.gpus if (busy := machine.why_busy(gpu))]
+
+    @contextmanager
+    def start(self, job: Job) -> Iterator[Runner]:
+        with ExitStack() as stack:
+            runners = [stack.enter_context(job.runner(gpu, len(self.gpus))) for gpu in self.gpus]
+            yield runners[0] if len(runners) == 1 else PoolRunner(runners)
+
+
+@contextmanager
+def worker_groups(device: str, ray: str | None) -> Iterator[Sequence[WorkerGroup]]:
+    """One for each kind of GPU among those that `--device` names, or in the cluster that `--ray` does."""
+    with ExitStack() as stack:
+        found: Sequence[WorkerGroup]
+        if ray is None:
+            found = [LocalGroup(gpus) for gpus in devices.select_kinds(device)]
+        else:
+            from autotune.workers.cluster import cluster_groups
+
+            found = stack.enter_context(cluster_groups(ray, device))
+        for caution in (caution for group in found for caution in group.cautions()):
+            log.warning("warning: %s", caution)
+        yield found

@@ -1,0 +1,84 @@
+"""Starts the processes that a supervisor watches. It imports no torch, so a command can start them before its own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+
+_COMPILING = {"TRITON_INTERPRET": "0"}
+
+
+def spare_cores(gpus: int = 1) -> int:
+    """For each GPU's compilers. One is left to the search, and one to each process that feeds a GPU."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min((cores - 1) // gpus - 1, 32))
+
+
+def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1", **changes}
+
+
+class Child:
+    """A process that runs `child.py`, and imports `modules` while it waits for its first message."""
+
+    def __init__(self, environment: Mapping[str, str], *modules: str) -> None:
+        self.connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
+        # A session of its own: Ctrl-C then reaches only the parent, and one signal ends the child's compilers too.
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "autotune.workers.child", str(theirs.fileno()), str(os.getpid()), *modules],
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+        )
+        theirs.close()
+
+    def last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        code = self.process.returncode or 0
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 4096))
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return f"the process {how}: {lines[-1][:300]}" if lines else f"the process {how}"
+
+    def kill(self) -> None:
+        if not self.connection.closed:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
+        self.process.wait()
+        self.connection.close()
+        self._output.close()
+
+
+_early: list[Child] = []
+
+
+@contextmanager
+def started_early(count: int) -> Iterator[None]:
+    """These children import torch and Triton while the parent does. `new_child` hands them out; the rest are ended."""
+    try:
+        for _ in range(count):
+            _early.append(Child(child_environment(_COMPILING), "autotune.measure.bench"))
+        yield
+    finally:
+        while _early:
+            _early.pop().stop()
+
+
+def new_child(environment: Mapping[str, str]) -> Child:
+    """An early one has already told Triton not to interpret, which cannot be undone."""
+    return _early.pop(0) if _early and _COMPILING.items() <= environment.items() else Child(environment)

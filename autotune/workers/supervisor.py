@@ -1,0 +1,135 @@
+"""A child process that may crash or hang. The call in progress gets the blame; a new child takes the others."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+from autotune.errors import AutotuneError, InputError, MachineError, machine_fault, summary
+from autotune.workers.spawning import child_environment, new_child
+
+_START_TIMEOUT_S = 300.0
+IMPORTING = "_AUTOTUNE_IMPORTING_SCRIPT"
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: tuple[Any, ...]
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Death:
+    """What a call returns in place of a result."""
+
+    timed_out: bool
+    cause: str
+
+
+def script_of(pickled: bytes) -> str | None:
+    """The path of the user's script, if this pickle holds a value of a class that it defines."""
+    if b"__main__" not in pickled:
+        return None
+    if not os.path.isfile(path := getattr(sys.modules["__main__"], "__file__", "")):
+        raise InputError("Workers cannot import a target from a notebook or a prompt. Move it to a .py file.")
+    return os.path.abspath(path)
+
+
+class Supervised:
+    """Serves `cls(*args)` in a child. Unlike multiprocessing's, it imports the user's script only if it must."""
+
+    def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str]) -> None:
+        if os.environ.get(IMPORTING):
+            raise InputError(
+                'A worker imported your script, which tuned again. Put that under `if __name__ == "__main__":`.'
+            )
+        try:
+            pickled = pickle.dumps((cls, args))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module."
+            ) from None
+        self._environment = child_environment(environment)
+        self._recipe = self._environment, script_of(pickled), pickled
+        self.calls: deque[Call] = deque()
+        self._start()
+
+    def _start(self) -> None:
+        self._child = new_child(self._environment)
+        self.connection = self._child.connection
+        self.is_ready = False
+        self._since = time.monotonic()
+        self._send(self._recipe)
+        for call in self.calls:
+            self._send((call.method, call.args))
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # a dead child is noticed when we read
+            self.connection.send(message)
+
+    def submit(self, call: Call) -> None:
+        if self.is_ready and not self.calls:
+            self._since = time.monotonic()
+        self.calls.append(call)
+        self._send((call.method, call.args))
+
+    @property
+    def deadline(self) -> float:
+        if not self.is_ready:
+            return self._since + _START_TIMEOUT_S
+        return self._since + self.calls[0].timeout_s if self.calls else float("inf")
+
+    def poll(self) -> list[tuple[Call, Any]]:
+        """The calls that have ended, each with its result or its `Death`. Never blocks."""
+        ended: list[tuple[Call, Any]] = []
+        while self.connection.poll():
+            try:
+                message = self.connection.recv()
+            except (EOFError, OSError):
+                return ended + self._replace(timed_out=False)
+            self._since = time.monotonic()
+            if isinstance(message, AutotuneError):
+                raise message
+            if self.is_ready:
+                ended.append((self.calls.popleft(), message[0]))
+                if message[1]:
+                    self.stop()
+                    self._start()
+            else:
+                self.is_ready = True
+        return ended + self._replace(timed_out=True) if time.monotonic() > self.deadline else ended
+
+    def _replace(self, timed_out: bool) -> list[tuple[Call, Any]]:
+        cause = f"no answer in {self.deadline - self._since:.0f} s" if timed_out else self._child.last_words()
+        was_killed = not timed_out and self._child.process.returncode == -signal.SIGKILL
+        self.stop()
+        if was_killed:  # a candidate can crash its process, but only the system or a person kills it
+            raise MachineError("a worker was killed, most likely for lack of memory (--jobs starts fewer of them)")
+        if fault := machine_fault(cause):
+            raise fault
+        if not self.is_ready:
+            raise AutotuneError(f"A worker could not start: {cause}")
+        ended = [(self.calls.popleft(), Death(timed_out, cause))] if self.calls else []
+        self._start()
+        return ended
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def stop(self) -> None:
+        self._child.stop()
+
+
+def wait_for_any(children: Sequence[Supervised], timeout_s: float) -> None:
+    until_deadline = min(child.deadline for child in children) - time.monotonic()
+    wait([child.connection for child in children], max(0.0, min(timeout_s, until_deadline)))

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+import autotune
+from autotune.attention import op
+from autotune.attention.config import SplitConfig
+from autotune.attention.inputs import Batch, hostile_inputs
+from tests.support import HERE, site, store
+
+DECODE = autotune.DecodeProblem(4, 2, 32)
+
+
+def decode_call(lengths=(40, 9), problem=DECODE):
+    args = hostile_inputs(problem, Batch(lengths), "apart", site())
+    return {
+        "q": args.q[:, 0],
+        "k_cache": args.k,
+        "v_cache": args.v,
+        "block_table": args.block_table,
+        "seq_lens": args.seq_lens,
+    }
+
+
+def mla_call():
+    given = decode_call(problem=autotune.MLAProblem(4, 32, 16))
+    return {"kv_cache": given.pop("k_cache")[:, :, 0], "latent": given.pop("v_cache").shape[-1], "scale": 0.1, **given}
+
+
+def varlen_call():
+    args = hostile_inputs(autotune.VarlenProblem(4, 2, 32), Batch([20, 7], [20, 7]), "apart", site())
+    offsets = {"cu_seqlens_q": args.cu_seqlens_q, "cu_seqlens_k": args.cu_seqlens_k}
+    return {"q": args.q, "k": args.k[0], "v": args.v[0], **offsets, "max_seqlen_q": 20, "max_seqlen_k": 20}
+
+
+CALLS = {"decode_attention": decode_call, "mla_decode": mla_call, "varlen_attention": varlen_call}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    configs, launch = [], op.launch
+    monkeypatch.setattr(op, "launch", lambda *given: (launch(*given), configs.append(given[2])))
+    return configs
+
+
+def sdpa(q, k, v, **keywords):
+    q, k, v = (each.float().transpose(0, 1) for each in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, enable_gqa=True, **keywords).transpose(0, 1)
+
+
+def test_decode_agrees_with_torch_and_the_window_counts_the_current_token():
+    given = decode_call()
+    k, v = (given[name][given["block_table"][0, :3].long()].flatten(0, 1)[:40] for name in ("k_cache", "v_cache"))
+    for window, seen in ((None, 40), (5, 5)):
+        result = autotune.decode_attention(**given, window=window, k_scale=2.0, v_scale=torch.tensor(3.0, device=HERE))
+        torch.testing.assert_close(
+            result[:1].float(), sdpa(given["q"][:1], 2 * k[-seen:], 3 * v[-seen:].float()), rtol=0.01, atol=0.03
+        )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_varlen_agrees_with_torch(causal):
+    given = varlen_call()
+    expected = sdpa(*(given[name][20:27] for name in "qkv"), is_causal=causal)
+    torch.testing.assert_close(
+        autotune.varlen_attention(**given, causal=causal)[20:].float(), expected, rtol=0.01, atol=0.01
+    )
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_out_and_torch_compile_give_the_same_bits(name):
+    function, given = getattr(autotune, name), CALLS[name]()
+    expected, lse = function(**given, return_lse=True)
+    for out in (torch.empty_like(expected), torch.empty_like(expected.mT).contiguous().mT):
+        assert function(**given, out=out) is out and torch.equal(out, expected)
+    compiled = torch.compile(
+        lambda: function(**given, return_lse=True), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    assert all(map(torch.equal, compiled(), (expected, lse)))
+
+
+def test_an_empty_batch_launches_nothing(launched):
+    given = decode_call()
+    empty = {name: given[name][:0] for name in ("q", "block_table", "seq_lens")}
+    assert autotune.decode_attention(**{**given, **empty}).shape == (0, 4, 32)
+    assert not launched
+
+
+def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_context(home, launched):
+    class Allocations(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.Tensor.new_empty and result.numel():
+                sizes.append(result.nbytes)
+            return result
+
+    config, totals = SplitConfig(block_n=64), []
+    store(home, DECODE, {2: config})
+    for lengths in ((3, 3), (2000, 1000)):
+        given, sizes = decode_call(lengths), []
+        with Allocations():
+            autotune.decode_attention(**given)
+        totals.append(sum(sizes))
+    assert launched == [config, config] and totals[0] == totals[1] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "spoil"),
+    [
+        ("decode_attention", "q", lambda q: q.float()),
+        ("decode_attention", "q", lambda q: q[:, None].expand(-1, 9, -1, -1)),
+        ("decode_attention", "q", lambda q: q.mT.contiguous().mT),
+        ("decode_attention", "q", lambda q: q[:, :3]),
+        ("decode_attention", "k_cache", lambda k: k.half()),
+        ("decode_attention", "k_cache", lambda k: k[..., :16]),
+        ("decode_attention", "v_cache", lambda v: v[:, :8]),
+        ("decode_attention", "block_table", lambda table: table[:1]),
+        ("decode_attention", "seq_lens", lambda lengths: lengths.float()),
+        ("decode_attention", "seq_lens", lambda lengths: lengths.to("meta")),
+        ("decode_attention", "window", lambda given: 0),
+        ("decode_attention", "scale", lambda given: -1.0),
+        ("decode_attention", "softcap", lambda given: "30"),
+        ("decode_attention", "sinks", lambda given: torch.zeros(3, device=HERE)),
+        ("decode_attention", "k_scale", lambda given: torch.ones(3, device=HERE)),
+        ("decode_attention", "out", lambda given: torch.ones(2, 4, 32, device=HERE)),
+        ("decode_attention", "config", lambda given: {"structure": "ragged"}),
+        ("mla_decode", "kv_cache", lambda cache: cache[..., :40]),
+        ("mla_decode", "kv_cache", lambda cache: cache[:, :, None]),
+        ("mla_decode", "latent", lambda latent: 49),
+        ("mla_decode", "scale", lambda scale: None),
+        ("varlen_attention", "k", lambda k: k[None]),
+        ("varlen_attention", "cu_seqlens_k", lambda offsets: offsets[:2]),
+        ("varlen_attention", "max_seqlen_q", lambda longest: torch.tensor(longest)),
+        ("varlen_attention", "seq_lens", lambda given: torch.ones(2, device=HERE).int()),
+    ],
+)
+def test_a_bad_argument_is_named_before_any_launch(name, argument, spoil, launched):
+    given = CALLS[name]()
+    with pytest.raises(autotune.InputError, match=rf"\b{argument}\b"):
+        getattr(autotune, name)(**{**given, argument: spoil(given.get(argument))})
+    assert not launched

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from autotune.cli import support
+from tests.support import ROOT, python
+
+SHARED_BYTES = {
+    "sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448,
+    "sm_120": 101_376, "sm_121": 101_376, "gfx942": 65_536,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("arch", support.COMPILED_FOR)
+def test_default_configs_compile_and_fit_shared_memory(arch, run):
+    code, printed, _ = run(f"doctor --arch {arch} --json")
+    kernels = json.loads(printed)["kernels"]
+    assert [kernel for kernel in kernels if kernel["fault"]] == [] and code == 0
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[arch]
+    assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "varlen"}
+    assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
+
+
+def test_kernels_compile_while_a_hook_is_set_as_in_vllm():
+    program = """
+import autotune, triton
+from autotune.cli.support import Builder
+triton.knobs.runtime.jit_post_compile_hook = lambda **what: print("hooked")
+builder = Builder(autotune.device.named("sm_90"))
+for problem in (autotune.MoEProblem(dtype="fp8"), autotune.DecodeProblem()):
+    print(builder.build(problem, 64)[1])
+"""
+    assert set(python("-c", program).stdout.split()) == {"hooked", "None"}
+
+
+def test_the_support_table_in_the_docs_is_current():
+    assert support.table() in (ROOT / "docs/support.md").read_text(), "renew it with: autotune doctor --support-table"

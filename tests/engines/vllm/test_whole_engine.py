@@ -1,0 +1,86 @@
+"""A whole vLLM engine with the plugin: its scheduler, cache, metadata and weight loading, against transformers."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import DEVICE, ROOT, package_folder, python
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {
+    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_experts_per_tok": 3,
+}  # fmt: skip
+# A token takes all experts, so that no rounding can tip the router.
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 3, "sliding_window": 7},
+    "deepseek_v3": {
+        "n_routed_experts": 3, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1,
+        "first_k_dense_replace": 0, "kv_lora_rank": 512, "q_lora_rank": 32, "num_key_value_heads": 4, "head_dim": 64,
+        "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+    },
+}  # fmt: skip
+
+
+def checkpoint(family, folder, **fields):
+    package_folder("vllm")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **{**SMALL, **FAMILIES[family], **fields})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def assert_served_like(model, tmp_path, kernels, tolerance):
+    # A step takes 16 tokens, so prompts are cut and mixed with decode steps. The last shares a page with the second.
+    prompts = [torch.randint(128, (length,)).tolist() for length in (3, 37, 11)]
+    prompts.append([*prompts[1][:18], 5])
+    (tmp_path / "job.json").write_text(json.dumps(prompts))
+
+    ran = python(
+        ROOT / "tests/engines/vllm/serve_checkpoint.py", tmp_path, TRITON_INTERPRET=str(int(DEVICE.is_interpreter))
+    )
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    served = json.loads((tmp_path / "served.json").read_text())
+    assert set(served["launches"]) == kernels and "runs on the kernels of" not in ran.stderr
+    model.float()
+    for prompt, answer in zip(prompts, served["answers"], strict=True):
+        expected = model(torch.tensor([prompt + answer["tokens"]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        for step, likeliest in zip(expected, answer["logprobs"], strict=True):
+            tokens, logprobs = zip(*likeliest, strict=True)
+            torch.testing.assert_close(torch.tensor(logprobs), step[list(tokens)], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probabilities_match_transformers(family, tmp_path):
+    kernels = {"moe", "mla"} if family == "deepseek_v3" else {"moe", "varlen", "decode"}
+    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.01)
+
+
+def test_block_fp8_experts_match_their_dequantised_weights(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    model = checkpoint("qwen3_moe", tmp_path, hidden_size=128, moe_intermediate_size=128, num_hidden_layers=1)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    dequantised = {}
+    for name in [name for name in weights if ".experts." in name]:
+        scale = torch.empty(1, 1).uniform_(0.001, 0.004)
+        weights[name], weights[f"{name}_scale_inv"] = (30 * torch.randn(128, 128)).to(torch.float8_e4m3fn), scale
+        dequantised[name] = weights[name].float() * scale
+    save_file({**weights, **dequantised}, path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    save_file(weights, tmp_path / "fp8")
+    (tmp_path / "fp8").replace(path)
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": [name.removesuffix(".weight") for name in weights if ".experts." not in name],
+    }
+    model.config.save_pretrained(tmp_path)
+    assert_served_like(plain, tmp_path, {"moe", "varlen", "decode"}, 0.15)  # we round the activations to fp8 too
