@@ -4,8 +4,7 @@ python benchmarks/moe_layer.py [SHAPE ...] [--routing uniform] [--csv FILE]
 """
 
 import argparse
-import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from grouped_mm import GroupedMM
 from shapes import MOE_SHAPES, grid_leaders, moe_draws
-from timing import Row, announce, head_to_head, print_ratio, times, write_csv
+from timing import Row, announce, head_to_head, host_times_us, print_ratio, times, write_csv
 from torch import Tensor
 
 import autotune
@@ -63,13 +62,6 @@ def scratch_bytes(layer: Layer, args: MoEArguments) -> int:
     before = torch.cuda.memory_allocated()
     result_bytes = layer(args).nbytes
     return torch.cuda.max_memory_allocated() - before - result_bytes
-
-
-def host_times_us(layers: Sequence[Layer], args: MoEArguments) -> list[float]:
-    """Each layer's host time for an eager call: the least of rounds that interleave, as the CPU's speed drifts."""
-    timers = [timeit.Timer(partial(layer, args), torch.cuda.synchronize) for layer in layers]
-    rounds = [[timer.timeit(10) * 1e5 for timer in timers] for _ in range(ROUNDS)]
-    return [min(samples) for samples in zip(*rounds, strict=True)]
 
 
 def measure(shape: str, routing: str) -> list[Row]:

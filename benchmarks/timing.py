@@ -1,6 +1,7 @@
-"""What the kernel benchmarks share: an interleaved race of CUDA graphs, and its table."""
+"""What the kernel benchmarks share: CUDA graphs timed head to head, and its table."""
 
 import csv
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -34,10 +35,17 @@ def head_to_head(
     return row
 
 
+def host_times_us(layers: Sequence[Callable[[Any], Any]], args: Any, rounds: int = 9) -> list[float]:
+    """Each layer's host time for an eager call: the least of rounds that interleave, as the CPU's speed drifts."""
+    timers = [timeit.Timer(partial(layer, args), torch.cuda.synchronize) for layer in layers]
+    samples = [[timer.timeit(10) * 1e5 for timer in timers] for _ in range(rounds)]
+    return [min(own) for own in zip(*samples, strict=True)]
+
+
 def times(row: Row) -> str:
     names = [key.removesuffix("_spread_us") for key in row if key.endswith("_spread_us")]
     parts = (f"{name} {row[f'{name}_us']:7.1f} ±{row[f'{name}_spread_us']:4.1f}" for name in names)
-    return "  ".join(parts) + (f"  {row['limit_us'] / row['ours_us']:4.0%} of the limit" if "limit_us" in row else "")
+    return "  ".join(parts) + (f"  {row['limit_us'] / row['ours_us']:4.0%} of roofline" if "limit_us" in row else "")
 
 
 def print_ratio(rows: Sequence[Row], label: str, *peers: str) -> None:

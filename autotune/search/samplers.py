@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+
+from optuna.exceptions import ExperimentalWarning
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from autotune.errors import InputError, printable
@@ -34,4 +37,9 @@ def make_sampler(given: str | BaseSampler, space: Space, history: History, seed:
     if given == "grid":
         return GridSampler(space, history, seed)
     seed = (seed + 7919 * len(history.outcomes)) % (1 << 32)  # a resumed run would draw its first trials again
-    return RandomSampler(seed) if given == "random" else TPESampler(seed=seed, constant_liar=True)
+    if given == "random":
+        return RandomSampler(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ExperimentalWarning)
+        # Each structure's choices are modelled together; one at a time, a proposal takes five times as long.
+        return TPESampler(seed=seed, constant_liar=True, multivariate=True, group=True)

@@ -116,3 +116,32 @@ def test_poison_fills_outputs_and_scratch():
         floats, small = torch.empty(3), torch.zeros(1).new_empty((3,), dtype=torch.float8_e4m3fn)
         whole = torch.empty_like(floats, dtype=torch.int32)
     assert floats.isnan().all() and small.float().isnan().all() and (whole == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "mistake"),
+    [
+        ({"swiglu_limit": 10}, {"swiglu_limit": None}),
+        ({"swiglu_limit": 10}, {"swiglu_limit": 7}),
+        ({"activation": "swigluoai"}, {"activation": "silu"}),
+        ({"activation": "swiglustep"}, {"activation": "silu"}),
+        ({"activation": "gelu"}, {"activation": "silu"}),
+    ],
+    ids=str,
+)
+def test_the_inputs_tell_one_activation_from_another(layer, mistake):
+    problem = MoEProblem(4, 256, 128, 2, "bf16", **layer)
+    args = MoETarget(problem).inputs(Case(32, "uniform"), site())
+    wrong = reference(MoEProblem(4, 256, 128, 2, "bf16", **layer | mistake), args)
+    with pytest.raises(correctness.WrongResultError):
+        correctness.check(wrong.value, reference(problem, args))
+
+
+@pytest.mark.parametrize("name", ["w1_bias", "w2_bias"])
+def test_catches_a_bias_that_was_left_out(name):
+    problem = MoEProblem(4, 256, 128, 2, "bf16", bias=True)
+    args = MoETarget(problem).inputs(Case(32, "uniform"), site())
+    with pytest.raises(correctness.WrongResultError):
+        correctness.check(
+            reference(problem, args._replace(**{name: 0 * getattr(args, name)})).value, reference(problem, args)
+        )

@@ -216,3 +216,37 @@ def test_runs_on_a_second_gpu():
     given = arguments(20)
     moved = {name: value.to("cuda:1") if torch.is_tensor(value) else value for name, value in given.items()}
     assert torch.equal(autotune.fused_moe(**moved).to(HERE), autotune.fused_moe(**given))
+
+
+def test_autograd_notices_that_a_tensor_it_saved_was_written():
+    given = arguments(3)
+    out = autotune.fused_moe(**given)
+    for _ in range(2):  # on a GPU, the second call is a replay
+        product = (torch.ones_like(out, requires_grad=True) * out).sum()
+        autotune.fused_moe(**given, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_an_output_that_overlaps_the_input_in_part_gets_the_right_result(tokens):
+    given = arguments(tokens)
+    expected, block = autotune.fused_moe(**given), torch.cat([given["x"]] * 3)
+    for start in (2 * tokens, 2 * tokens, 1):
+        out = autotune.fused_moe(**given | {"x": block[:tokens]}, out=block[start : start + tokens])
+        assert torch.equal(out, expected)
+
+
+def test_a_config_from_lookup_traces_with_dynamic_shapes():
+    given = arguments(3)
+    config = autotune.lookup(autotune.MoEProblem(), 64, DEVICE.torch_name)
+    compiled = torch.compile(
+        lambda **named: autotune.fused_moe(**named, config=config), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    assert torch.equal(compiled(**given), autotune.fused_moe(**given, config=config))
+
+
+@pytest.mark.parametrize("activation", [["silu"], None, 3, "nonsense"], ids=str)
+def test_what_is_no_activation_is_refused(activation):
+    with pytest.raises(autotune.InputError, match="activation"):
+        autotune.fused_moe(**arguments(1) | {"activation": activation})

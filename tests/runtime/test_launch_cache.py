@@ -3,9 +3,12 @@
 import ctypes
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from triton import knobs
 
 import autotune
@@ -13,9 +16,10 @@ from autotune.attention import op as attention
 from autotune.compat import launcher
 from autotune.moe import op as moe
 from autotune.runtime import launch_cache
+from autotune.runtime.launching import cacheable, start
 from tests.attention.test_op import CALLS
 from tests.moe.test_kernels import DIRECT, FANCY, SMALL, call, inputs
-from tests.support import DEVICE, store
+from tests.support import DEVICE, HERE, store
 
 
 class Interpreted:
@@ -116,3 +120,42 @@ def test_attention_repeats_too(name, checked):
     expected = function(**second, return_lse=True)
     function(**first, return_lse=True)
     assert all(map(torch.equal, function(**second, return_lse=True), expected)) and len(checked) == 1
+
+
+@triton.jit
+def add_one(x, out, extra):
+    tl.store(out + tl.arange(0, 4), tl.load(x + tl.arange(0, 4)) + 1)
+
+
+def plain(x, out):
+    start(add_one, 1, warps=1, x=x, out=out, extra=0)
+
+
+class Unknown(int):
+    """Triton takes it, but the cache cannot know what else it holds."""
+
+
+WAYS = {
+    "explained": cacheable(plain),
+    "not opted in": plain,
+    "an unknown argument": cacheable(lambda x, out: start(add_one, 1, warps=1, x=x, out=out, extra=Unknown(2))),
+    "torch after the launch": cacheable(lambda x, out: (plain(x, out), out.clamp_(min=-9))),
+    "torch alone": cacheable(lambda x, out: out.copy_(x + 1)),
+    "a launch of its own": cacheable(lambda x, out: (plain(x, out), add_one[(1,)](x, out, 0))),
+    "a tensor from nowhere": cacheable(
+        lambda x, out: start(add_one, 1, warps=1, x=x, out=out, extra=torch.empty_like(x))
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_only_a_call_that_the_recording_explains_is_replayed(way, checked):
+    def operation(x):
+        checked.append(1)
+        WAYS[way](x, out := torch.empty_like(x))
+        return (out,)
+
+    for value in (1.0, 2.0, 3.0):
+        x = torch.full((4,), value, device=HERE)
+        assert torch.equal(launch_cache.run(x, (way, x), partial(operation, x))[0], x + 1)
+    assert len(checked) == (1 if way == "explained" else 3)
