@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +25,7 @@ from autotune.measure.timer import Timer
 from autotune.target import Site
 
 Call = Callable[[ModuleType, Any], torch.Tensor]
+GRAPHS = 5  # of each version: two graphs of one kernel can differ by as much as the versions do
 
 
 def import_renamed(checkout: Path, folder: Path) -> ModuleType:
@@ -63,8 +64,12 @@ def measure(shape: str, other: ModuleType) -> list[Row]:
     for case, call, draws in cases(shape, site):
         calls = {"ours": partial(call, autotune), "other": partial(call, other)}
         row = {"shape": shape, "case": case, "same_bits": torch.equal(*(each(draws[0]) for each in calls.values()))}
-        row["ours_host_us"], row["other_host_us"] = host_times_us(list(calls.values()), draws[0], rounds=15)
-        rows.append(row | head_to_head(timer, calls, draws, rounds=31))
+        row["ours_host_us"], row["other_host_us"] = host_times_us(list(calls.values()), draws[0], rounds=25)
+        graphs = head_to_head(timer, {f"{name}{nth}": calls[name] for nth in range(GRAPHS) for name in calls}, draws, 9)
+        for name in calls:
+            own = [graphs[f"{name}{nth}_us"] for nth in range(GRAPHS)]
+            row[f"{name}_us"], row[f"{name}_spread_us"] = median(own), (max(own) - min(own)) / 2
+        rows.append(row)
     for cost in ("us", "host_us"):
         ratios = [row[f"ours_{cost}"] / row[f"other_{cost}"] for row in rows]
         print(f"{shape:22} {cost:8} {geometric_mean(ratios):.4f}x the other's, at worst {max(ratios):.4f}x")

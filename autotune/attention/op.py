@@ -19,6 +19,7 @@ from autotune.runtime.warmup import warmable
 
 Scale = Tensor | float | None
 Result = Tensor | tuple[Tensor, Tensor]
+_UNSCALED = (None, 1.0, None, 1.0)
 _BY_REQUEST = ("q", "block_table", "seq_lens", "seq_starts", "out")
 
 
@@ -212,10 +213,8 @@ def _call(
     causal: bool = True,
     max_seqlen_q: int = 0,
 ) -> Call:
-    indices, scales = (
-        (block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k),
-        _parted(k_scale) + _parted(v_scale),
-    )
+    indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
+    scales = _UNSCALED if k_scale is None and v_scale is None else _parted(k_scale) + _parted(v_scale)
     return Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
 
 
@@ -227,9 +226,7 @@ def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Re
     else:
         result, lse = _run(call, config, out)
         if out is not None:
-            torch.autograd.graph.increment_version(
-                out
-            )  # a kernel's write is unseen by autograd, which may have saved it
+            torch.autograd.graph.increment_version(out)  # autograd may have saved it, and sees no kernel's write
     if out is not None and out is not result:
         result = out.copy_(result)
     return (result, lse) if call.return_lse else result
@@ -260,10 +257,8 @@ def _op(
     return_lse: bool,
     config: str | None,
 ) -> tuple[Tensor, Tensor]:
-    indices, scales = (
-        (block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k),
-        (k_scale, k_factor, v_scale, v_factor),
-    )
+    indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
+    scales = k_scale, k_factor, v_scale, v_factor
     call = Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
     result, lse = _run(call, json.loads(config) if config else None, None)
     return result, q.new_empty(0, dtype=torch.float32) if lse is None else lse

@@ -36,8 +36,9 @@ def launch(
     return Launch(compiled, grid, ordered)
 
 
-def current_stream(gpu: int) -> int:
-    return driver.active.get_current_stream(gpu)
+def stream_getter() -> Callable[[int], int]:
+    """Gives a GPU's current stream. Keep it: finding it takes longer than calling it."""
+    return driver.active.get_current_stream
 
 
 def is_watched() -> bool:

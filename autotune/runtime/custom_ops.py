@@ -20,7 +20,11 @@ def needs_custom_op(*tensors: object) -> bool:
     """
     if torch.compiler.is_compiling():
         return True
-    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # a generator would add a microsecond to each call
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
 
 
 def config_text(config: GivenConfig) -> str | None:

@@ -25,6 +25,7 @@ Results = tuple[Any, ...]  # tensors, or None
 
 _MOST_FORMS = 4096
 _ALIGNMENT = 512  # as torch's allocator gives
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _ALLOCATIONS = ("empty", "new_empty", "empty_like")
 
 
@@ -36,6 +37,7 @@ class _Replay:
     fresh: Sequence[tuple[tuple[int, ...], torch.dtype]]
     results: Sequence[int | None]
     launches: Sequence[launcher.PreparedLaunch]
+    current_stream: Callable[[int], int]
     apart: Sequence[tuple[int, int, int, int]]  # a tensor that is written and another, each with its span in bytes
 
     def has_overlap(self, addresses: Sequence[int]) -> bool:
@@ -99,7 +101,8 @@ def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
         for at, other in enumerate(given)
         if number_of[id(result)] < len(given) and other.data_ptr() != result.data_ptr()  # the form tells of that
     ]
-    return _Replay(tensors[0].device, fresh, [number_of.get(id(result)) for result in results], launches, apart)
+    numbers = [number_of.get(id(result)) for result in results]
+    return _Replay(tensors[0].device, fresh, numbers, launches, launcher.stream_getter(), apart)
 
 
 def _record(key: Hashable, tensors: list[Tensor], call: Callable[[], Results]) -> Results:
@@ -122,7 +125,7 @@ def _current_gpu(tensor: object) -> int | None:
     if not isinstance(tensor, Tensor) or not tensor.is_cuda or torch.version.hip:
         return None
     index = tensor.get_device()
-    return index if index == torch.cuda.current_device() else None
+    return index if index == torch.accelerator.current_device_index() else None
 
 
 def run(first: object, arguments: Sequence[object], call: Callable[[], Results]) -> Results:
@@ -132,14 +135,13 @@ def run(first: object, arguments: Sequence[object], call: Callable[[], Results])
     tensors, addresses = [], []
     form: list[object] = []
     for value in arguments:
-        if value is None:  # most are, and to ask whether one is a tensor takes longer
-            form.append(None)
+        if type(value) in _PLAIN:  # most are, and to ask whether one is a tensor takes longer
+            form.append(value)
         elif isinstance(value, Tensor):
             tensors.append(value)
             addresses.append(address := value.data_ptr())
-            form.append(
-                (value.shape, value.stride(), value.dtype, value.device, address & 15, addresses.index(address))
-            )
+            same_as = addresses.index(address)
+            form.append((value.shape, value.stride(), value.dtype, value.get_device(), address & 15, same_as))
         else:
             form.append(tuple(value) if type(value) is list else value)
     key = tuple(form)
@@ -152,6 +154,6 @@ def run(first: object, arguments: Sequence[object], call: Callable[[], Results])
     else:
         if replay is None or (replay.apart and replay.has_overlap(addresses)):
             return call()
-        return replay.run(tensors, addresses, launcher.current_stream(gpu))
+        return replay.run(tensors, addresses, replay.current_stream(gpu))
     with _recording:
         return _record(key, tensors, call)

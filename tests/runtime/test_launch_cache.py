@@ -50,7 +50,7 @@ def checked(monkeypatch):
 
         monkeypatch.setattr(InterpretedFunction, "run", run)
         monkeypatch.setattr(launch_cache, "_current_gpu", lambda tensor: 0)
-        monkeypatch.setattr(launcher, "current_stream", int)
+        monkeypatch.setattr(launcher, "stream_getter", lambda: int)
     calls = []
     for op in (moe, attention):
         monkeypatch.setattr(op, "launch", lambda *given, launch=op.launch: (calls.append(1), launch(*given)))
