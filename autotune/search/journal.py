@@ -79,7 +79,9 @@ class Journal:
         _drop_torn_line(path)
         self.path = path
         try:
-            self.study = optuna.create_study(storage=_storage(path), study_name=name, load_if_exists=True)
+            storage = _storage(path)
+            open_study = optuna.load_study if storage.get_all_studies() else optuna.create_study
+            self.study = open_study(storage=storage, study_name=name)
             self.trials = self.study.get_trials(deepcopy=False)  # those that it held when it was opened
             self.outcomes = [_outcome_of(trial, problem) for trial in self.trials]
             if any(bucket not in buckets for outcome in self.outcomes for bucket in outcome.timings):

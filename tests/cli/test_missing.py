@@ -3,6 +3,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import autotune
 from autotune.store import missing
 from tests.moe.test_op import arguments
@@ -45,3 +47,30 @@ def test_another_gpus_note_and_a_damaged_one_are_named_and_left(run):
     code, _, said = run("missing --tune")
     assert code == 0 and "torn.json" in said and f"served on NVIDIA GB10, and this is {DEVICE.name}" in said
     assert len(listed(run)) == 1
+
+
+def test_the_activation_that_ran_is_the_one_to_tune(run):
+    autotune.fused_moe(**arguments(3, PROBLEM) | {"activation": "gelu"})
+    (command,) = listed(run)
+    assert "--activation gelu" in command
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shape": {"ungated": {"a": 1}}},
+        {"shape": {"hidden": 10**400}},
+        {"shape": []},
+        {"device": "\ud800"},
+        {"device": ""},
+        {"size": "9"},
+        {"op": ["moe"]},
+    ],
+    ids=lambda changes: ascii(changes)[:30],
+)
+def test_an_odd_note_is_left_out_with_a_warning(changes, run):
+    missing.note(PROBLEM, H100.name, 1)
+    (path,) = missing.folder().iterdir()
+    path.with_name("odd.json").write_text(json.dumps(json.loads(path.read_text()) | changes))
+    code, printed, said = run("missing")
+    assert code == 0 and "odd.json" in said and "left out" in said and PROBLEM.command() in printed

@@ -65,3 +65,48 @@ def test_each_bucket_gets_its_own_verdict(tmp_path):
 @pytest.mark.parametrize(("time_us", "spread_us", "slower"), [(150, 1, True), (101.5, 0, False), (110, 12, False)])
 def test_slower_means_beyond_two_percent_and_the_spread(time_us, spread_us, slower):
     assert Verdict(1, None, Timing(time_us, spread_us), Timing(100)).is_slower == slower
+
+
+FP8 = "E=48,N=512,device_name=NVIDIA_H20,dtype=fp8_w8a8,block_shape=[128,{}128].json"
+L40S, AMD = "E=48,N=512,device_name=NVIDIA_L40S.json", "E=48,N=512,device_name=AMD_Instinct_MI300X.json"
+NO_N = {key: value for key, value in SMALL.items() if key != "BLOCK_SIZE_N"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "refused", "words", "accepted"),
+    [
+        (SMALL | {"BLOCK_SIZE_K": 256}, ("sglang", FP8.format(" ")), "wrong numbers", ("vllm", FP8.format(""))),
+        (NO_N, ("vllm", L40S), "BLOCK_SIZE_N is missing", ("vllm", L40S.replace(".json", ",dtype=int4_w4a16.json"))),
+        (SMALL | {"waves_per_eu": 0, "kpack": 1}, ("vllm", L40S), "AMD's Triton", ("vllm", AMD)),
+        (SMALL | {"SPLIT_K": 1}, ("sglang", L40S), "SPLIT_K", ("vllm", L40S)),
+        (SMALL, ("vllm", name := L40S.replace("L40S", "H200_NVL")), "NVIDIA_H200", ("sglang", name)),
+        (SMALL, ("vllm", name := AMD.replace("300X", "300X_VF")), "never load", ("sglang", name)),
+        (SMALL, ("vllm", FP8.format(" ")), "never load", ("sglang", FP8.format(" "))),
+        (SMALL, ("vllm", L40S.replace("E=48", "E=0")), "sizes from 1", ("vllm", L40S)),
+    ],
+    ids=["k-over-scale-block", "no-block-n", "amd-keys", "split-k", "h200-nvl", "amd-vf", "spelling", "no-experts"],
+)
+def test_a_file_that_would_crash_or_never_be_read_is_refused_and_its_neighbour_is_not(
+    entry, refused, words, accepted, run, tmp_path
+):
+    def check(engine, name):
+        (tmp_path / name).write_text(json.dumps({"1": SMALL, "64": entry}))
+        code, *output = run(f"verify {shlex.quote(str(tmp_path / name))} --static --engine {engine}")
+        return code, "".join(output)
+
+    code, output = check(*refused)
+    assert code != 0 and words in output
+    assert check(*accepted)[0] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_we_can_read_and_the_engine_cannot_is_refused(encoding, run, tmp_path):
+    (tmp_path / L40S).write_text(json.dumps({"1": SMALL}), encoding)
+    code, _, said = run(f"verify {tmp_path / L40S} --static")
+    assert code == 2 and "byte-order mark" in said
+
+
+def test_the_activation_that_is_asked_for_is_the_one_that_is_checked(run, tmp_path):
+    path = store(tmp_path, MoEProblem(2, 64, 32, 1), {4: TiledConfig()}, H100)
+    code, _, said = run(f"verify {path} --static --activation nonsense")
+    assert code == 2 and "nonsense" in said

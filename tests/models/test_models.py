@@ -2,31 +2,79 @@
 
 import codecs
 import json
+from typing import NamedTuple
 
 import pytest
 
 from tests.support import shared
 
 BLOCKS = "dtype=fp8,block_shape=128x128"
-# At TP 2: the MoE layer, then words of each decode layer, then whether there is a vision tower.
+DECODE, LINEAR, SPARSE = "page_size=16,dtype=bf16", ["linear attention"], ["sparse attention", "the indexer"]
+COMPRESSED = ["compressed attention", "the indexer"]
+
+
+class Planned(NamedTuple):
+    """At TP 2."""
+
+    experts: str | None
+    decodes: list[str]  # words of each decode layer
+    tower: int | None = None  # the width of a vision tower's heads
+    left_out: list[str] = []  # noqa: RUF012
+
+
 REAL = {
-    "MiniMaxAI--MiniMax-M2.5": (f"256,hidden=3072,intermediate=768,topk=8,{BLOCKS}", ["heads=24,kv_heads=4"], 0),
-    "Qwen--Qwen3-30B-A3B": ("128,hidden=2048,intermediate=384,topk=8,dtype=bf16", ["heads=16,kv_heads=2"], 0),
-    "Qwen--Qwen3-30B-A3B-FP8": (f"128,hidden=2048,intermediate=384,topk=8,{BLOCKS}", ["head_dim=128"], 0),
-    "Qwen--Qwen3-Next-80B-A3B-Thinking": ("512,hidden=2048,intermediate=256,topk=10", ["kv_heads=1,head_dim=256"], 0),
-    "Qwen--Qwen3-VL-30B-A3B-Instruct": ("128,hidden=2048,intermediate=384,topk=8", ["heads=16,kv_heads=2"], 1),
-    "Qwen--Qwen3.5-35B-A3B": ("256,hidden=2048,intermediate=256,topk=8", ["heads=8,kv_heads=1,head_dim=256"], 1),
-    "deepseek-ai--DeepSeek-V3": (f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}", ["64,latent=512,rope=64"], 0),
-    "google--gemma-4-26B-A4B": ("128,hidden=2816,intermediate=352,topk=8", ["window=1024", "1,head_dim=512"], 1),
-    "meta-llama--Llama-4-Scout-17B-16E-Instruct": ("16,hidden=5120,intermediate=4096,topk=1", ["heads=20"], 0),
-    "meta-llama--Meta-Llama-3.1-8B": (None, ["heads=16,kv_heads=4,head_dim=128"], 0),
-    "mistralai--Mixtral-8x7B-v0.1": ("8,hidden=4096,intermediate=7168,topk=2,dtype=bf16", ["kv_heads=4"], 0),
-    "moonshotai--Kimi-K2.5": (None, ["heads=32,latent=512"], 1),
-    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (
-        "512,hidden=1024,intermediate=1344,topk=22,dtype=fp8,scales=tensor,static_scales,ungated", ["kv_dtype=fp8"], 0,
+    "MiniMaxAI--MiniMax-M2.5": Planned(f"256,hidden=3072,intermediate=768,topk=8,{BLOCKS}", ["heads=24,kv_heads=4"]),
+    "MiniMaxAI--MiniMax-M3": Planned(
+        "128,hidden=6144,intermediate=1536,topk=4,dtype=bf16,activation=swigluoai",
+        ["heads=32,kv_heads=2"],
+        None,
+        SPARSE,
     ),
-    "openai--gpt-oss-20b": (None, ["head_dim=64,page_size=16,window=128", "head_dim=64,page_size=16,dtype"], 0),
-}  # fmt: skip
+    "Qwen--Qwen3-30B-A3B": Planned("128,hidden=2048,intermediate=384,topk=8,dtype=bf16", ["heads=16,kv_heads=2"]),
+    "Qwen--Qwen3-30B-A3B-FP8": Planned(f"128,hidden=2048,intermediate=384,topk=8,{BLOCKS}", ["head_dim=128"]),
+    "Qwen--Qwen3-Next-80B-A3B-Thinking": Planned(
+        "512,hidden=2048,intermediate=256,topk=10", ["kv_heads=1,head_dim=256"], None, LINEAR
+    ),
+    "Qwen--Qwen3-VL-30B-A3B-Instruct": Planned("128,hidden=2048,intermediate=384,topk=8", ["heads=16,kv_heads=2"], 72),
+    "Qwen--Qwen3.5-35B-A3B": Planned(
+        "256,hidden=2048,intermediate=256,topk=8", ["heads=8,kv_heads=1,head_dim=256"], 72, LINEAR
+    ),
+    "XiaomiMiMo--MiMo-V2-Flash": Planned(
+        f"256,hidden=4096,intermediate=1024,topk=8,{BLOCKS}",
+        ["kv_heads=4,head_dim=192,value_dim=128,page_size=16,window=128", "kv_heads=2"],
+    ),
+    "deepseek-ai--DeepSeek-V3": Planned(
+        f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}", ["64,latent=512,rope=64"]
+    ),
+    "deepseek-ai--DeepSeek-V3.2": Planned(f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}", [], None, SPARSE),
+    "deepseek-ai--DeepSeek-V4-Flash": Planned(None, [], None, ["MXFP4 experts", *COMPRESSED]),
+    "google--gemma-4-26B-A4B": Planned(
+        "128,hidden=2816,intermediate=352,topk=8,dtype=bf16,activation=gelu_tanh", ["window=1024", "1,head_dim=512"], 72
+    ),
+    "meta-llama--Llama-4-Scout-17B-16E-Instruct": Planned(
+        "16,hidden=5120,intermediate=4096,topk=1", ["heads=20"], None, ["chunked attention"]
+    ),
+    "meta-llama--Meta-Llama-3.1-8B": Planned(None, ["heads=16,kv_heads=4,head_dim=128"]),
+    "mistralai--Mixtral-8x7B-v0.1": Planned("8,hidden=4096,intermediate=7168,topk=2,dtype=bf16", ["kv_heads=4"]),
+    "moonshotai--Kimi-K2.5": Planned(None, ["heads=32,latent=512"], 72, ["int4_w4a16 experts"]),
+    "moonshotai--Kimi-K3": Planned(None, ["heads=48,latent=512"], 128, ["MXFP4 experts", *LINEAR]),
+    "nvidia--DeepSeek-V4-Flash-NVFP4": Planned(None, [], None, ["NVFP4 experts", *COMPRESSED]),
+    "nvidia--Gemma-4-26B-A4B-NVFP4": Planned(None, ["window=1024", "kv_dtype=fp8"], 72, ["NVFP4 experts"]),
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": Planned(None, ["kv_dtype=fp8"], None, ["NVFP4 experts", "Mamba"]),
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": Planned(
+        "512,hidden=1024,intermediate=1344,topk=22,dtype=fp8,scales=tensor,static_scales,ungated",
+        ["kv_dtype=fp8"],
+        None,
+        ["Mamba"],
+    ),
+    "nvidia--Qwen3-235B-A22B-NVFP4": Planned(None, ["kv_dtype=fp8"], None, ["NVFP4 experts"]),
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": Planned(None, ["kv_dtype=fp8"], 72, ["NVFP4 experts", *LINEAR]),
+    "openai--gpt-oss-120b": Planned(None, ["head_dim=64,page_size=16,window=128", DECODE], None, ["MXFP4 experts"]),
+    "openai--gpt-oss-20b": Planned(None, ["head_dim=64,page_size=16,window=128", DECODE], None, ["MXFP4 experts"]),
+    "sgl-project--DeepSeek-V4-Flash-FP8": Planned(None, [], None, ["experts in fp8 or MXFP4", *COMPRESSED]),
+    "stepfun-ai--Step-3.7-Flash": Planned("288,hidden=4096,intermediate=640,topk=8,dtype=bf16", [DECODE, "window=512"]),
+    "zai-org--GLM-5": Planned("256,hidden=6144,intermediate=1024,topk=8,dtype=bf16", [], None, SPARSE),
+}
 PLAIN = {
     "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 2,
     "n_routed_experts": 24, "moe_topk": 4, "moe_intermediate_size": 768,
@@ -46,14 +94,43 @@ def plan(run, tmp_path):
 
 @pytest.mark.parametrize("name", REAL)
 def test_each_real_model(name, run):
-    experts, layers, towers = REAL[name]
+    experts, layers, tower, left_out = REAL[name]
     code, printed, _ = run(f"model {shared('models') / name} --tp 2 {PLAN}")
     files = [problem["file"] for problem in json.loads(printed)["problems"]]
-    assert code == 0 and len(set(files)) == len(files) == bool(experts) + 2 * len(layers) + towers
-    assert files[0].startswith(f"moe,experts={experts}") == bool(experts)
+    assert code == 0 and len(set(files)) == len(files) == bool(experts) + 2 * len(layers) + bool(tower)
+    assert any(file.startswith(f"moe,experts={experts}") for file in files) == bool(experts)
     decodes = [file for file in files if file.startswith(("decode", "mla"))]
     assert all(words in file for words, file in zip(layers, decodes, strict=True))
-    assert sum("head_dim=72" in file and "causal" not in file for file in files) == towers
+    assert sum(f"head_dim={tower}," in file and "causal" not in file for file in files) == bool(tower)
+    assert [each["what"] for each in json.loads(printed)["left_out"]] == left_out
+    said = "".join(run(f"model {shared('models') / name} --tp 2 --dry-run --device-name H100")[1:])
+    assert all(what in said for what in left_out)
+
+
+def test_gpt_oss_in_bf16_keeps_its_activation_and_biases(run):
+    (problem,) = json.loads(run(f"moe --model {shared('models/openai--gpt-oss-20b')} --dtype bf16 {PLAN}")[1])[
+        "problems"
+    ]
+    assert {"activation": "swigluoai", "swiglu_limit": 7, "bias": True}.items() <= problem.items()
+
+
+def test_an_activation_that_we_lack_is_left_out_and_the_rest_is_planned(plan):
+    assert [problem["op"] for problem in plan(command="model", hidden_act="xielu")] == ["decode", "varlen"]
+    code, said = plan(hidden_act="xielu")
+    assert code == 2 and "xielu" in said
+
+
+def test_a_kind_of_layer_that_is_new_to_us_is_named_and_the_rest_is_planned(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PLAIN | {"layer_types": ["full_attention", "quantum_attention"]}))
+    planned = json.loads(run(f"model {tmp_path} {PLAN}")[1])
+    assert len(planned["problems"]) == 3 and "quantum" in planned["left_out"][0]["what"]
+
+
+@pytest.mark.parametrize("text", ["{", "[]", ""])
+def test_a_quantisation_file_that_cannot_be_read_is_not_taken_for_bf16(text, plan, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(text)
+    code, said = plan()
+    assert code == 2 and "hf_quant_config.json" in said
 
 
 def test_a_format_that_we_cannot_run_is_named_and_never_tuned_as_another(run):

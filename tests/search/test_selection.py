@@ -63,3 +63,26 @@ def test_winners_are_checked_at_both_ends_of_their_range_and_at_an_odd_size(buck
     cases = edge_cases(MoETarget(MoEProblem()), bucket, *served_range(bucket, MoEProblem.buckets))
     assert {case.size for case in cases} == sizes
     assert {"crowded", "padded"} <= {case.kind for case in cases}
+
+
+class WrongAt(Scripted):
+    width = 1
+
+    def __init__(self, bucket):
+        super().__init__({DEFAULT: 100, LUCKY: 50, GOOD: 90})
+        self.bucket = bucket
+
+    def verify(self, config, cases):
+        return Failure("wrong_result", "") if config == LUCKY and cases == [self.bucket] else None
+
+
+@pytest.mark.parametrize("order", [(4, 16), (16, 4)], ids=str)
+@pytest.mark.parametrize("wrong_at", [4, 16])
+def test_a_config_that_fails_at_one_bucket_wins_none(wrong_at, order):
+    history, runner, winners = History([4, 16]), WrongAt(wrong_at), {}
+    for config, time_us in runner.times.items():
+        history.add(Outcome(config, dict.fromkeys(order, Timing(time_us))))
+    selection = Selection(runner, history, lambda outcome: None)
+    for decided in selection.decide_all(lambda bucket: selection.decide(bucket, DEFAULT, None, [bucket], 4), order):
+        winners.update(decided)
+    assert {bucket: winner.config for bucket, winner in winners.items()} == {4: GOOD, 16: GOOD}
