@@ -25,7 +25,7 @@ from autotune.measure.timer import Timer
 from autotune.target import Site
 
 Call = Callable[[ModuleType, Any], torch.Tensor]
-GRAPHS = 5  # of each version: two graphs of one kernel can differ by as much as the versions do
+GRAPHS = 3  # of each version: two graphs of one kernel can differ by as much as the versions do
 
 
 def import_renamed(checkout: Path, folder: Path) -> ModuleType:
@@ -63,8 +63,9 @@ def measure(shape: str, other: ModuleType) -> list[Row]:
     timer = Timer(site.tensors)
     for case, call, draws in cases(shape, site):
         calls = {"ours": partial(call, autotune), "other": partial(call, other)}
-        row = {"shape": shape, "case": case, "same_bits": torch.equal(*(each(draws[0]) for each in calls.values()))}
-        row["ours_host_us"], row["other_host_us"] = host_times_us(list(calls.values()), draws[0], rounds=25)
+        row: Row = {"shape": shape, "case": case}
+        row["ours_host_us"], row["other_host_us"] = host_times_us(list(calls.values()), draws[0], rounds=15)
+        row["same_bits"] = torch.equal(*(each(draws[1]) for each in calls.values()))
         graphs = head_to_head(timer, {f"{name}{nth}": calls[name] for nth in range(GRAPHS) for name in calls}, draws, 9)
         for name in calls:
             own = [graphs[f"{name}{nth}_us"] for nth in range(GRAPHS)]

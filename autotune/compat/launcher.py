@@ -11,9 +11,9 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
+from autotune.compat.bare_launch import BareLaunch, bare_launch
 from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import TensorDescriptor
-from autotune.compat.triton36 import bare_launch
 
 # The series whose launcher is known to take the arguments that `prepare` gives it. The tests check each of them.
 CAN_REPEAT = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
@@ -72,6 +72,7 @@ class PreparedLaunch:
     pointers: Sequence[tuple[int, int, int]]  # argument, tensor, offset in bytes
     descriptors: Sequence[tuple[int, int, dict[str, Any]]]  # argument, tensor, the descriptor's fields
     maps: Sequence[tuple[int, int, Callable[[int], Any]]]  # or, for a bare launch, what encodes the tensor's address
+    packed_from: int | None
 
     def __call__(self, tensors: Sequence[Tensor], addresses: Sequence[int], stream: int) -> None:
         args = list(self.args)
@@ -83,7 +84,10 @@ class PreparedLaunch:
             vars(args[at]).update(fields, base=tensors[tensor])
         for at, tensor, encode in self.maps:
             args[at] = encode(addresses[tensor])
-        self.launcher(*args)
+        if (split := self.packed_from) is None:
+            self.launcher(*args)
+        else:
+            self.launcher(*args[:split], tuple(args[split:]))
 
 
 def _is_constant(value: object) -> bool:
@@ -103,7 +107,7 @@ def prepare(done: Launch, tensors: Sequence[Tensor], places: Mapping[int, tuple[
         return None
     # The grid, the stream, the kernel, and no hooks.
     args = [*(*grid, 1, 1)[:3], None, kernel.function, kernel.packed_metadata, None, None, None, *given]
-    launcher, args, encoders = bare_launch(kernel, args) or (kernel.run, args, [])
+    launcher, args, encoders, packed_from = bare_launch(kernel, args) or BareLaunch(kernel.run, args, [])
     pointers, descriptors, maps = [], [], []
     for at, arg in enumerate(args):
         if isinstance(arg, Tensor):
@@ -121,4 +125,4 @@ def prepare(done: Launch, tensors: Sequence[Tensor], places: Mapping[int, tuple[
         else:
             continue
         args[at] = None
-    return PreparedLaunch(launcher, tuple(args), pointers, descriptors, maps)
+    return PreparedLaunch(launcher, tuple(args), pointers, descriptors, maps, packed_from)
