@@ -6,7 +6,7 @@ python benchmarks/strategies.py [SWEEP.parquet ...] [--seeds 20] [--plot FILE]
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -58,10 +58,12 @@ def space_of(sweep: Sweep, is_fp8: bool) -> Space:
     return Space({kind: Structure(kind, choices, {})}, target_of(is_fp8).trait(H100))
 
 
-def feasibility(sweep: Sweep, is_fp8: bool) -> Callable[[Config, int], bool]:
+def feasibility(sweep: Sweep, is_fp8: bool) -> Callable[[Config, Iterable[int]], list[int]]:
     """What the command drops before compiling."""
     target = target_of(is_fp8)
-    return lambda config, bucket: config in sweep.outcomes and target.feasible(config, bucket, H100)
+    return lambda config, buckets: [
+        each for each in buckets if config in sweep.outcomes and target.feasible(config, each, H100)
+    ]
 
 
 def search(sweep: Sweep, runner: Runner, sampler: str, trials: int, seed: int, is_fp8: bool) -> History:

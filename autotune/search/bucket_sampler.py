@@ -15,7 +15,7 @@ from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.proposing import ConfigSampler
 from autotune.search.space import Space
-from autotune.search.surrogate import Forecast, likeness
+from autotune.search.surrogate import Encoded, Forecast, likeness
 
 _WHOLE = 2048  # a structure with no more configs than this is weighed whole; a larger one, around its best
 _MUTATIONS = 900
@@ -56,14 +56,15 @@ class BucketSampler(ConfigSampler):
         candidates = list(dict.fromkeys([*drawn, *beside]))
         if not candidates:
             return
-        forecasts = self._forecasts(candidates)
+        encoded = Encoded(self._space, candidates)
+        forecasts = self._forecasts(candidates, encoded)
         near = [beside.get(config, ()) for config in candidates]
         is_beside = {
             bucket: np.array([bucket in near[at] for at in members.tolist()], bool)
             for bucket, (members, _) in forecasts.items()
         }
         taken: list[int] = []
-        compile_s = self._compile_times(candidates) if self._slow_first else None
+        compile_s = self._compile_times(encoded) if self._slow_first else None
 
         def expected_gains() -> np.ndarray:
             gains, local = np.zeros((2, len(candidates)))
@@ -91,18 +92,19 @@ class BucketSampler(ConfigSampler):
                 for bucket, chance in chances.items()
                 if chance >= min(_HOPELESS, max(chances.values())) or bucket in near[best]
             ]
-            alike = likeness(self._space, [candidates[best]], candidates)[0]
+            alike = likeness(Encoded(self._space, [candidates[best]]), encoded)[0]
             for bucket in buckets:
                 members, forecast = forecasts[bucket]
                 forecast.assume_timed(places[bucket], alike[members])
             yield candidates[best], buckets
 
-    def _compile_times(self, candidates: list[Config]) -> np.ndarray | None:
+    def _compile_times(self, candidates: Encoded) -> np.ndarray | None:
         """A guess from the trials that are most alike, once there are some."""
         ended = [outcome for outcome in self._history.outcomes if outcome.config in self._space]
         if len(ended) < _RANDOM_START:
             return None
-        weights = likeness(self._space, candidates, [outcome.config for outcome in ended]).astype(float) ** 4 + 1e-30
+        alike = likeness(candidates, Encoded(self._space, [outcome.config for outcome in ended]))
+        weights = alike.astype(float) ** 4 + 1e-30
         return weights @ [outcome.compile_s for outcome in ended] / weights.sum(axis=1)
 
     def _beside_the_best(self, drawn: list[Config]) -> dict[Config, list[int]]:
@@ -118,10 +120,11 @@ class BucketSampler(ConfigSampler):
     def _steps_from(self, best: Config, bucket: int, drawn: list[Config]) -> list[Config]:
         """Choices depend on each other. Without the detours, one that does not matter could pin one that does."""
         if (best, bucket) not in self._steps:
-            structure, allowed = (
-                self._space.structures[type(best)],
-                lambda config: self._history.feasible(config, bucket),
-            )
+            structure = self._space.structures[type(best)]
+
+            def allowed(config: Config) -> bool:
+                return bool(self._history.feasible_at(config, [bucket]))
+
             others = [config for config in drawn if bucket in self._history.buckets_for(config)]
             steps = (
                 step if allowed(step) else structure.detour(best, step, others, allowed)
@@ -130,12 +133,13 @@ class BucketSampler(ConfigSampler):
             self._steps[best, bucket] = [step for step in steps if step is not None]
         return self._steps[best, bucket]
 
-    def _forecasts(self, candidates: list[Config]) -> dict[int, tuple[np.ndarray, Forecast]]:
+    def _forecasts(self, candidates: list[Config], encoded: Encoded) -> dict[int, tuple[np.ndarray, Forecast]]:
         """For each bucket: which candidates are feasible there, and their forecast."""
         history = self._history
         sent = [config for config in history.sent if type(config) in self._space.structures]
         place = {config: at for at, config in enumerate(sent)}
-        known, cross = likeness(self._space, sent, sent), likeness(self._space, sent, candidates)
+        tried = Encoded(self._space, sent)
+        known, cross = likeness(tried, tried), likeness(tried, encoded)
         feasible_at = [self._history.buckets_for(config) for config in candidates]
         forecasts = {}
         for bucket, all_times in history.times_us.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from autotune.errors import MachineError
 from autotune.measure.results import Outcome
@@ -13,27 +13,27 @@ class History:
     """The times by bucket, and the configs that were sent off or failed.
 
     Args:
-        feasible: Whether a config is worth timing at a bucket.
+        feasible_at: Gives those of some buckets at which a config is worth timing.
         tuned: The configs that files hold today.
     """
 
     def __init__(
         self,
         buckets: Sequence[int],
-        feasible: Callable[[Config, int], bool] = lambda config, bucket: True,
+        feasible_at: Callable[[Config, Iterable[int]], list[int]] = lambda config, buckets: list(buckets),
         tuned: Collection[Config] = (),
     ) -> None:
         self.outcomes: list[Outcome] = []
         self.times_us: dict[int, dict[Config, float]] = {bucket: {} for bucket in buckets}
         self.sent: dict[Config, set[int]] = {}  # finished or not, with the buckets at which it was to be timed
         self.failed: set[Config] = set()
-        self.feasible, self._tuned = feasible, tuned
-        self._feasible_at: dict[Config, list[int]] = {}
+        self.feasible_at, self._tuned = feasible_at, tuned
+        self._buckets: dict[Config, list[int]] = {}
 
     def buckets_for(self, config: Config) -> list[int]:
-        if config not in self._feasible_at:
-            self._feasible_at[config] = [bucket for bucket in self.times_us if self.feasible(config, bucket)]
-        return self._feasible_at[config]
+        if (buckets := self._buckets.get(config)) is None:
+            buckets = self._buckets[config] = self.feasible_at(config, self.times_us)
+        return buckets
 
     def is_worth_trying(self, config: Config) -> bool:
         return config not in self.sent and bool(self.buckets_for(config))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,8 +52,14 @@ class Plan:
         return self.sizes_served(self.buckets[-1])[1]
 
     def feasible(self, config: Config, bucket: int) -> bool:
-        target = self.target
-        return not target.problem.obstacle(config, self.device) and target.feasible(config, bucket, self.device)
+        return bool(self.feasible_at(config, [bucket]))
+
+    def feasible_at(self, config: Config, buckets: Iterable[int]) -> list[int]:
+        """Those of the buckets at which the config is worth timing."""
+        target, device = self.target, self.device
+        if target.problem.obstacle(config, device):
+            return []
+        return [bucket for bucket in buckets if target.feasible(config, bucket, device)]
 
     @property
     def _own_file(self) -> Path:
@@ -122,7 +128,7 @@ def make_plan(
         searched = load_space(user_path(space), target.problem, searched)
     file = target.shelf(device, None if out is None else user_path(out))
     plan = Plan(target, device, tuple(sorted(set(buckets))), replace(searched, trait=target.trait(device)), file)
-    if space is not None and BucketSampler(searched, History(plan.buckets, plan.feasible), 0).propose() is None:
+    if space is not None and BucketSampler(searched, History(plan.buckets, plan.feasible_at), 0).propose() is None:
         raise InputError(
             f"No config in {space} both fits {device.name} and suits these batch sizes. "
             "Allow more values" + (f"; {target.space_file} has the usual ones." if target.space_file else ".")

@@ -78,7 +78,7 @@ class Run:
         self._defaults = {bucket: problem.default_config(bucket, device) for bucket in plan.buckets}
         self._incumbents = plan.config_file.incumbents(plan.buckets)
         tuned = set(self._incumbents.values()) - set(self._defaults.values())
-        self._history, self._resumed = History(plan.buckets, plan.feasible, tuned), len(journal.outcomes)
+        self._history, self._resumed = History(plan.buckets, plan.feasible_at, tuned), len(journal.outcomes)
         for outcome in journal.outcomes:
             self._history.add(outcome)
         self._provenance = schema.Provenance(

@@ -8,6 +8,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -62,6 +63,22 @@ class Structure:
     def shared(self) -> tuple[str, ...]:
         return tuple(name for name in self.choices if not any(name in stage for stage in self.stages.values()))
 
+    def _changed(self, config: Config, changes: Mapping[str, Value]) -> Config:
+        """`replace` for values of this space, which need no check. A search makes hundreds of thousands of these."""
+        if self.kind.__post_init__ is not Config.__post_init__:
+            return replace(config, **changes)
+        changed = object.__new__(self.kind)
+        vars(changed).update(vars(config), **changes)
+        return changed
+
+    @cached_property
+    def _first(self) -> Config:
+        return self[0]
+
+    @cached_property
+    def _free(self) -> list[str]:
+        return [name for name, values in self.choices.items() if len(values) > 1]
+
     def __iter__(self) -> Iterator[Config]:
         for values in itertools.product(*self.choices.values()):
             yield self.kind(**dict(zip(self.choices, values, strict=True)))
@@ -74,7 +91,7 @@ class Structure:
         return self.kind(**values)
 
     def draw(self, rng: random.Random) -> Config:
-        return self.kind(**{name: rng.choice(values) for name, values in self.choices.items()})
+        return self._changed(self._first, {name: rng.choice(values) for name, values in self.choices.items()})
 
     def snap(self, config: Config) -> Config:
         """The nearest config within the space."""
@@ -82,21 +99,20 @@ class Structure:
 
     def mutate(self, config: Config, rng: random.Random) -> Config:
         """Step a few choices to a value next to theirs, now and then to any value."""
-        changes = {}
-        free = [name for name, values in self.choices.items() if len(values) > 1]
+        changes, free = {}, self._free
         for name in rng.sample(free, min(len(free), rng.choice((1, 1, 2, 2, 3, 4)))):
             values = self.choices[name]
             at = values.index(getattr(config, name))
-            steps = [other for other in range(len(values)) if abs(other - at) == 1]
+            steps = [other for other in (at - 1, at + 1) if 0 <= other < len(values)]
             changes[name] = rng.choice(values) if rng.random() < 0.2 else values[rng.choice(steps)]
-        return replace(config, **changes)
+        return self._changed(config, changes)
 
     def neighbours(self, config: Config) -> Iterator[Config]:
         """All that are one step away."""
         for name, values in self.choices.items():
             at = values.index(getattr(config, name))
             yield from (
-                replace(config, **{name: values[other]}) for other in (at - 1, at + 1) if 0 <= other < len(values)
+                self._changed(config, {name: values[other]}) for other in (at - 1, at + 1) if 0 <= other < len(values)
             )
 
     def detour(
@@ -112,14 +128,14 @@ class Structure:
         while found is not None and found != before:  # undoing one change may free another
             before = found
             for each in self.choices:
-                if allowed(nearer := replace(found, **{each: getattr(step, each)})):
+                if allowed(nearer := self._changed(found, {each: getattr(step, each)})):
                     found = nearer
         return found
 
     def cross(self, config: Config, other: Config) -> Iterator[Config]:
         """One config with a stage of the other. Both halves are usually compiled already."""
         for names in self.stages.values():
-            yield replace(config, **{name: getattr(other, name) for name in names})
+            yield self._changed(config, {name: getattr(other, name) for name in names})
 
 
 @dataclass(frozen=True)

@@ -36,30 +36,33 @@ def _steps(structure: Structure, configs: Sequence[Config], names: Sequence[str]
     return np.hstack(columns).astype(np.float32)
 
 
-def likeness(space: Space, left: Sequence[Config], right: Sequence[Config]) -> np.ndarray:
+class Encoded:
+    """Configs as arrays. Making those takes longer than comparing them, so one that is compared often is kept."""
+
+    def __init__(self, space: Space, configs: Sequence[Config]) -> None:
+        self.count = len(configs)
+        self.traits = np.log2([space.trait(config) for config in configs]) if space.trait else None
+        # For each structure: where its configs stand, and their steps in the shared choices and in each stage's.
+        self.parts: dict[type[Config], tuple[list[int], list[np.ndarray]]] = {}
+        for kind, structure in space.structures.items():
+            if places := [at for at, config in enumerate(configs) if type(config) is kind]:
+                own, groups = [configs[at] for at in places], (structure.shared, *structure.stages.values())
+                self.parts[kind] = places, [_steps(structure, own, names) for names in groups]
+
+
+def likeness(left: Encoded, right: Encoded) -> np.ndarray:
     """The covariance of configs: mostly a sum over stages, so a trial tells of all that share one of its stages."""
-    result = np.zeros((len(left), len(right)), np.float32)
-    for kind, structure in space.structures.items():
-        rows, columns = ([at for at, config in enumerate(side) if type(config) is kind] for side in (left, right))
-        if not rows or not columns:
-            continue
-        sides = [left[at] for at in rows], [right[at] for at in columns]
-        step = _STAGED_STEP if structure.stages else _STEP_BESIDE_TRAIT if space.trait else _STEP
-        shared, *stages = (
-            np.exp(-step * _apart(structure, *sides, names)) for names in (structure.shared, *structure.stages.values())
-        )
+    result = np.zeros((left.count, right.count), np.float32)
+    for kind in left.parts.keys() & right.parts.keys():
+        (rows, ours), (columns, theirs) = left.parts[kind], right.parts[kind]
+        step = _STAGED_STEP if len(ours) > 1 else _STEP if left.traits is None else _STEP_BESIDE_TRAIT
+        shared, *stages = (np.exp(-step * (a @ (1 - b).T + (1 - a) @ b.T)) for a, b in zip(ours, theirs, strict=True))
         if stages:
             shared *= 0.8 * np.mean(stages, axis=0) + 0.2 * np.prod(stages, axis=0)
-        if space.trait:
-            a, b = (np.log2([space.trait(config) for config in side]) for side in sides)
-            shared *= np.exp(-_TRAIT_DOUBLING * np.abs(a[:, None] - b))
+        if left.traits is not None and right.traits is not None:
+            shared *= np.exp(-_TRAIT_DOUBLING * np.abs(left.traits[rows, None] - right.traits[columns]))
         result[np.ix_(rows, columns)] = shared
     return result
-
-
-def _apart(structure: Structure, left: Sequence[Config], right: Sequence[Config], names: Sequence[str]) -> np.ndarray:
-    a, b = _steps(structure, left, names), _steps(structure, right, names)
-    return a @ (1 - b).T + (1 - a) @ b.T
 
 
 class Forecast:

@@ -43,7 +43,7 @@ def test_each_value_is_searched_stored_and_served(values, sampler, tmp_path, hom
         f"[kernel]\nvalue = {['none' if each is None else each for each in values]}"
     )
     plan = make_plan(Broken(Dial(), space), DEVICE, [1], None, None)
-    history = History(plan.buckets, plan.feasible)
+    history = History(plan.buckets, plan.feasible_at)
     search = Search(plan.space, history, make_sampler(sampler, plan.space, history, 0, False), Flat(), id)
     search.require({kind(): [1]})
     search.run(10, math.inf)

@@ -38,7 +38,7 @@ class Counting(ReplayRunner):
 def replay(folder, sampler, trials):
     """Searches the sweep, going on from the folder's journal. Returns what was compiled, and the journal's study."""
     with open_journal(folder, "key", "name", PLAN.target.problem, PLAN.buckets) as journal:
-        history, runner = History(PLAN.buckets, PLAN.feasible), Counting()
+        history, runner = History(PLAN.buckets, PLAN.feasible_at), Counting()
         for outcome in journal.outcomes:
             history.add(outcome)
         made = make_sampler(sampler, PLAN.space, history, 0, False)

@@ -12,7 +12,7 @@ from autotune.search.history import History
 from autotune.search.plan import make_plan
 from autotune.search.samplers import make_sampler
 from autotune.search.study import Search
-from autotune.search.surrogate import likeness
+from autotune.search.surrogate import Encoded, likeness
 from autotune.workers.replay import ReplayRunner, Sweep
 from tests.support import H100, ROOT
 
@@ -49,7 +49,7 @@ class Landscape:
 
 def search(trials, deadline=math.inf, seed=0, runner=None, sampler="bucket"):
     plan = make_plan(MoETarget(MoEProblem(dtype="fp8")), H100, list(BEST), None, None)
-    history, problem = History(plan.buckets, plan.feasible), plan.target.problem
+    history, problem = History(plan.buckets, plan.feasible_at), plan.target.problem
     run = Search(
         plan.space, history, make_sampler(sampler, plan.space, history, seed, False), runner or Landscape(), id
     )
@@ -84,7 +84,7 @@ def test_the_seed_decides_what_is_tried():
 def test_a_whole_sweep_finds_the_best_and_leaves_the_quickest_compilations_for_its_end():
     sweep = Sweep.read(ROOT / "benchmarks/sweeps/qwen3-next-fp8.parquet", largest=2)
     plan = make_plan(EngineTarget(VllmProblem(dtype="fp8")), H100, sweep.buckets, None, None)
-    history, runner = History(plan.buckets, plan.feasible), ReplayRunner(sweep, 14)
+    history, runner = History(plan.buckets, plan.feasible_at), ReplayRunner(sweep, 14)
     Search(plan.space, history, make_sampler("bucket", plan.space, history, 0, True), runner, id).run(512, math.inf)
     seconds = [sweep.outcomes[config].compile_s for config in history.sent]
     assert max(seconds[-28:]) < median(seconds)
@@ -99,5 +99,5 @@ def test_of_two_configs_equally_many_steps_away_the_one_with_as_many_bytes_in_fl
         for changes in ({}, {"BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64}, {"BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64})
     )
     assert space.trait(here) == 9 * 64 * 128 * 2  # registers allow nine blocks, each with one tile of weights ahead
-    near, far = likeness(space, [here], [traded, quartered])[0]
+    near, far = likeness(Encoded(space, [here]), Encoded(space, [traded, quartered]))[0]
     assert near > 1.5 * far
