@@ -13,14 +13,14 @@ FULL_WIDTH = {
     "vocab_size": 151_936, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
     "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
 }  # fmt: skip
-MINIATURE = {
+SMALL = {
     "vocab_size": 128, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
     "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
 }  # fmt: skip
 
 
-def model_config(layers: int, is_miniature: bool = False) -> Qwen3MoeConfig:
-    sizes = MINIATURE if is_miniature else FULL_WIDTH
+def model_config(layers: int, is_small: bool = False) -> Qwen3MoeConfig:
+    sizes = SMALL if is_small else FULL_WIDTH
     return Qwen3MoeConfig(
         **sizes, num_hidden_layers=layers, norm_topk_prob=True, dtype="bfloat16", architectures=["Qwen3MoeForCausalLM"]
     )

@@ -1,4 +1,4 @@
-"""Races config files of one MoE layer against each other, to compare the runs that made them. docs/benchmarks.md.
+"""Times config files of one MoE layer head to head, to compare the runs that made them. docs/benchmarks.md.
 
 python benchmarks/moe_files.py FILE FILE ... [--csv FILE]
 """

@@ -15,7 +15,7 @@ def main() -> None:
     axes, ratios = figure.subplots(), best_us / rows["ours_us"]
     buckets = [f"{tokens}\n{ratio:.2f}x" for tokens, ratio in zip(rows["tokens"], ratios, strict=True)]
     axes.bar(buckets, ratios - 1, bottom=1, label="autotune")
-    axes.plot(buckets, best_us / rows["limit_us"], "_", color="black", markersize=16, label="hardware's limit")
+    axes.plot(buckets, best_us / rows["limit_us"], "_", color="black", markersize=16, label="roofline")
     axes.set(
         xlabel="tokens, and our speed",
         ylabel="speed over vLLM 0.35's best",

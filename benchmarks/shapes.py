@@ -17,7 +17,7 @@ MOE_SHAPES = {
     "qwen3-30b-bf16": MoEProblem(128, 2048, 768, 8, "bf16"),
     "mixtral-bf16-tp2": MoEProblem(8, 4096, 7168, 2, "bf16"),
 }
-LEADERS = 4  # a sweep's own times are too short to tell them apart, so they are raced again
+LEADERS = 4  # a sweep's own times are too short to tell them apart, so they are timed again
 
 
 def grid_leaders(shape: str) -> dict[int, list[Config]]:
@@ -30,5 +30,5 @@ def grid_leaders(shape: str) -> dict[int, list[Config]]:
 
 
 def moe_draws(target: Target, tokens: int, routing: str, site: Site) -> list[MoEArguments]:
-    """The inputs of one race. A few tokens touch a few experts, so they take more draws to leave the L2 cache cold."""
+    """Inputs to time on. A few tokens touch a few experts, so they take more draws to leave the L2 cache cold."""
     return [target.inputs(Case(tokens, routing, draw), site) for draw in range(32 if tokens <= 16 else 8)]

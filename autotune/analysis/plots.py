@@ -49,19 +49,21 @@ def _bars_around_one(axes: Axes, ratios: pd.Series, run: pd.DataFrame) -> None:
 def gain(run: pd.DataFrame) -> Figure:
     (figure, axes), found = _canvas("Gain over the default"), tables.results(run).dropna(subset="gain")
     if found.empty:
-        return _saying(figure, "No default was raced in this run.")
+        return _saying(figure, "No default was timed beside a winner in this run.")
     _bars_around_one(axes, found["gain"], run)
     axes.errorbar(range(len(found)), found["gain"], found["spread_us"] / found["time_us"], fmt="none", color="black")
     return figure
 
 
 def roofline(run: pd.DataFrame) -> Figure:
-    (figure, axes), found = _canvas("The winners under the hardware's limit"), tables.results(run)
+    (figure, axes), found = _canvas("The winners under the roofline"), tables.results(run)
     found = found[(found["limit_us"] > 0) & (found["bytes"] > 0) & (found["operations"] > 0)]
     if found.empty:
-        return _saying(figure, "No limit was measured: that takes a GPU, and a target that counts its work.")
+        return _saying(figure, "No roofline was measured: that takes a GPU, and a target that counts its work.")
     found = found.assign(intensity=found["operations"] / found["bytes"]).sort_values("intensity")
-    axes.loglog(found["intensity"], found["operations"] / found["limit_us"] / 1e6, "k_-", markersize=12, label="limit")
+    axes.loglog(
+        found["intensity"], found["operations"] / found["limit_us"] / 1e6, "k_-", markersize=12, label="roofline"
+    )
     rates = found["operations"] / found["time_us"] / 1e6
     axes.loglog(found["intensity"], rates, "o", markersize=4, label="winner of a bucket")
     shown: list[np.ndarray] = []
@@ -148,6 +150,6 @@ def comparison(run: pd.DataFrame, other: pd.DataFrame) -> Figure:
     figure, axes = _canvas(f"Speed against {_plain(tables.run_name(other), 44)}")
     ratios = (tables.results(other)["time_us"] / tables.results(run)["time_us"]).dropna()
     if ratios.empty:
-        return _saying(figure, "The two runs raced no bucket in common.")
+        return _saying(figure, "The two runs have no winner at the same bucket.")
     _bars_around_one(axes, ratios, run)
     return figure

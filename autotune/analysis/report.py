@@ -15,7 +15,20 @@ from matplotlib.figure import Figure
 from autotune.analysis import plots, tables
 
 _PLOTTED_RUNS = 24
-_PLOTS = (plots.gain, plots.roofline, plots.heat_map, plots.importance, plots.convergence, plots.failures)
+_CAPTIONS = {
+    plots.gain: "A bar is the default's time over the winner's, so above 1 tuning helped. A black line is the spread: a "
+    "gain within it is noise.",
+    plots.roofline: "The line is the most that this GPU allows, and a dot is a bucket's winner. "
+    "The gap between them is all that any kernel could still gain.",
+    plots.heat_map: "A cell is the best time that was seen with these two values, at the title's bucket. An empty "
+    "cell was not tried.",
+    plots.importance: "The longer the bar, the more of the differences in time that choice explains alone. The search "
+    "tries more of what looks good, so this describes only the configs that were tried.",
+    plots.convergence: "How much slower the best config so far was than the last best. If a line still falls "
+    "at the right edge, more trials may help.",
+    plots.failures: "How many configs were skipped, for each cause. None of them can be a winner.",
+}
+_COMPARISON = "A bar is the earlier run's time over this one's. Below 1, this run's winner is the slower."
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -25,7 +38,7 @@ body { font: 15px/1.4 system-ui, sans-serif; max-width: 84rem; margin: 2rem auto
 h2, p, details td:last-child { overflow-wrap: anywhere }
 section { border-top: 1px solid #bbb; margin-top: 2rem }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1rem }
-img { width: 100% }
+img { width: 100% } figure { margin: 0 } figcaption { color: #555; font-size: 90% }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem .6rem; text-align: right; border-bottom: 1px solid #eee; vertical-align: top }
 summary { cursor: pointer } details td:last-child { text-align: left }
@@ -33,13 +46,14 @@ summary { cursor: pointer } details td:last-child { text-align: left }
 <h1>autotune report</h1>"""
 
 
-def _image(figure: Figure) -> str:
+def _figure(figure: Figure, caption: str) -> str:
     data = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the headings have those names in full
         figure.savefig(data, format="png", dpi=110)
     title = escape(figure.axes[0].get_title("left"))
-    return f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+    image = f'<img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+    return f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
 def _table(frame: pd.DataFrame) -> str:
@@ -52,10 +66,12 @@ def _section(run: pd.DataFrame, before: pd.DataFrame | None, is_plotted: bool) -
     yield f"<section><h2>{escape(tables.problem_name(run))}</h2>"
     yield f"<p>{escape(tables.run_name(run))}: {run['config'].nunique()} configs.</p>"
     if is_plotted:
-        figures = [plot(run) for plot in _PLOTS] + ([] if before is None else [plots.comparison(run, before)])
-        yield f'<div class="plots">{"".join(map(_image, figures))}</div>'
+        figures = [_figure(plot(run), caption) for plot, caption in _CAPTIONS.items()]
+        if before is not None:
+            figures.append(_figure(plots.comparison(run, before), _COMPARISON))
+        yield f'<div class="plots">{"".join(figures)}</div>'
     if found.empty:
-        yield "<p>This run did not finish its final race.</p>"
+        yield "<p>This run did not finish its final selection.</p>"
     else:
         yield _table(found[["bucket", "structure", "default_us", "time_us", "spread_us", "gain", "limit_us"]])
         yield f"<details><summary>Winning configs</summary>{_table(found[['bucket', 'config']])}</details>"

@@ -38,10 +38,10 @@ def searched(run: pd.DataFrame) -> pd.DataFrame:
 
 
 def results(run: pd.DataFrame) -> pd.DataFrame:
-    """By bucket: the winner's time and the default's, from the final race. Empty for a run that did not get there."""
-    raced = run[(run["phase"] == "race") & (run["status"] == "ok")]
+    """By bucket: the winner's time and the default's, from the final selection. Empty if the run ended before it."""
+    finals = run[(run["phase"] == "race") & (run["status"] == "ok")]
     winners, defaults = (
-        raced[raced[flag].fillna(False).astype(bool)].drop_duplicates("bucket", keep="last").set_index("bucket")
+        finals[finals[flag].fillna(False).astype(bool)].drop_duplicates("bucket", keep="last").set_index("bucket")
         for flag in ("is_winner", "is_default")
     )
     table = winners[["structure", "time_us", "spread_us", "limit_us", "bytes", "operations", "config"]].sort_index()

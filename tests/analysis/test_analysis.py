@@ -23,7 +23,7 @@ def altered(path, **values):
     return path
 
 
-def test_a_run_loads_with_its_failures_and_its_race_and_opens_in_the_dashboard(tmp_path):
+def test_a_run_loads_with_its_failures_and_its_final_selection_and_opens_in_the_dashboard(tmp_path):
     result = autotune.tune(broken(tmp_path, ["none", "wrong"]), trials=4)
     trials = autotune.load_trials()
     assert tables.failures(trials).to_dict() == {"wrong_result": 1}
@@ -86,7 +86,7 @@ def test_the_report_is_one_file_in_which_names_stay_text(run, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 6 + 7  # the second run is also set against the first
+    assert len(sources) == page.count("<figcaption>") == 6 + 7  # the second run is also set against the first
     assert all(base64.b64decode(each.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for each in sources)
     with (tmp_path / "trials.csv").open(newline="") as file:
         assert {row["device"] for row in csv.DictReader(file)} == {f"'{name}", "NVIDIA H100 80GB HBM3"}
