@@ -16,8 +16,8 @@ from autotune.analysis import plots, tables
 
 _PLOTTED_RUNS = 24
 _CAPTIONS = {
-    plots.gain: "A bar is the default's time over the winner's, so above 1 tuning helped. A black line is the spread: a "
-    "gain within it is noise.",
+    plots.gain: "A bar is the default's time over the winner's, so above 1 tuning helped. A black line is the spread: "
+    "a gain within it is noise.",
     plots.roofline: "The line is the most that this GPU allows, and a dot is a bucket's winner. "
     "The gap between them is all that any kernel could still gain.",
     plots.heat_map: "A cell is the best time that was seen with these two values, at the title's bucket. An empty "
