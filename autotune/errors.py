@@ -66,7 +66,7 @@ def machine_fault(cause: BaseException | str | None) -> MachineError | None:
     while cause is not None:
         if isinstance(cause, MachineError):
             return cause
-        if isinstance(cause, OSError | MemoryError):
+        if isinstance(cause, MemoryError) or (isinstance(cause, OSError) and cause.errno):  # `inspect` raises others
             return MachineError(summary(cause))
         if words := _MACHINE_WORDS.search(str(cause)):  # a compiler's subprocess can only say so
             return MachineError(words[0])

@@ -146,6 +146,10 @@ class Target(ABC):
         """Configs for which this is equal share a reference result."""
         return None
 
+    def updated(self, inputs: Any) -> Sequence[Tensor]:
+        """The inputs that `launch` changes in place. They are set back before each call, which counts in its time."""
+        return ()
+
     @abstractmethod
     def inputs(self, case: Case, site: Site) -> Any: ...
 

@@ -6,6 +6,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -17,6 +18,7 @@ from autotune.compat.ptxas import settle_assembler
 from autotune.device import Device
 from autotune.errors import InputError, MachineError, machine_fault, summary
 from autotune.measure import correctness
+from autotune.measure.originals import Originals
 from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Status, Timing
 from autotune.measure.roofline import PeakRates, measure_peak_rates
 from autotune.measure.timer import Recording, Timer, summarise
@@ -35,7 +37,7 @@ def _bytes(expected: Sequence[Expected]) -> int:
 class Bench:
     def __init__(self, target: Target, device: Device, seed: int, largest: int) -> None:
         self._target, self._site = target, Site(device, torch.device(device.torch_name), seed)
-        self._launch = partial(target.launch, device=device)
+        self._originals = Originals()
         self._on_gpu = not device.is_interpreter
         self._rates: PeakRates | None = None
         self._inputs: dict[Case, Any] = {}
@@ -101,13 +103,21 @@ class Bench:
         free, total = torch.cuda.mem_get_info()
         return free + torch.cuda.memory_reserved() >= 0.9 * total - _WORKING_BYTES
 
+    def _launch(self, inputs: Any, config: Config) -> Any:
+        self._originals.restore(self._target.updated(inputs))
+        return self._target.launch(inputs, config, self._site.device)
+
     def _kept_inputs(self, case: Case) -> Any:
         if case not in self._inputs:
             self._inputs[case] = self._target.inputs(case, self._site)
+            self._originals.restore(self._target.updated(self._inputs[case]))  # the first copy is no part of a graph
         return self._inputs[case]
 
     def _reference(self, inputs: Any, config: Config) -> list[Expected]:
+        self._originals.restore(updated := self._target.updated(inputs))
         expected = correctness.as_list(self._target.reference(inputs, config))
+        if updated:  # a reference may hand back an input itself, which would then agree with any kernel
+            expected = [replace(each, value=each.value.clone()) for each in expected]
         if _bytes(expected) > 16 << 20:  # or a large case's temporaries and its scratch would add up
             torch.cuda.empty_cache()
         return expected
@@ -136,6 +146,8 @@ class Bench:
         with correctness.Poison():
             result = self._launch(rotation[-1], config)
         error = correctness.check(result, expected)
+        if self._target.updated(rotation[-1]):  # the replay writes to the same memory
+            result = [each.clone() for each in correctness.as_list(result)]
         recording = self._timer.record([partial(self._launch, inputs, config) for inputs in rotation])
         if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
             recording.replay()

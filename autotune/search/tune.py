@@ -25,19 +25,21 @@ from autotune.search.run import Progress, Run, TuneResult
 from autotune.search.samplers import sampler_name
 from autotune.target import Target
 from autotune.workers.group import Job, Versions, WorkerGroup, worker_groups
+from autotune.workers.parcel import pack, require_main_guard
 from autotune.workers.runner import Timeouts
 
 _ENDING_S = 1.5  # about what writing the files and ending the processes takes
 
 
 def _source_digest(target: Target) -> str:
-    """Of the files that define the target's classes, and of our own kernels: an edit there may change any time."""
+    """Of the files or cells that define the target, and of our own kernels: an edit there may change any time."""
     classes = (*type(target).__mro__, *type(target.problem).__mro__)
     files = {
         getattr(sys.modules.get(each.__module__), "__file__", None) for each in classes if each not in (object, ABC)
     }
     kernels = Path(__file__).parents[1].glob("*/kernels/*.py") if target.problem.is_ours else ()
     sources = sorted(Path(file).read_bytes() for file in (*files, *kernels) if file and os.path.isfile(file))
+    sources += sorted("".join(lines).encode() for lines in (pack(target).cells or {}).values())
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
@@ -87,6 +89,7 @@ def tune(
     started = time.monotonic()
     if not isinstance(target, Target):
         raise InputError(f"target is a {type(target).__name__}. Give a target, such as autotune.MoETarget(problem).")
+    require_main_guard()
     require_settings(trials=trials, jobs=jobs, budget_s=budget_s, timeout_s=timeout_s)
     require_plausible(target, 1)
     name_of_sampler = sampler_name(sampler)

@@ -7,7 +7,6 @@ import resource
 import signal
 import sys
 from importlib import import_module
-from multiprocessing import spawn
 from multiprocessing.connection import Connection
 
 _PR_SET_PDEATHSIG = 1
@@ -26,18 +25,13 @@ def serve(descriptor: int, parent: int, modules: list[str]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     connection = Connection(descriptor)
     from autotune.errors import AutotuneError, machine_fault, summary
-    from autotune.workers.supervisor import IMPORTING
 
     try:
         for module in modules:
             import_module(module)
-        environment, script, recipe = connection.recv()
+        environment, parcel = connection.recv()
         os.environ.update(environment)  # it may have changed since an early start
-        if script is not None:
-            os.environ[IMPORTING] = "1"
-            sys.argv = [script]
-            spawn.import_main_path(script)
-        cls, args = pickle.loads(recipe)
+        cls, args = pickle.loads(parcel).open()  # only now, since this imports Triton, which reads the environment
         servant = cls(*args)
     except Exception as error:
         ours = isinstance(error, AutotuneError)

@@ -20,7 +20,6 @@ from autotune.target import Case
 from autotune.workers.group import Job, Versions
 from autotune.workers.pool import LostError, PoolRunner
 from autotune.workers.runner import Runner
-from autotune.workers.supervisor import script_of
 
 try:
     import ray
@@ -106,8 +105,10 @@ class _ClusterGroup:
     def start(self, job: Job) -> Iterator[Runner]:
         if job.target.is_foreign:
             raise InputError("An engine's file is confirmed by its loader on this machine's GPU. Drop --ray.")
-        if script_of(pickled := pickle.dumps(job)):
-            raise InputError("The nodes cannot import a script's target. Move it to a package that they all have.")
+        if b"__main__" in (pickled := pickle.dumps(job)):
+            raise InputError(
+                "The nodes cannot import a target from a script or a notebook. Move it to a package that they all have."
+            )
         starts, members, cause = [(agent, agent.start.remote(pickled)) for agent in self.agents], [], None
         try:
             for agent, started in starts:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -14,11 +12,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from autotune.errors import AutotuneError, InputError, MachineError, machine_fault, summary
+from autotune.errors import AutotuneError, MachineError, machine_fault
+from autotune.workers.parcel import pack
 from autotune.workers.spawning import child_environment, new_child
 
 _START_TIMEOUT_S = 300.0
-IMPORTING = "_AUTOTUNE_IMPORTING_SCRIPT"
 
 
 @dataclass(frozen=True)
@@ -36,31 +34,12 @@ class Death:
     cause: str
 
 
-def script_of(pickled: bytes) -> str | None:
-    """The path of the user's script, if this pickle holds a value of a class that it defines."""
-    if b"__main__" not in pickled:
-        return None
-    if not os.path.isfile(path := getattr(sys.modules["__main__"], "__file__", "")):
-        raise InputError("Workers cannot import a target from a notebook or a prompt. Move it to a .py file.")
-    return os.path.abspath(path)
-
-
 class Supervised:
     """Serves `cls(*args)` in a child. Unlike multiprocessing's, it imports the user's script only if it must."""
 
     def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str]) -> None:
-        if os.environ.get(IMPORTING):
-            raise InputError(
-                'A worker imported your script, which tuned again. Put that under `if __name__ == "__main__":`.'
-            )
-        try:
-            pickled = pickle.dumps((cls, args))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise InputError(
-                f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module."
-            ) from None
         self._environment = child_environment(environment)
-        self._recipe = self._environment, script_of(pickled), pickled
+        self._recipe = self._environment, pickle.dumps(pack((cls, args)))
         self.calls: deque[Call] = deque()
         self._start()
 
