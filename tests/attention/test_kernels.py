@@ -101,6 +101,7 @@ def test_the_config_that_triton_compiles_wrongly_is_refused():
         assert_right(MLAProblem(), Batch([600]), SplitConfig(block_n=64, stages=1, swap=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [2, 4, 5, 17, 65, 260])
 def test_each_number_of_parts_merges(parts):
     problem, device = DecodeProblem(3, 1, 24), replace(DEVICE, processors=parts)
@@ -173,6 +174,7 @@ def test_values_narrower_than_keys(problem, batch):
     assert assert_right(problem, batch)[1].shape[-1] == 128
 
 
+@pytest.mark.slow
 def test_more_requests_than_the_plan_takes_in_one_step():
     assert_right(DecodeProblem(1, 1, 16), Batch([5] * 129 + [700, 0, 2]), replace(FINE, programs=32))
 
@@ -226,6 +228,7 @@ def test_wide_heads(head_dim):
     assert_right(VarlenProblem(2, 1, head_dim, causal=True), Batch([40, 1], [40, 1]))
 
 
+@pytest.mark.slow
 @settings(max_examples=40 if DEVICE.is_interpreter else 6)
 @given(st.data())
 def test_any_shape_lengths_and_tiling(data):

@@ -62,6 +62,7 @@ def test_a_byte_that_is_no_text_in_a_name():
     assert ran.returncode == 2 and "Traceback" not in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_byte_that_is_no_text_in_the_users_folder(tmp_path):
     home = tmp_path / "a\udcffb"

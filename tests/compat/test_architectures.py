@@ -11,6 +11,7 @@ SHARED_BYTES = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", support.COMPILED_FOR)
 def test_default_configs_compile_and_fit_shared_memory(arch, run):
     code, printed, _ = run(f"doctor --arch {arch} --json")

@@ -217,6 +217,7 @@ def test_nan_in_a_routed_row_reaches_only_that_row(config):
     assert call(SMALL, args, config).isnan().any(dim=1).tolist() == [False, True, False]
 
 
+@pytest.mark.slow
 @settings(max_examples=40 if DEVICE.is_interpreter else 12)
 @given(st.data())
 def test_any_shape_routing_and_tiling(data):

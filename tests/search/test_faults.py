@@ -40,6 +40,7 @@ def test_each_kind_of_fault_is_recorded_and_skipped(tmp_path):
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_hang_in_the_compiler_or_the_kernel_is_ended(tmp_path):
     result = autotune.tune(broken(tmp_path, ["none", "hang", "compile_hang"]), trials=20, timeout_s=10)

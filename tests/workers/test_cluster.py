@@ -14,6 +14,7 @@ ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.interpreter
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_mid_run_costs_no_trial_and_leaves_no_child(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", user_environment()["PYTHONPATH"])
     monkeypatch.chdir(ROOT)
@@ -34,6 +35,7 @@ def test_a_worker_that_is_killed_mid_run_costs_no_trial_and_leaves_no_child(tmp_
     wait_until(lambda: all(map(is_gone, killed)))
 
 
+@pytest.mark.slow
 def test_the_command_runs_on_a_cluster():
     ran = cli("moe", "--ray", "local", "--trials", "2", "--batch-sizes", "4", "--json")
     assert ran.returncode == 0, ran.stderr
