@@ -7,7 +7,9 @@ import autotune
 from autotune.attention import op
 from autotune.attention.config import SplitConfig
 from autotune.attention.inputs import Batch, hostile_inputs
-from tests.support import HERE, site, store
+from autotune.measure import correctness
+from autotune.target import Case
+from tests.support import DEVICE, HERE, site, store
 
 DECODE = autotune.DecodeProblem(4, 2, 32)
 
@@ -140,3 +142,14 @@ def test_a_bad_argument_is_named_before_any_launch(name, argument, spoil, launch
     with pytest.raises(autotune.InputError, match=rf"\b{argument}\b"):
         getattr(autotune, name)(**{**given, argument: spoil(given.get(argument))})
     assert not launched
+
+
+@pytest.mark.parametrize("problem", [DECODE, autotune.VarlenProblem(4, 2, 32)], ids=["decode", "varlen"])
+def test_a_winner_is_checked_with_the_options_that_compile_to_other_code(problem):
+    target = autotune.AttentionTarget(problem)
+    args, config = target.inputs(Case(2, "options"), site()), problem.default_config(2, DEVICE)
+    assert "options" in target.hard_kinds and args.softcap and args.sinks is not None
+    (out, lse), expected = target.launch(args, config, DEVICE), target.reference(args, config)
+    correctness.check((out, lse), expected)
+    with pytest.raises(correctness.WrongResultError):
+        correctness.check((out, 1.1 * lse), expected)

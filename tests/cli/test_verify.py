@@ -110,3 +110,4 @@ def test_the_activation_that_is_asked_for_is_the_one_that_is_checked(run, tmp_pa
     path = store(tmp_path, MoEProblem(2, 64, 32, 1), {4: TiledConfig()}, H100)
     code, _, said = run(f"verify {path} --static --activation nonsense")
     assert code == 2 and "nonsense" in said
+    assert open_file(path, None).target(None, {"activation": "gelu"}).problem.activation == "gelu"

@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
 
+import autotune
 from autotune import InputError
 from autotune import device as devices
 from autotune.moe.config import TiledConfig
@@ -162,3 +164,10 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch):
 def test_the_store_imports_no_torch():
     program = "import sys, autotune.store.listing, autotune.registry; print('torch' in sys.modules)"
     assert python("-c", program).stdout.strip() == "False"
+
+
+def test_a_problem_that_is_made_anew_for_each_lookup_is_not_kept_each_time():
+    problems = [autotune.MoEProblem(experts=16) for _ in range(2)]
+    assert autotune.lookup(problems[0], 4) is autotune.lookup(problems[1], 4)
+    second = weakref.ref(problems.pop())
+    assert second() is None
