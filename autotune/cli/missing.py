@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from autotune import device as devices
-from autotune.cli.options import Shared
+from autotune.cli.options import SamplerName, Shared
 from autotune.errors import InputError, UnsupportedError
 from autotune.problem import Problem
 from autotune.registry import OPERATIONS
@@ -84,7 +84,7 @@ def missing(
     trials: Annotated[int | None, Option(help="How many configs to try for each.")] = None,
     budget: Annotated[str | None, Option(metavar="5m", help="End all of them within this time.")] = None,
     device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu for the interpreter.")] = "auto",
-    sampler: Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")] = "bucket",
+    sampler: SamplerName = "bucket",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the shapes that your programs ran without a tuned config, or tune them."""

@@ -14,6 +14,8 @@ from autotune.models.split import Sizes, Split
 from autotune.parsing import parse_seconds, require_settings
 from autotune.registry import ENGINES
 
+SamplerName = Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")]
+
 
 def engine_named(name: str | None) -> Engine | None:
     if name not in (None, "native", *ENGINES):
@@ -63,7 +65,7 @@ class Shared:
     ] = None
     trials: Annotated[int | None, Option(help="How many configs to try.")] = None
     budget: Annotated[str | None, Option(metavar="5m", help="End within this time.")] = None
-    sampler: Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")] = "bucket"
+    sampler: SamplerName = "bucket"
     space: Annotated[str | None, Option(metavar="FILE", help="Search this TOML space instead of ours.")] = None
     out: Annotated[str | None, Option("--out", "--save-dir", metavar="DIR", help="Instead of the user's folder.")] = (
         None

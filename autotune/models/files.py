@@ -37,10 +37,8 @@ class Model:
 
     def moe_layers(self) -> list[int]:
         """The numbers of the layers that have experts. Where the config does not tell, all are taken to."""
-        text, count = (
-            self.text,
-            min(size(self.text, ("num_hidden_layers", "n_layers", "num_layers")) or 8, _MOST_LAYERS),
-        )
+        text = self.text
+        count = min(size(text, ("num_hidden_layers", "n_layers", "num_layers")) or 8, _MOST_LAYERS)
         found = set(range(min(size(text, ["first_k_dense_replace"]) or 0, count), count))
         for name, dense in (("moe_layer_freq", 0), ("mlp_layer_types", "dense")):
             if isinstance(kinds := text.get(name), list):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from autotune.errors import InputError, printable
+from autotune.problem import cdiv
 
 T = TypeVar("T")
 Sizes = dict[str, Any]  # under the names of the command's flags
@@ -56,7 +57,7 @@ class Split:
             return [share("the number of experts with their copies", experts + self.redundant, self.ep)]
         if 0 < experts < self.ep:
             raise SplitError(f"{experts} experts are too few for {self.ep} groups")
-        return distinct([-(-experts // self.ep), experts // self.ep])
+        return distinct([cdiv(experts, self.ep), experts // self.ep])
 
 
 def distinct(values: Iterable[T]) -> list[T]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -13,6 +12,7 @@ from autotune.models.quantisation import expert_formats, half_dtype
 from autotune.models.split import Sizes, Split, distinct, share
 from autotune.moe.activations import NAMES, Activation
 from autotune.moe.formats import FORMATS
+from autotune.store.loader import log
 
 # Each flag's meaning, and its spellings, the most specific first. `top_k` is never one: it is a sampling setting.
 _FIELDS = {
@@ -51,7 +51,7 @@ def _limits(model: Model) -> tuple[str | None, list[Any]]:
         if value:
             return name, [value]
     if model.is_of(*_CLAMPED):
-        logging.getLogger("autotune").warning(
+        log.warning(
             "note: %s gives no swiglu_limit, though its family has one. An engine would not clamp with this config, "
             "so neither does the plan. To change that, supply --swiglu-limit.",
             model.name,

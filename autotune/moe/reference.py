@@ -64,11 +64,8 @@ def _product(rows: Tensor, w: Tensor, bias: Tensor | None, experts: Tensor) -> T
 
 def reference(problem: MoEProblem, args: MoEArguments, numerics: Numerics | None = None) -> Expected:
     """Without `numerics`, nothing is rounded on the way."""
-    numerics, weight_format, (w1_block, w2_block) = (
-        numerics or Numerics(),
-        problem.format,
-        problem.format.blocks(problem),
-    )
+    numerics, weight_format = numerics or Numerics(), problem.format
+    w1_block, w2_block = weight_format.blocks(problem)
     (tokens, hidden), topk, fp8 = args.x.shape, args.topk_ids.shape[1], args.w1.dtype
     quantise = partial(through_fp8, dtype=fp8, coarse=numerics.power_of_two_scales)
     x = quantise(args.x.float(), numerics.input_group, args.a1_scale)

@@ -21,7 +21,7 @@ from autotune.compat.kernels import innermost, parts_of
 from autotune.errors import InputError, summary
 from autotune.problem import Config
 
-_IMPORTING = "_AUTOTUNE__IMPORTING_SCRIPT"
+_IMPORTING = "_AUTOTUNE_IMPORTING_SCRIPT"
 
 
 @dataclass(frozen=True)

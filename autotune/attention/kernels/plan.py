@@ -12,14 +12,20 @@ PLAN_ARGUMENTS = ["batch", "capacity", "aim", "least_tiles"]
 
 
 @triton.jit
+def within(index: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Offsets and lengths are on the device, where nobody has checked them."""
+    return tl.minimum(tl.maximum(index, 0), most).to(tl.int32)
+
+
+@triton.jit
 def key_range(
     lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The keys that any of a request's queries sees."""
-    end = tl.minimum(tl.maximum(tl.load(lengths + request, mask=live, other=0), 0), capacity).to(tl.int32)
+    end = within(tl.load(lengths + request, mask=live, other=0), capacity)
     begin = end * 0
     if starts is not None:
-        begin = tl.minimum(tl.maximum(tl.load(starts + request, mask=live, other=0), 0), end).to(tl.int32)
+        begin = within(tl.load(starts + request, mask=live, other=0), end)
     if H.window > 0:
         begin = tl.maximum(begin, end - (H.queries - 1) - H.window)
     return begin, end

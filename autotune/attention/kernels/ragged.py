@@ -7,15 +7,10 @@ the last sequence count as one more, with no keys, so that they come out as zero
 import triton
 import triton.language as tl
 
+from autotune.attention.kernels.plan import within
 from autotune.attention.kernels.softmax import LOG2_E, attend, head_scale, load_queries, load_sinks, store_rows
 
 SEARCH_BLOCK = tl.constexpr(256)
-
-
-@triton.jit
-def _within(index: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """Offsets and lengths are on the device, where nobody has checked them."""
-    return tl.minimum(tl.maximum(index, 0), most).to(tl.int32)
 
 
 @triton.jit
@@ -73,12 +68,12 @@ def attend_ragged(
     sequence = tl.zeros((), tl.int32)
     for first in range(1, sequences + 1, SEARCH_BLOCK):
         other = first + tl.arange(0, SEARCH_BLOCK)
-        offsets = _within(tl.load(q_offsets + other, mask=other <= sequences, other=0), tokens)
+        offsets = within(tl.load(q_offsets + other, mask=other <= sequences, other=0), tokens)
         sequence += tl.sum(((other <= sequences) & (_first_tile(offsets, other, H, T) <= tile)).to(tl.int32))
 
     is_real = sequence < sequences
-    first_token = _within(tl.load(q_offsets + sequence), tokens)
-    count = _within(tl.load(q_offsets + sequence + 1, mask=is_real, other=tokens), tokens) - first_token
+    first_token = within(tl.load(q_offsets + sequence), tokens)
+    count = within(tl.load(q_offsets + sequence + 1, mask=is_real, other=tokens), tokens) - first_token
     first_row = (tile - _first_tile(first_token, sequence, H, T)) * T.block_m
     if (first_row >= 0) & (first_row < count * H.group):
         first_key = 0  # positions count from the start of the packed tensor, or of the sequence's pages
@@ -90,8 +85,8 @@ def attend_ragged(
             if H.page_size > 0:
                 last_key -= offset
             else:
-                first_key = _within(offset, capacity)
-        last_key = _within(last_key, capacity)
+                first_key = within(offset, capacity)
+        last_key = within(last_key, capacity)
 
         row = first_row + tl.arange(0, T.block_m)
         query, head, live = row // H.group, kv_head * H.group + row % H.group, row < count * H.group
