@@ -14,7 +14,7 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.problem import Config, Problem
 from autotune.store.config_file import ConfigFile
-from autotune.target import Site, Target
+from autotune.target import Expected, Site, Target
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def launch(self, loaded: Any, config: Config, device: Device) -> Tensor | Sequence[Tensor]: ...
 
+    def allowed(self, expected: Expected) -> Expected:
+        """The reference's result with a wider tolerance, if it is not known where this kernel rounds."""
+        return expected
+
     def numerics(self, config: Config) -> Hashable:
         """Where it rounds, in the terms of the operation's reference. None if only at the end."""
         return None
@@ -76,11 +80,23 @@ class Backend(ABC):
         return ConfigFile(self.problem, device, out)
 
 
+BackendMaker = Callable[[Any, Sequence[str]], Backend]  # from a problem, and the kinds of batch that will be timed
+
+
 class OperationTarget(Target):
     """One of our operations on one back end. A subclass has the inputs, the reference and the cost."""
 
     @abstractmethod
     def _make_backend(self) -> Backend: ...
+
+    @abstractmethod
+    def on(self, backend: BackendMaker) -> OperationTarget:
+        """The same workload on another back end, for a comparison."""
+
+    @property
+    def compared_kinds(self) -> Sequence[str]:
+        """The kinds of batch that `on` times. A back end must win, or tie, at each."""
+        return self.timed_kinds
 
     @cached_property
     def backend(self) -> Backend:

@@ -19,7 +19,7 @@ class Architecture:
     fp8_dtype: str | None = None  # the torch dtype that its matrix units take
     has_tma: bool = False
     has_dependent_launch: bool = False
-    has_warpgroup_mma: bool = False  # matrix instructions of 64 rows that read shared memory
+    has_wide_mma: bool = False  # matrix instructions of 64 rows that read shared memory
     has_tensor_memory: bool = False  # those keep their sums in a memory of their own
 
     @property
@@ -27,13 +27,18 @@ class Architecture:
         return self.name.startswith("gfx")
 
     @property
+    def has_warpgroup_mma(self) -> bool:
+        """Hopper's wgmma. Blackwell's wide instructions are others."""
+        return self.has_wide_mma and not self.has_tensor_memory
+
+    @property
     def has_tails(self) -> bool:
         """Whether its matrix instructions round alike at any tile size, and with the operands swapped."""
-        return self.has_warpgroup_mma and not self.has_tensor_memory
+        return self.has_warpgroup_mma
 
 
 _E4M3 = "float8_e4m3fn"
-_HOPPER = Architecture("sm_90", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_warpgroup_mma=True)
+_HOPPER = Architecture("sm_90", 232_448, _E4M3, has_tma=True, has_dependent_launch=True, has_wide_mma=True)
 ARCHITECTURES = {
     arch.name: arch
     for arch in (

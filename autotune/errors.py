@@ -61,6 +61,11 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {printable(lines[0])}" if lines else type(error).__name__
 
 
+def sentence(error: BaseException) -> str:
+    """The same without the exception's class or a full stop, for a message that another project wrote for people."""
+    return summary(error).split(": ", 1)[-1].rstrip(".")
+
+
 def machine_fault(cause: BaseException | str | None) -> MachineError | None:
     """If this exception, one behind it, or a dead process's last output is the machine's doing, an error to raise."""
     while cause is not None:

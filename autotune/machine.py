@@ -20,6 +20,17 @@ def installed_version(package: str) -> str | None:
     return None
 
 
+def series(version: object) -> str | None:
+    """Triton's releases of one series, such as 3.8, compile a kernel alike. None if the version is not known."""
+    return ".".join(version.split(".")[:2]) if isinstance(version, str) else None
+
+
+def triton_series() -> str:
+    import triton
+
+    return series(triton.__version__) or ""
+
+
 def _ask_nvml(question: Callable[[Any], T]) -> T | None:
     """None where there is no NVIDIA driver, or it does not answer this: a MIG slice has no utilisation, for one."""
     import pynvml
@@ -43,26 +54,30 @@ def driver_version(device: Device) -> str | None:
     return _ask_nvml(lambda nvml: nvml.nvmlSystemGetDriverVersion())
 
 
+def _handle(nvml: Any, device: Device) -> Any:
+    return nvml.nvmlDeviceGetHandleByUUID(device.uuid) if device.uuid else nvml.nvmlDeviceGetHandleByIndex(device.index)
+
+
+def free_bytes(device: Device) -> int | None:
+    """Without making a context on the GPU, which would take some of them."""
+    if device.index is None:
+        return None
+    return _ask_nvml(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(_handle(nvml, device)).free)
+
+
 def why_busy(device: Device) -> str | None:
     """A warning, if the GPU is at work or holds other processes. A container sees only its own processes."""
     if device.index is None or device.arch.is_amd:
         return None
 
-    def handle(nvml: Any) -> Any:
-        return (
-            nvml.nvmlDeviceGetHandleByUUID(device.uuid)
-            if device.uuid
-            else nvml.nvmlDeviceGetHandleByIndex(device.index)
-        )
-
     def describe(pid: int) -> str:
         name = _ask_nvml(lambda nvml: nvml.nvmlSystemGetProcessName(pid))
         return f"{os.path.basename(name or 'a process')} (pid {pid})"
 
-    percent = _ask_nvml(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(handle(nvml)).gpu) or 0
-    processes = _ask_nvml(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(handle(nvml))) or ()
+    percent = _ask_nvml(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(_handle(nvml, device)).gpu) or 0
+    processes = _ask_nvml(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(_handle(nvml, device))) or ()
     others = [describe(process.pid) for process in processes if process.pid != os.getpid()]
     if percent < _BUSY_PERCENT and not others:
         return None
     signs = [*([f"{percent}% busy"] if percent else []), *others]
-    return f"{device.torch_name} is in use ({', '.join(signs)}). Work there spoils the times; tune on an idle GPU."
+    return f"{device.torch_name} is in use ({', '.join(signs)}). Work there spoils the times; use an idle GPU."

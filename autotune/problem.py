@@ -135,6 +135,11 @@ class Problem:
             for name, value in self.shape().items()
         }
 
+    def in_words(self) -> str:
+        """For a message."""
+        parts = (f"{name.replace('_', ' ')} {text}".strip() for name, text in self.spelled().items())
+        return f"{self.op} ({', '.join(parts)})"
+
     def reach_needed(self, size: int) -> int | None:
         """A further bucket to tune up to, if the standard ones would not serve this size."""
         return ceil_power_of_two(size, high=LARGEST_BUCKET) if size > 2 * max(self.buckets) else None

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 from autotune import device as devices
-from autotune.store import schema
+from autotune.registry import ENGINES
+from autotune.store import choices, schema
+from autotune.store.comparisons import OURS, Comparison, Row
+from autotune.store.loader import Loader
 from autotune.target import Site
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +50,13 @@ def python(*args, **environment):
     return subprocess.run(command, env=user_environment(**environment), capture_output=True, text=True, timeout=1500)
 
 
+def passes_apart(module):
+    """Runs a file of tests that change an engine's classes, which those of this process must not see."""
+    interpret = str(int(DEVICE.is_interpreter))
+    ran = python("-m", "pytest", "-q", "--tb=short", ROOT / "tests" / module, TRITON_INTERPRET=interpret)
+    assert ran.returncode == 0, ran.stdout[-12000:]
+
+
 def cli(*args, **environment):
     return python("-m", "autotune", *args, **environment)
 
@@ -58,3 +69,15 @@ def store(folder, problem, configs, device=DEVICE, **provenance):
         bucket: schema.Entry(config.to_dict(), 1.0, 0.0, 2.0, None, origin) for bucket, config in configs.items()
     }
     return schema.merge(folder, problem, device.name, entries)[0]
+
+
+def store_choice(folder, problem, default, ours_us, engine="vllm", alternating=None, **software):
+    """Write a comparison with today's configs, in which the default took 10 us and ours what is given by bucket."""
+    loader = Loader(problem, DEVICE)
+    rows = {
+        bucket: Row(loader.serve(bucket).config.to_dict(), True, {default: {"a": (10, 0)}, OURS: {"a": (time, 0)}})
+        for bucket, time in ours_us.items()
+    }
+    made_with = replace(ENGINES[engine].software(problem), **software)
+    comparison = Comparison(made_with, "2026-01-01", default, {default: "--flag x"}, alternating or [default], {}, rows)
+    return choices.write(folder, problem, DEVICE.name, comparison)[0]

@@ -10,6 +10,8 @@ from triton.backends.nvidia import compiler
 from autotune import InputError, machine
 from autotune import device as devices
 from autotune.compat.ptxas import settle_assembler
+from autotune.machine import installed_version
+from autotune.registry import ENGINES
 from tests.support import H100
 
 GB10 = devices.ARCHITECTURES["sm_121"]
@@ -90,4 +92,5 @@ def test_unlike_gpus_are_grouped_and_each_kind_is_planned_its_own_file(monkeypat
 def test_doctor_names_the_versions_and_the_folders(run, home):
     code, printed, _ = run("doctor")
     assert code == 0 and f"torch {torch.__version__}" in printed and str(home) in printed
+    assert printed.count("The plugin for") == sum(map(bool, map(installed_version, ENGINES)))
     assert "Did you mean sm_121?" in run("doctor --arch sm121")[2]

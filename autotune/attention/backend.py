@@ -63,5 +63,5 @@ class TritonAttention(Backend):
             config.block_m <= ceil_power_of_two(heads.group * heads.queries, 16)
             and (config.overlap or not device.arch.has_dependent_launch)  # it saves 2 to 3 us at any size
             and 16 <= load_registers <= 320
-            and not (config.swap and (config.warps < 4 or not device.arch.has_warpgroup_mma))
+            and not (config.swap and (config.warps < 4 or not device.arch.has_wide_mma))
         )

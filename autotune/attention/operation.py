@@ -20,16 +20,20 @@ from autotune.problem import Config, Problem
 if TYPE_CHECKING:
     from autotune.attention.target import AttentionTarget
 
+_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8"}  # the engines'
+
 Heads = Annotated[int | None, Option(help="Query heads.")]
 KvHeads = Annotated[int | None, Option(help="Key and value heads.")]
 HeadDim = Annotated[int | None, Option(help="The width of a query and a key.  [default: 128]")]
 ValueDim = Annotated[int | None, Option(help="The width of a value.  [default: --head-dim]")]
-PageSize = Annotated[int | None, Option(help="Tokens in a page of the cache.  [default: 16; for MLA, 64]")]
+PageSize = Annotated[
+    int | None, Option("--page-size", "--block-size", help="Tokens in a page of the cache.  [default: 16; for MLA, 64]")
+]
 Rope = Annotated[int | None, Option(help="In MLA, the width of a key beyond its latent.  [default: 64]")]
 Window = Annotated[int | None, Option(help="The sliding window, counting the current token.")]
 Queries = Annotated[int | None, Option(help="Query tokens of a request, up to 8, for speculative decoding.")]
 Dtype = Annotated[str | None, Option(help="Of the queries: bf16 or fp16.  [default: bf16]")]
-KvDtype = Annotated[str | None, Option(help="Of the cache: the same, or fp8.")]
+KvDtype = Annotated[str | None, Option("--kv-dtype", "--kv-cache-dtype", help="Of the cache: the same, or fp8.")]
 MaxRequests = Annotated[int | None, Option(help="The largest bucket.  [default: 256]")]
 
 
@@ -82,9 +86,16 @@ class VarlenFlags:
 class _Attention(Operation):
     problem: ClassVar[type[AttentionProblem]]
     layer_name = "attention"
-    model_flags = ("heads", "kv_heads", "head_dim", "rope", "page_size", "dtype", "kv_dtype")
+    model_flags = ("heads", "kv_heads", "head_dim", "rope", "page_size", "dtype", "kv_dtype", "queries")
     has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8")}
     usual: ClassVar[Sizes]
+
+    def read_flags(self, given: Sizes) -> Sizes:
+        if (cache := given.get("kv_dtype")) is None:
+            return given
+        if cache == "auto":
+            return {name: value for name, value in given.items() if name != "kv_dtype"}
+        return {**given, "kv_dtype": _SPELLINGS.get(cache, cache)}
 
     def _of_model(self, layer: Sizes, given: Sizes) -> Sizes | None:
         """This operation's part in one of a model's attention layers, if it has one."""
@@ -103,7 +114,7 @@ class _Attention(Operation):
             yield own
 
     def layers_in(self, model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
-        dtype = {"bfloat16": "bf16", "float16": "fp16"}.get(given.get("dtype", ""), given.get("dtype"))
+        dtype = _SPELLINGS.get(given.get("dtype", ""), given.get("dtype"))
         if dtype is not None:  # it is the experts' flag too, and their quantised types say nothing of attention
             given = {**given, "dtype": dtype if dtype in ("bf16", "fp16") else half_dtype(model)}
         yield from filter(None, (self._of_model(layer, {}) for layer in text_layers(model, given)))
@@ -160,8 +171,9 @@ class Varlen(_Attention):
         return dict.fromkeys((VarlenProblem(head_dim=72), wide, fp8), (1024,))
 
     def _of_model(self, layer: Sizes, given: Sizes) -> Sizes:
-        """A prompt's keys are not read from the cache, unless the flags say so."""
-        return {**layer, "causal": True, "kv_dtype": given.get("kv_dtype"), "page_size": given.get("page_size")}
+        """A prompt's keys are not read from the cache, unless the flags say so. An engine may ask for `cache_dtype`."""
+        unpaged = {"kv_dtype": given.get("kv_dtype"), "page_size": given.get("page_size")}
+        return {**layer, "causal": True, "cache_dtype": layer["kv_dtype"], **unpaged}
 
     def layers(self, model: Model | None, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
         return super().layers(model, given if model else {"kv_heads": given.get("heads", self.usual["heads"]), **given})

@@ -103,7 +103,7 @@ class AttentionProblem(Problem):
     def shared_bytes(self, config: SplitConfig | RaggedConfig, device: Device) -> int:
         """About what the pipeline and the queries hold. The compiler has the last word."""
         heads = self.geometry()
-        is_wide = device.arch.has_warpgroup_mma and (config.block_m >= 64 or getattr(config, "swap", False))
+        is_wide = device.arch.has_wide_mma and (config.block_m >= 64 or getattr(config, "swap", False))
         buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
         tile = config.block_n * heads.loaded_width
         widened = 2 * tile if self.cache_bytes == 1 else 0
@@ -145,7 +145,7 @@ class SplitProblem(AttentionProblem):
 
     def default_config(self, size: int, device: Device) -> Config:
         heads, arch = self.geometry(), device.arch
-        is_hopper = arch.has_warpgroup_mma and not arch.has_tensor_memory
+        is_hopper = arch.has_warpgroup_mma
         config = SplitConfig(
             block_m=ceil_power_of_two(
                 heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))

@@ -15,7 +15,7 @@ from autotune.attention.inputs import LAYOUTS, Batch, hostile_inputs, pooled_inp
 from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import AttentionProblem, SplitProblem
 from autotune.attention.reference import reference, requests, seen
-from autotune.backend import Backend, OperationTarget
+from autotune.backend import Backend, BackendMaker, OperationTarget
 from autotune.device import Device
 from autotune.problem import Config, ceil_power_of_two
 from autotune.target import Case, Cost, Expected, Site
@@ -23,6 +23,7 @@ from autotune.target import Case, Cost, Expected, Site
 _POOL_BYTES = 2 << 30
 _FULL_BYTES = 256 << 20  # of cache in a full decode batch
 _PREFILL_TOKENS = 16_384  # of a timed ragged batch, as in a server's step
+_HISTORY = 32_768  # tokens of a long conversation
 _LSE_TOLERANCE = 0.002
 
 
@@ -34,7 +35,11 @@ def _sum_of_weights(lse: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class AttentionTarget(OperationTarget):
     problem: AttentionProblem
-    runs_on: type[Backend] = field(default=TritonAttention, kw_only=True)
+    runs_on: BackendMaker = field(default=TritonAttention, kw_only=True)
+    is_compared: bool = field(default=False, kw_only=True)
+
+    def on(self, backend: BackendMaker) -> AttentionTarget:
+        return replace(self, runs_on=backend, is_compared=True)
 
     def _make_backend(self) -> Backend:
         return self.runs_on(self.problem, self.timed_kinds)
@@ -46,7 +51,13 @@ class AttentionTarget(OperationTarget):
     @property
     def timed_kinds(self) -> Sequence[str]:
         """A graph is captured once and replayed at any lengths, so one config must be fast at all of these."""
-        return ("short", "full", "uneven") if self._is_decode else ("full", "uneven")
+        if self._is_decode:
+            return "short", "full", "uneven"
+        return self.compared_kinds if self.is_compared else ("full", "uneven")
+
+    @property
+    def compared_kinds(self) -> Sequence[str]:
+        return self.timed_kinds if self._is_decode else ("full", "uneven", "cached", "mixed")
 
     @property
     def hard_kinds(self) -> Sequence[str]:
@@ -77,6 +88,12 @@ class AttentionTarget(OperationTarget):
         if not self._is_decode:
             total = size if is_small else _PREFILL_TOKENS
             lengths = [size] * max(1, total // size)
+            history = 256 if is_small else _HISTORY
+            if case.kind == "cached":  # the next turn of a conversation
+                return Batch([history + size], [size])
+            if case.kind == "mixed":  # decode steps come first, as the engines order them
+                decodes = [history, *(rng.randint(1, history // 4) for _ in range(2 if is_small else 31))]
+                return Batch([*decodes, size], [*[1] * len(decodes), size])
             if case.kind != "full":
                 lengths = [size, *(rng.randint(1, size) for _ in range(min(2 * len(lengths) - 1, 511)))]
             if case.kind in self.timed_kinds:
@@ -117,7 +134,7 @@ class AttentionTarget(OperationTarget):
         args = self.backend.plain(inputs)
         result, lse = reference(self.problem.geometry(), args)
         # A right kernel rounds the weights, and then the result, to the queries' type.
-        expected = Expected(result, 0.002 if args.q.dtype == torch.float16 else 0.01)
+        expected = self.backend.allowed(Expected(result, 0.002 if args.q.dtype == torch.float16 else 0.01))
         return (expected, Expected(_sum_of_weights(lse), _LSE_TOLERANCE)) if args.return_lse else expected
 
     def cost(self, inputs: Any) -> Cost:

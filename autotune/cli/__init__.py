@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import doctor, listing, missing, model, operations, report, verify
+from autotune.cli import bench, compare, doctor, listing, missing, model, operations, report, restore, verify
 from autotune.errors import AutotuneError, InputError, printable
 from autotune.registry import OPERATIONS
 
@@ -24,9 +24,11 @@ app = typer.Typer(
 for operation in OPERATIONS.values():
     app.command(operation.name)(operations.command_of(operation))
 app.command("model")(model.model)
+app.command("compare")(compare.compare)
+app.command("bench")(bench.bench)
 app.command()(verify.verify)
 app.command("list")(listing.list_configs)
-for other in (missing.missing, report.report, doctor.doctor):
+for other in (missing.missing, restore.restore, report.report, doctor.doctor):
     app.command()(other)
 
 

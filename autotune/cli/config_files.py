@@ -124,6 +124,18 @@ def _engines(path: Path, chosen: Engine | None) -> Opened:
     )
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The config files under a folder, without the notes, choices and times that may lie beside them."""
+    found = [
+        path
+        for path in sorted(folder.rglob("*.json"))
+        if not {"missing", "choices", "runs"} & set(path.relative_to(folder).parts) and ",engine=" not in path.name
+    ]
+    if not found:
+        raise InputError(f"{folder} holds no config file. Give a folder of .json files, or one of them.")
+    return found
+
+
 def open_file(path: Path, engine: Engine | None) -> Opened:
     return _engines(path, engine) if engine or path.name.startswith("E=") else _ours(path)
 

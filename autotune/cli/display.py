@@ -13,17 +13,11 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from autotune.problem import Problem
 from autotune.search.run import Progress, TuneResult
 from autotune.search.selection import Winner
 
 _LOG_EVERY_S = 10
 _PHASES = {"search": "search", "race": "final selection"}
-
-
-def shape(problem: Problem) -> str:
-    parts = (f"{name.replace('_', ' ')} {text}".strip() for name, text in problem.spelled().items())
-    return f"{problem.op} ({', '.join(parts)})"
 
 
 def _clock(seconds: float) -> str:
@@ -64,8 +58,9 @@ def _row(winner: Winner) -> list[str]:
     return [
         str(winner.bucket),
         f"{winner.default.time_us:.1f}" if winner.default else "failed",
+        f"{winner.served.time_us:.1f}" if winner.served else "failed",
         f"{timing.time_us:.1f} ± {timing.spread_us:.1f}",
-        f"{winner.gain:.2f}x" if winner.gain else "-",
+        f"{winner.gain_over_served:.2f}x" if winner.gain_over_served else "-",
         f"{winner.limit_us / timing.time_us:.0%}" if winner.limit_us else "-",
         winner.config.structure,
         "within noise" if winner.within_noise else "kept" if winner.source == "incumbent" else "",
@@ -83,7 +78,14 @@ def _usage(result: TuneResult, function: str) -> str:
 
 def print_result(result: TuneResult, function: str) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in (result.plan.target.problem.bucket_unit, "default us", "tuned us", "gain", "of roofline"):
+    for heading in (
+        result.plan.target.problem.bucket_unit,
+        "default us",
+        "today us",
+        "tuned us",
+        "gain",
+        "of roofline",
+    ):
         table.add_column(heading, justify="right")
     table.add_column("structure")
     table.add_column("")
@@ -94,6 +96,8 @@ def print_result(result: TuneResult, function: str) -> None:
         print("The gain is within the noise: the default was as fast as anything tried.")
     elif gains := [winner.gain for winner in result.winners if winner.gain]:
         print(f"Gain over the default: {geometric_mean(gains):.2f}x (geometric mean).")
+    if gains := [winner.gain_over_served for winner in result.winners if winner.gain_over_served]:
+        print(f"Gain over what is served today: {geometric_mean(gains):.2f}x (geometric mean).")
     failures = ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in result.failures.items())
     print(
         f"Tried {result.trials} configs in {_clock(result.seconds)}" + (f"; skipped {failures}." if failures else ".")

@@ -19,6 +19,8 @@ from autotune.problem import suggest
 from autotune.registry import ENGINES
 from autotune.store import folders
 
+_IMPORT_TIMEOUT_S = 180.0
+
 
 def _gpu(device: Device) -> dict[str, Any]:
     arch, assembler, faults = device.arch, settle_assembler(device.arch), []
@@ -63,6 +65,29 @@ def _print_gpu(gpu: dict[str, Any]) -> None:
         print(f"  {limit}")
 
 
+class _Inspector:
+    """In a child, since an engine may print, or crash, while it is imported."""
+
+    def is_spent(self) -> bool:
+        return False
+
+    def obstacle(self, name: str) -> str | None:
+        return ENGINES[name].plugin_obstacle()
+
+
+def _plugins() -> dict[str, str | None]:
+    """For each installed engine, why our plugin would step aside, or None."""
+    from autotune.workers.supervisor import Call, Death, Supervised, call_all
+
+    children = {name: Supervised(_Inspector, (), {}) for name in ENGINES if machine.installed_version(name)}
+    try:
+        found = call_all({child: Call("obstacle", (name,), _IMPORT_TIMEOUT_S) for name, child in children.items()})
+    finally:
+        for child in children.values():
+            child.stop()
+    return {name: why.cause if isinstance(why := found[child], Death) else why for name, child in children.items()}
+
+
 def _examine(absent: Device | None) -> dict[str, Any]:
     import torch
 
@@ -81,6 +106,7 @@ def _examine(absent: Device | None) -> dict[str, Any]:
             **others,
         },
         "engines": {name: machine.installed_version(name) for name in ENGINES},
+        "plugins": {} if absent else _plugins(),
         "folders": {str(folder): len(list(folder.glob("*.json"))) for folder in folders.search_path()},
         "gpus": [_gpu(gpu) for gpu in gpus],
         "no_gpu": no_gpu,
@@ -91,6 +117,12 @@ def _print_machine(found: dict[str, Any]) -> None:
     for title in ("versions", "engines"):
         listed = (f"{name} {version or 'not installed'}" for name, version in found[title].items())
         print(f"{title.capitalize()}: {', '.join(listed)}")
+    for name, why in found["plugins"].items():
+        engine = ENGINES[name]
+        print(
+            f"The plugin for {engine.title} "
+            + (f"would step aside: {why}." if why else f"works: set {engine.switch}=1.")
+        )
     print("Config folders, first to last:")
     for folder, count in found["folders"].items():
         print(f"  {folder}: {count} file(s)")

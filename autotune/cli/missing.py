@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -13,70 +10,50 @@ from typer import Option
 from autotune import device as devices
 from autotune.cli.options import SamplerName, Shared
 from autotune.errors import InputError, UnsupportedError
-from autotune.problem import Problem
-from autotune.registry import OPERATIONS
+from autotune.registry import ENGINES, OPERATIONS
 from autotune.store import folders
 
 if TYPE_CHECKING:
-    from autotune.target import Target
-
-
-@dataclass(frozen=True)
-class Gap:
-    problem: Problem
-    device_name: str
-    size: int  # the largest that was noted
-    buckets: list[int]  # that no file serves
-
-
-def _gaps() -> Iterator[Gap]:
-    from autotune.store import missing as noted
-    from autotune.store.listing import problem_of
-    from autotune.store.loader import Loader, nearest
-
-    sizes: dict[tuple[Problem, str], list[int]] = {}
-    for path in sorted(noted.folder().glob("*.json")):
-        try:
-            note = noted.read(path)
-            if note.file.op not in OPERATIONS:
-                raise InputError(f"{path} is for a kernel that this version lacks.")
-            sizes.setdefault((problem_of(note.file, OPERATIONS[note.file.op].problem), note.file.device), []).append(
-                note.size
-            )
-        except InputError as error:
-            print(f"warning: {error} The note is left out.", file=sys.stderr)
-    for (problem, name), seen in sizes.items():
-        device = devices.named(name)
-        if not devices.is_known(name):  # whatever was tuned on it suits it
-            device = replace(device, arch=devices.ARCHITECTURES["sm_90"])
-        loader = Loader(problem, device, quiet=True)
-        if untuned := [size for size in seen if not loader.serve(size).is_tuned]:
-            buckets = problem.buckets_up_to(problem.reach_needed(max(untuned)) or max(problem.buckets))
-            if device.is_interpreter:  # which would take hours over them all
-                buckets = tuple({nearest(size, buckets) for size in untuned})
-            yield Gap(
-                problem, name, max(untuned), [size for size in sorted(buckets) if not loader.serve(size).is_tuned]
-            )
+    from autotune.cli.gaps import Gap
 
 
 def _row(gap: Gap) -> dict[str, Any]:
     where = {"file": folders.file_name(gap.problem, gap.device_name), "device": gap.device_name}
-    return {"op": gap.problem.op, **where, **gap.problem.described(), "command": gap.problem.command(gap.size)}
+    fix = {"command": gap.problem.command(gap.size)}
+    if gap.engine:
+        fix = {"command": "autotune missing --tune", "engine": gap.engine.name, "why": gap.why}
+    return {"op": gap.problem.op, **where, **gap.problem.described(), **fix}
 
 
 def _tune(gaps: list[Gap], flags: Shared) -> None:
+    from autotune.cli import comparing
     from autotune.cli.tuning import run_jobs
 
-    here, left_out = devices.select(flags.device), []
-    jobs: dict[Target, list[int]] = {}
+    here, left_out, targets = devices.select(flags.device), [], dict[Any, Any]()
     for gap in gaps:
         try:
             if folders.device_slug(gap.device_name) != folders.device_slug(here.name):
                 raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
-            jobs[OPERATIONS[gap.problem.op].target(gap.problem.shape())] = gap.buckets
+            if gap.engine and (refusal := gap.engine.cannot_compare(here)):
+                raise InputError(refusal)
+            targets[gap.engine, gap.problem] = OPERATIONS[gap.problem.op].target(gap.problem.shape()), gap
         except InputError as error:
             left_out.append(UnsupportedError(gap.problem.command(gap.size), str(error)))
-    run_jobs(jobs, flags, left_out)
+    jobs: dict[Any, list[int]] = {}
+    for target, gap in targets.values():
+        if gap.buckets:
+            jobs[target] = sorted({*jobs.get(target, ()), *gap.buckets})
+
+    def compare(faults: list[str]) -> dict[str, Any]:
+        found = []
+        for engine in ENGINES.values():
+            asked = {target: gap.all_buckets for target, gap in targets.values() if gap.engine is engine}
+            tuned = folders.home() / engine.name  # the engine is timed at its best
+            environment = {engine.variable: str(tuned)} if tuned.is_dir() else {}
+            found += comparing.as_json(comparing.compare_all(engine, here, asked, flags, environment, faults))
+        return {"comparisons": found} if found else {}
+
+    run_jobs(jobs, flags, left_out, compare)
 
 
 def missing(
@@ -87,16 +64,24 @@ def missing(
     sampler: SamplerName = "bucket",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the shapes that your programs ran without a tuned config, or tune them."""
+    """List the shapes that your programs ran without a tuned config or a comparison, or tune and compare them."""
+    from autotune.cli.gaps import uncompared, untuned
+
     flags = Shared(trials=trials, budget=budget, device=device, sampler=sampler, as_json=as_json)
-    gaps = list(_gaps())
+    lacking_configs, lacking_choices = list(untuned()), list(uncompared())
+    gaps = lacking_configs + lacking_choices
     if tune and gaps:
         _tune(gaps, flags)
     elif as_json:
         print(json.dumps({"problems": [_row(gap) for gap in gaps]}, indent=2))
     elif gaps:
-        for gap in gaps:
+        for gap in lacking_configs:
             print(f"{gap.problem.command(gap.size)}  # {gap.device_name}")
-        print("These ran without a config of their own. To tune them all: autotune missing --tune")
+        for gap in lacking_choices:
+            print(
+                f"# {gap.problem.in_words()} stayed on {gap.engine and gap.engine.title}'s kernel, because {gap.why}."
+            )
+        lack = "a config of their own" + (", or a comparison" if lacking_choices else "")
+        print(f"These ran without {lack}. To tune them all: autotune missing --tune")
     else:
         print("Nothing is missing: each shape that was noted has a tuned config.")

@@ -9,18 +9,25 @@ from typing import Annotated, Any
 from typer import Option
 
 from autotune.engines.engine import Engine
+from autotune.engines.host import Host
 from autotune.errors import InputError, printable
 from autotune.models.split import Sizes, Split
 from autotune.parsing import parse_seconds, require_settings
-from autotune.registry import ENGINES
+from autotune.registry import ENGINES, HOSTS
 
 SamplerName = Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")]
 
 
+def host_named(name: str | None) -> Host | None:
+    if name not in (None, "native", *HOSTS):
+        raise InputError(f"--engine {printable(name)} is not supported. Use native, {', '.join(HOSTS)}.")
+    return HOSTS.get(name or "")
+
+
 def engine_named(name: str | None) -> Engine | None:
-    if name not in (None, "native", *ENGINES):
-        raise InputError(f"--engine {printable(name)} is not supported. Use native, {' or '.join(ENGINES)}.")
-    return ENGINES.get(name or "")
+    if (host := host_named(name)) is None or isinstance(host, Engine):
+        return host
+    raise InputError(f"--engine {name} goes only with `autotune model`. Use native, {' or '.join(ENGINES)}.")
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Shared:
         ),
     ] = 0
     engine: Annotated[
-        str | None, Option(help=f"Whose MoE kernel: native, {' or '.join(ENGINES)}.  [default: native]")
+        str | None, Option(help=f"native, {' or '.join(ENGINES)}; for `model` also transformers.  [default: native]")
     ] = None
     batch_sizes: Annotated[
         str | None, Option("--batch-sizes", "--batch-size", metavar="1,8,64", help="Tune only these; others stay.")
@@ -89,7 +96,7 @@ class Shared:
     started: float = field(default_factory=time.monotonic, init=False, compare=False)
 
     def __post_init__(self) -> None:
-        engine_named(self.engine)
+        host_named(self.engine)
         require_settings(trials=self.trials, jobs=self.jobs)
         parse_seconds("--budget", self.budget), parse_seconds("--timeout", self.timeout)
         if self.use_deep_gemm:
@@ -112,22 +119,33 @@ def parameters_of(flags: Callable[..., Any], names: Iterable[str] | None = None)
     return [found[name] for name in (found if names is None else names) if name in found]
 
 
-def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Sizes], None]) -> Callable[..., None]:
+def command_with(
+    own: Sequence[inspect.Parameter], run: Callable[[Shared, Sizes], None], shared_names: Iterable[str] | None = None
+) -> Callable[..., None]:
     """A command with these flags and the shared ones. `run` gets the latter, and those of its own that were typed."""
     names = {parameter.name for parameter in own}
-    shared = [parameter for parameter in parameters_of(Shared) if parameter.name not in names]
+    shared = [parameter for parameter in parameters_of(Shared, shared_names) if parameter.name not in names]
 
     def command(**flags: Any) -> None:
-        from autotune.device import interpreting
-        from autotune.workers.spawning import spare_cores, started_early
-
         common = Shared(**{parameter.name: flags.pop(parameter.name) for parameter in shared})
-        compilers = min(filter(None, (spare_cores(), common.jobs, common.trials)))
-        uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or interpreting())
-        with started_early(1 + compilers if uses_a_local_gpu else 0):
-            run(common, given(**flags))
+        run(common, given(**flags))
 
     parameters = [*own, *shared]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Sizes], None]) -> Callable[..., None]:
+    """The same for a command that tunes. Its workers start while it imports torch."""
+
+    def run_with_workers(common: Shared, typed: Sizes) -> None:
+        from autotune.device import interpreting
+        from autotune.workers.spawning import spare_cores, started_early
+
+        compilers = min(filter(None, (spare_cores(), common.jobs, common.trials)))
+        uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or interpreting())
+        with started_early(1 + compilers if uses_a_local_gpu else 0):
+            run(common, typed)
+
+    return command_with(own, run_with_workers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from autotune import device as devices
@@ -46,8 +46,10 @@ def _measured(result: TuneResult) -> dict[str, Any]:
             "time_us": winner.timing.time_us,
             "spread_us": winner.timing.spread_us,
             "default_us": winner.default_us,
+            "served_us": winner.served and winner.served.time_us,
             "limit_us": winner.limit_us,
             "gain": winner.gain,
+            "gain_over_served": winner.gain_over_served,
             "within_noise": winner.within_noise,
         }
         for winner in result.winners
@@ -66,21 +68,21 @@ def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[in
     for caution in filter(None, (*target.cautions(device), plan.memory_caution())):
         _say(f"warning: {caution}")
     if not flags.as_json:
-        print(f"Would tune {display.shape(target.problem)} on {device.name}")
+        print(f"Would tune {target.problem.in_words()} on {device.name}")
         print(f"at {', '.join(map(str, plan.buckets))} {target.problem.bucket_unit}\nand write {plan.path}")
     return _planned(plan)
 
 
 def _announce(target: Target, device: Device, flags: Shared) -> None:
-    _say(f"Tuning {display.shape(target.problem)}" + ("" if device.is_interpreter else f" on {device.name}"))
+    _say(f"Tuning {target.problem.in_words()}" + ("" if device.is_interpreter else f" on {device.name}"))
     for caution in target.cautions(device):
         _say(f"warning: {caution}")
     if device.is_interpreter:
         cause = "No GPU was found" if flags.device != "cpu" and not devices.interpreting() else "No GPU is in use"
-        _say(f"{cause}, so a small shape runs on Triton's interpreter: {display.shape(target.miniature().problem)}")
+        _say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
 
 
-def _buckets(problem: Problem, flags: Shared, largest: int | None) -> Sequence[int] | None:
+def buckets_of(problem: Problem, flags: Shared, largest: int | None) -> Sequence[int] | None:
     if largest is None:
         return None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
     if not 0 < largest <= LARGEST_BUCKET or flags.batch_sizes is not None:
@@ -138,7 +140,7 @@ def _tune_all(
         except AutotuneError as error:
             if len(runs) == 1 or isinstance(error, MachineError):
                 raise
-            faults.append(f"{display.shape(target.problem)}: {error}")
+            faults.append(f"{target.problem.in_words()}: {error}")
             continue
         done.append(_measured(result))
         if not flags.as_json:
@@ -153,12 +155,16 @@ def run(
     targets: Sequence[Target], flags: Shared, largest: int | None = None, left_out: Sequence[UnsupportedError] = ()
 ) -> None:
     """`largest` is the command's --max-tokens or the like; `left_out` says what of a model cannot be tuned."""
-    run_jobs({target: _buckets(target.problem, flags, largest) for target in targets}, flags, left_out)
+    run_jobs({target: buckets_of(target.problem, flags, largest) for target in targets}, flags, left_out)
 
 
 def run_jobs(
-    jobs: Mapping[Target, Sequence[int] | None], flags: Shared, left_out: Sequence[UnsupportedError] = ()
+    jobs: Mapping[Target, Sequence[int] | None],
+    flags: Shared,
+    left_out: Sequence[UnsupportedError] = (),
+    finish: Callable[[list[str]], dict[str, Any]] = lambda faults: {},
 ) -> None:
+    """`finish` runs after the tuning. It may add faults, and returns further keys for --json."""
     sampler_name(flags.sampler)
     left_out = list(dict.fromkeys(left_out))
     for layer in left_out:
@@ -174,8 +180,9 @@ def run_jobs(
     elif jobs:
         with worker_groups(flags.device, flags.ray) as found:
             faults = _tune_all(jobs, found, flags, done)
+    further = finish(faults)
     if flags.as_json:
-        answer = {"problems": done, "left_out": [{"what": layer.what, "why": layer.why} for layer in left_out]}
+        answer = {"problems": done, "left_out": [{"what": each.what, "why": each.why} for each in left_out], **further}
         print(json.dumps({**answer, **({"skipped": list(map(str, left_out))} if left_out else {})}, indent=2))
     if faults:
         raise AutotuneError("\n".join(faults))

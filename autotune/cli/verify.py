@@ -3,13 +3,16 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from autotune.cli.options import engine_named, given
+from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, InputError
+from autotune.models.split import Sizes
 from autotune.parsing import parse_sizes
 from autotune.registry import OPERATIONS
 from autotune.store.files import user_path
@@ -29,6 +32,7 @@ def _row(verdict: "Verdict") -> dict[str, Any]:
         "time_us": timing and round(timing.time_us, 1),
         "spread_us": timing and round(timing.spread_us, 1),
         "gain": round(default.time_us / timing.time_us, 2) if timing and default else None,
+        "gain_over_served": round(verdict.served.time_us / timing.time_us, 2) if timing and verdict.served else None,
         "fault": fault or ("slower than the default" if verdict.is_slower else None),
     }
 
@@ -42,8 +46,66 @@ def _markdown(rows: Sequence[dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines + [list(map(cell, row.values())) for row in rows])
 
 
+def _text(answer: dict[str, Any]) -> str:
+    return f"`{answer['file']}`, for {answer['kernel']}; {answer['where']}\n\n{_markdown(answer['buckets'])}"
+
+
+def _fault(answer: dict[str, Any]) -> str | None:
+    bad = [row for row in answer["buckets"] if row["fault"]]
+    return f"at {', '.join(str(row['bucket']) for row in bad)} ({bad[0]['fault']})" if bad else None
+
+
+@dataclass(frozen=True)
+class _Request:
+    engine: Engine | None
+    model: str | None
+    typed: Sizes
+    sizes: Sequence[int] | None
+    is_static: bool
+    device: str
+    device_name: str | None
+
+
+def _verify(path: Path, request: _Request) -> dict[str, Any]:
+    import triton
+
+    from autotune import device as devices
+    from autotune.cli.config_files import open_file, static_faults
+    from autotune.models.files import read_model
+
+    opened, sizes = open_file(path, request.engine), OPERATIONS["moe"].read_flags(request.typed)
+    configs = opened.served(request.sizes)
+    if request.is_static:
+        name = request.device_name or opened.device_name
+        where = f"not run, for {name}" + ("" if devices.is_known(name) else ", whose shared memory we do not know")
+        rows = [
+            {"bucket": bucket, "estimated_shared_bytes": needed, "fault": fault}
+            for bucket, (needed, fault) in static_faults(opened, request.sizes or list(opened.configs), name).items()
+        ]
+        return {"file": path.name, "kernel": opened.kernel, "where": where, "buckets": rows}
+
+    from autotune.search.plan import require_plausible
+    from autotune.search.verify import verify as verify_configs
+    from autotune.workers.runner import LocalRunner, Timeouts
+    from autotune.workers.spawning import spare_cores
+
+    here = devices.select(request.device)
+    lacks_gpu = here.is_interpreter and request.device == "auto" and opened.device_name != here.name
+    if request.device_name is not None or lacks_gpu:
+        raise InputError("A config is run on this machine's GPU, if it has one. For any other, add --static.")
+    target = opened.target(None if request.model is None else read_model(request.model), sizes)
+    require_plausible(target, max(configs))
+    if refusal := target.refusal(here) or target.unready(here):
+        raise InputError(refusal)
+    print(f"Verifying {len(configs)} buckets on {here.name}", file=sys.stderr)
+    with LocalRunner(target, here, max(configs), 0, min(spare_cores(), 2 * len(configs)), Timeouts()) as runner:
+        rows = [_row(verdict) for verdict in verify_configs(target, configs, here, runner)]
+    where = f"run on {here.name} with Triton {triton.__version__}, {target.kernel_name or 'our kernel'}"
+    return {"file": path.name, "kernel": opened.kernel, "where": where, "buckets": rows}
+
+
 def verify(
-    file: Annotated[Path, Argument(metavar="FILE", help="A config file: ours, vLLM's or SGLang's, from any GPU.")],
+    file: Annotated[Path, Argument(metavar="FILE|DIR", help="Config files: ours, vLLM's or SGLang's, from any GPU.")],
     static: Annotated[bool, Option("--static", help="Check name, keys and shared memory. Needs no GPU.")] = False,
     model: Annotated[str | None, Option(metavar="PATH_OR_HUB_ID", help="For what an engine's name lacks.")] = None,
     hidden: Annotated[int | None, Option(help="The experts' input width, without --model.")] = None,
@@ -60,48 +122,30 @@ def verify(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Is this config correct here, and what does it gain? Exits with 1 if a bucket is broken or clearly slower."""
-    import triton
-
-    from autotune import device as devices
-    from autotune.cli.config_files import open_file, static_faults
-    from autotune.models.files import read_model
-
-    opened = open_file(user_path(file), engine_named(engine))
     typed = given(activation=activation, hidden=hidden, topk=topk, group_size=group_size, routing=routing)
-    sizes = OPERATIONS["moe"].read_flags(typed)
     asked = None if batch_sizes is None else parse_sizes("--batch-sizes", batch_sizes, "1,8,64")
-    configs = opened.served(asked)
-    if static:
-        name = device_name or opened.device_name
-        where = f"not run, for {name}" + ("" if devices.is_known(name) else ", whose shared memory we do not know")
-        rows = [
-            {"bucket": bucket, "estimated_shared_bytes": needed, "fault": fault}
-            for bucket, (needed, fault) in static_faults(opened, asked or list(opened.configs), name).items()
-        ]
-    else:
-        from autotune.search.plan import require_plausible
-        from autotune.search.verify import verify as verify_configs
-        from autotune.workers.runner import LocalRunner, Timeouts
-        from autotune.workers.spawning import spare_cores
+    request = _Request(engine_named(engine), model, typed, asked, static, device, device_name)
+    if not (path := user_path(file)).is_dir():
+        answer = _verify(path, request)
+        print(json.dumps(answer, indent=2) if as_json else _text(answer))
+        if fault := _fault(answer):
+            raise AutotuneError(f"The file fails {fault}. Do not use it here: tune on this GPU instead.")
+        return
+    from autotune.cli.config_files import files_in
 
-        here = devices.select(device)
-        if device_name is not None or (here.is_interpreter and device == "auto" and opened.device_name != here.name):
-            raise InputError("A config is run on this machine's GPU, if it has one. For any other, add --static.")
-        target = opened.target(None if model is None else read_model(model), sizes)
-        require_plausible(target, max(configs))
-        if refusal := target.refusal(here) or target.unready(here):
-            raise InputError(refusal)
-        print(f"Verifying {len(configs)} buckets on {here.name}", file=sys.stderr)
-        with LocalRunner(target, here, max(configs), 0, min(spare_cores(), 2 * len(configs)), Timeouts()) as runner:
-            verdicts = verify_configs(target, configs, here, runner)
-        where = f"run on {here.name} with Triton {triton.__version__}, {target.kernel_name or 'our kernel'}"
-        rows = [_row(verdict) for verdict in verdicts]
-    if as_json:
-        print(json.dumps({"file": file.name, "kernel": opened.kernel, "where": where, "buckets": rows}, indent=2))
-    else:
-        print(f"`{file.name}`, for {opened.kernel}; {where}\n\n{_markdown(rows)}")
-    if bad := [row for row in rows if row["fault"]]:
-        raise AutotuneError(
-            f"The file fails at {', '.join(str(row['bucket']) for row in bad)} ({bad[0]['fault']}). Do not use "
-            "it here: tune on this GPU instead."
-        )
+    answers, faults = [], []
+    for each in files_in(path):
+        try:
+            answers.append(answer := _verify(each, request))
+            faults += [f"{each} fails {fault}." for fault in [_fault(answer)] if fault]
+            print("" if as_json else f"{_text(answer)}\n\n", end="", flush=True)
+        except InputError as error:
+            answers.append({"file": each.name, "error": str(error)})
+            faults.append(str(error) if str(each) in str(error) else f"{each}: {error}")
+    print(
+        json.dumps({"files": answers}, indent=2)
+        if as_json
+        else f"{len(answers) - len(faults)} of {len(answers)} files pass."
+    )
+    if faults:
+        raise AutotuneError("\n".join(faults))

@@ -79,7 +79,7 @@ class EngineMoE(Backend):
             block_m, block_n, block_k = (entry.get(f"BLOCK_SIZE_{axis}", 32) for axis in "MNK")
             if block_m * block_n * (2 if p.block_shape else 1) > 255 * 32 * entry.get("num_warps", 4):  # registers
                 return False
-            is_wide = device.arch.has_warpgroup_mma and block_m >= 64 and p.format.is_multiplied_as_stored
+            is_wide = device.arch.has_wide_mma and block_m >= 64 and p.format.is_multiplied_as_stored
             stages = entry.get("num_stages", 2) if is_wide else 0  # such instructions keep every stage in shared memory
             if stages * (block_m + block_n) * block_k * p.weight_bytes > device.arch.shared_bytes:
                 return False

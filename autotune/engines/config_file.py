@@ -18,7 +18,7 @@ from autotune.engines.config import to_entries
 from autotune.engines.problem import EngineProblem
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import Config
-from autotune.store import folders, schema
+from autotune.store import folders, kept, schema
 from autotune.store.config_file import ConfigFile
 from autotune.store.files import replacing
 
@@ -94,11 +94,12 @@ class EngineConfigFile(ConfigFile):
             configs.update({bucket: self.problem.parse_config(entry.config) for bucket, entry in entries.items()})
             self._copy_what_the_export_would_hide()
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            kept.keep([*self._paths, self.path.with_name(folders.file_name(self.problem, self.device.name))])
             for at, path in enumerate(self._paths):
                 table = {str(bucket): to_entries(configs[bucket])[at] for bucket in sorted(configs)}
                 with replacing(path) as draft:
                     draft.write_text(json.dumps(table, indent=4) + "\n", encoding="utf-8")
-            set_aside = schema.merge(self.path.parent, self.problem, self.device.name, entries)[1]
+            set_aside = schema.merge(self.path.parent, self.problem, self.device.name, entries, is_kept=True)[1]
             if self._served(list(configs), True) != configs:
                 raise AutotuneError(
                     f"{self.path} was written, but {self.problem.title} {self.problem.version()}'s loader does not "

@@ -1,19 +1,22 @@
 """What the plugins share: telling why a layer is left to its own library."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import torch
 
-from autotune.errors import InputError
+from autotune.errors import InputError, summary
 from autotune.runtime import serving
 from autotune.runtime.checks import HALVES
 from autotune.store.loader import log
 
-_said: set[tuple[str, str, str]] = set()
+_said: dict[tuple[str, str, str], None] = {}  # in order
 
 
 @torch.compiler.assume_constant_result
 def say_once(layer: str, library: str, reason: str) -> None:
     if (layer, library, reason) not in _said:
-        _said.add((layer, library, reason))
+        _said[layer, library, reason] = None
         log.warning("autotune: %s runs on the kernels of %s, because %s.", layer, library, reason)
 
 
@@ -32,3 +35,30 @@ def cannot_take(*tensors: torch.Tensor) -> str | None:
 
 def as_reason(error: InputError) -> str:
     return str(error).partition(". ")[0].rstrip(".")
+
+
+def require_none(obstacles: Mapping[str, object]) -> None:
+    """Raises the first of these reasons that applies."""
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        raise InputError(reason)
+
+
+@contextmanager
+def or_else_theirs(layer: str, library: str) -> Iterator[None]:
+    """Whatever stops us from taking a layer, its library keeps it."""
+    try:
+        yield
+    except Exception as error:
+        say_once(layer, library, as_reason(error) if isinstance(error, InputError) else f"of {summary(error)}")
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
+def last_reason() -> str | None:
+    """Why a layer was last left to its library."""
+    return next((reason for _, _, reason in reversed(_said)), None)
+
+
+forget_reasons = _said.clear

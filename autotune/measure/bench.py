@@ -58,6 +58,7 @@ class Bench:
             self._rates = measure_peak_rates(device)
         target.prepare()
         self._timer = Timer(self._site.tensors)
+        self._held: list[Recording] = []
         self._baseline_bytes: int | None = None
 
     def memory_bytes(self) -> int | None:
@@ -140,7 +141,9 @@ class Bench:
         count = max(least, self._draws[bucket, kind]) if self._on_gpu else 1
         return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
 
-    def _checked_recording(self, config: Config, bucket: int, kind: str, draws: int) -> tuple[Recording, float]:
+    def _checked_recording(
+        self, config: Config, bucket: int, kind: str, draws: int, is_graphed: bool = True
+    ) -> tuple[Recording, float]:
         rotation = self._rotation(bucket, kind, draws)
         expected = self._expected(Case(bucket, kind), rotation[-1], config)
         with correctness.Poison():
@@ -148,8 +151,9 @@ class Bench:
         error = correctness.check(result, expected)
         if self._target.updated(rotation[-1]):  # the replay writes to the same memory
             result = [each.clone() for each in correctness.as_list(result)]
-        recording = self._timer.record([partial(self._launch, inputs, config) for inputs in rotation])
-        if self._on_gpu:  # kernels overlap only in a graph, so a race between them shows only here
+        calls = [partial(self._launch, inputs, config) for inputs in rotation]
+        recording = self._timer.record(calls, is_graphed)
+        if self._on_gpu and is_graphed:  # kernels overlap only in a graph, so a race between them shows only here
             recording.replay()
             if self._target.is_repeatable:
                 correctness.check_same_bits(recording.result, result)
@@ -203,6 +207,23 @@ class Bench:
             for index, config in enumerate(configs)
         }
         return HeadToHead(timings, self._roofline(bucket), self.memory_bytes())
+
+    def record(self, config: Config, bucket: int, is_graphed: bool) -> Failure | None:
+        """Checks each kind of batch, and holds it ready for `sample`. What was held before is dropped."""
+        self._held = []
+        self._make_room()
+        try:
+            for kind in self._target.timed_kinds:
+                for inputs in self._rotation(bucket, kind, 3):  # an engine may plan or compile when it first meets one
+                    self._launch(inputs, config)
+                self._held.append(self._checked_recording(config, bucket, kind, 3, is_graphed)[0])
+        except Exception as error:
+            return self._diagnose(error, bucket)
+        return None
+
+    def sample(self) -> list[float]:
+        """One time for each kind of batch. Each is taken alone, or the host would run ahead during another's."""
+        return [self._timer.sample([recording])[0] for recording in self._held]
 
     def _roofline(self, bucket: int) -> Roofline | None:
         if (rates := self._rates) is None:

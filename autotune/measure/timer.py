@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +22,11 @@ class Recording:
     result: Any = None  # of the last call; a replay writes it again, and other recordings may overwrite it
 
 
+def _call_all(calls: Sequence[Callable[[], Any]]) -> None:
+    for call in calls:
+        call()
+
+
 class Timer:
     """Without a GPU it uses the wall clock, which says nothing about any GPU."""
 
@@ -33,10 +39,15 @@ class Timer:
         """Let go of the graphs' memory."""
         self._keeper = None
 
-    def record(self, calls: Sequence[Callable[[], Any]]) -> Recording:
-        """The calls must have run before, so that nothing compiles now."""
+    def record(self, calls: Sequence[Callable[[], Any]], is_graphed: bool = True) -> Recording:
+        """The calls must have run before, so that nothing compiles now.
+
+        Without a graph they follow each other as fast as they can, so the slower of the host and the GPU sets the time.
+        """
         if not self._on_gpu:
             return Recording(calls[-1], 1)
+        if not is_graphed:
+            return Recording(partial(_call_all, calls), len(calls))
         graph, result = torch.cuda.CUDAGraph(), None
         torch.cuda.synchronize()
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache at every capture.

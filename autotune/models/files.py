@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from autotune.store.files import read_json, user_path
 
 Fields = Mapping[str, Any]
 
-_TEXT = ("thinker_config", "text_config", "llm_config", "language_config", "decoder")
+TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config", "decoder")
 _PARTS = ("attn_config", "ffn_config", "moe_config")  # some models group a layer's fields
 _VISION = ("vision_config", "vision_tower_config", "visual")
 _MOST_LAYERS = 1024
+LAYER_COUNTS = ("num_hidden_layers", "n_layers", "num_layers")
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
@@ -30,6 +30,13 @@ class Model:
     quantisation: Fields | None
     families: tuple[str, ...] = ()  # the model types and architectures of the config, and of those within it
     unread: str | None = None  # why a file that may describe its quantisation could not be read
+    files: tuple[Path, ...] = ()  # its config.json, and any that describes its quantisation
+
+    @property
+    def to_load(self) -> str:
+        """As an engine takes it: a folder or an id on the Hub, and never a flag."""
+        path = user_path(self.name)
+        return str((path.parent if path.is_file() else path).absolute()) if path.exists() else self.name
 
     def is_of(self, *families: str) -> bool:
         """For the few facts that no field gives."""
@@ -38,7 +45,7 @@ class Model:
     def moe_layers(self) -> list[int]:
         """The numbers of the layers that have experts. Where the config does not tell, all are taken to."""
         text = self.text
-        count = min(size(text, ("num_hidden_layers", "n_layers", "num_layers")) or 8, _MOST_LAYERS)
+        count = min(size(text, LAYER_COUNTS) or 8, _MOST_LAYERS)
         found = set(range(min(size(text, ["first_k_dense_replace"]) or 0, count), count))
         for name, dense in (("moe_layer_freq", 0), ("mlp_layer_types", "dense")):
             if isinstance(kinds := text.get(name), list):
@@ -128,14 +135,21 @@ def read_model(source: str) -> Model:
     assert main is not None
     text = dict(_read(main))
     vision, families = _nested(text, _VISION), _families(text)
-    while inner := _nested(text, _TEXT):
-        text = {name: value for name, value in text.items() if name not in _TEXT}
+    while inner := _nested(text, TEXT_CONFIGS):
+        text = {name: value for name, value in text.items() if name not in TEXT_CONFIGS}
         text.update({name: value for name, value in inner.items() if value is not None})
         vision, families = vision or _nested(text, _VISION), families + _families(inner)
     for part in _PARTS:
         text.update(_nested(text, [part]) or {})
+    files = [main]
+
+    def find(name: str) -> Path | None:
+        found = _download(source, name) if is_remote else main.with_name(name)
+        files.extend([found] if found and found.exists() else [])
+        return found
+
     try:
-        quantisation = _quantisation(text, partial(_download, source) if is_remote else main.with_name)
+        quantisation = _quantisation(text, find)
     except InputError as error:
-        return Model(source, text, vision, None, tuple(families), unread=str(error))
-    return Model(source, text, vision, quantisation, tuple(families))
+        return Model(source, text, vision, None, tuple(families), unread=str(error), files=(main,))
+    return Model(source, text, vision, quantisation, tuple(families), files=tuple(files))

@@ -93,7 +93,7 @@ class TritonMoE(Backend):
                 return False
             if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 64):
                 return False
-            if config.block_m * block_n < 128 * warps or (device.arch.has_warpgroup_mma and swap and block_n < 64):
+            if config.block_m * block_n < 128 * warps or (device.arch.has_wide_mma and swap and block_n < 64):
                 return False
         return True
 

@@ -58,7 +58,7 @@ def _direct(problem: MoEProblem, tokens: int, device: Device) -> DirectConfig:
 
 
 def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
-    is_fp8, wide = problem.format.quantises_rows, device.arch.has_warpgroup_mma
+    is_fp8, wide = problem.format.quantises_rows, device.arch.has_wide_mma
     if wide and not is_fp8:  # up to 32 rows, a larger tile is free, and a second one reads the weights again
         block_m = ceil_power_of_two(max(1.3 * rows, min(3 * rows, 32)), 16, 128)
     else:

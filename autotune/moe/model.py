@@ -143,3 +143,14 @@ def with_shared_experts(sizes: Sizes) -> Sizes:
         raise InputError(f"--shared-experts {printable(shared)} must be 0 or more.")
     counts = {name: sizes[name] + shared for name in ("experts", "topk", "global_experts") if sizes.get(name)}
     return {**sizes, **counts, "shared_experts": shared or None}
+
+
+def expert_bytes(model: Model) -> float:
+    """Of all its routed experts, in the smallest format that it has. One that we do not know is taken for 4 bits."""
+    if not has_experts(model):
+        return 0
+    experts, width, hidden = (size(model.text, _FIELDS[flag][1]) or 0 for flag in ("experts", "intermediate", "hidden"))
+    layers = list(whole_layers(model, {}))
+    bits = min(4 if isinstance(each, UnsupportedError) else FORMATS[each["dtype"]].bits for each in layers)
+    matrices = 2 if any(isinstance(each, dict) and each.get("ungated") for each in layers) else 3
+    return len(model.moe_layers()) * experts * matrices * width * hidden * bits / 8

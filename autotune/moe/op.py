@@ -102,6 +102,11 @@ def fused_moe(
     return result if out is None else out.copy_(result)
 
 
+def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: Any) -> MoEProblem:
+    """The problem that `fused_moe` would take a call with these named arguments for. It checks them as that does."""
+    return _describe(MoEArguments(**arguments), block_shape)[0]
+
+
 def _activation_parts(given: str | Activation, limit: float | None) -> tuple[str, float | None, Sequence[float] | None]:
     if isinstance(given, Activation):
         return given.name, given.limit if limit is None else limit, given.constants

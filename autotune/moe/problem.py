@@ -161,7 +161,7 @@ class MoEProblem(Problem):
 
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:
         """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
-        spare = 0 if device.arch.has_warpgroup_mma else 1  # elsewhere, one stage is in registers
+        spare = 0 if device.arch.has_wide_mma else 1  # elsewhere, one stage is in registers
         up = (self.parts * config.up_block_n + config.block_m) * config.up_block_k * max(1, config.up_stages - spare)
         down = (config.down_block_n + config.block_m) * config.down_block_k * max(1, config.down_stages - spare)
         return max(up, down) * self.weight_bytes

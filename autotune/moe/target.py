@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune.backend import Backend, OperationTarget
+from autotune.backend import Backend, BackendMaker, OperationTarget
 from autotune.errors import InputError
 from autotune.moe.backend import TritonMoE
 from autotune.moe.inputs import LOADS, make_inputs
@@ -22,7 +22,7 @@ class MoETarget(OperationTarget):
     problem: MoEProblem
     routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
     activation: str = "silu"  # any other becomes part of the problem
-    runs_on: type[Backend] | None = field(default=None, kw_only=True)  # by default, the problem's own back end
+    runs_on: BackendMaker | None = field(default=None, kw_only=True)  # by default, the problem's own back end
 
     def __post_init__(self) -> None:
         if self.activation not in ("silu", self.problem.activation_function.name):
@@ -40,6 +40,9 @@ class MoETarget(OperationTarget):
             )
         if not isinstance(self.routing, RecordedRouting) and self.routing not in LOADS:
             object.__setattr__(self, "routing", RecordedRouting.open(self.routing, problem))
+
+    def on(self, backend: BackendMaker) -> MoETarget:
+        return replace(self, runs_on=backend)
 
     def _make_backend(self) -> Backend:
         return (self.runs_on or TritonMoE)(self.problem, self.timed_kinds)
@@ -83,7 +86,7 @@ class MoETarget(OperationTarget):
         )
 
     def reference(self, inputs: Any, config: Config) -> Expected:
-        return reference(self.problem, self.backend.plain(inputs), self.numerics(config))
+        return self.backend.allowed(reference(self.problem, self.backend.plain(inputs), self.numerics(config)))
 
     def cost(self, inputs: Any) -> Cost:
         p, args = self.problem, self.backend.plain(inputs)

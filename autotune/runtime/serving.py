@@ -12,6 +12,7 @@ from autotune import device as devices
 from autotune.compat.ptxas import settle_assembler
 from autotune.device import Device
 from autotune.errors import InputError, machine_fault, printable, summary
+from autotune.machine import triton_series
 from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.runtime import launch_cache
 from autotune.store import missing
@@ -42,6 +43,14 @@ def _key(device: Device) -> int | str:
     return device.name if device.index is None else device.index
 
 
+def _source(served: Served) -> str:
+    if served.entry is None:
+        return "the default"
+    if served.entry.suits(triton_series()):
+        return "that of a like shape"
+    return f"one that was tuned under Triton {printable(served.entry.provenance.triton, 20)}"
+
+
 def _serve(problem: Problem, size: int, device: Device) -> Served:
     place = _key(device)
     if served := _served.get((problem, size, place)):
@@ -58,10 +67,13 @@ def _serve(problem: Problem, size: int, device: Device) -> Served:
         _announced.add(problem)
         log.warning(
             f"autotune: no tuned config for {size} {problem.bucket_unit} of this shape on {device.name}; "
-            f"using {'the default' if served.path is None else 'that of a like shape'}. "
-            f"To tune: {problem.command(size)}"
+            f"using {_source(served)}. To tune: {problem.command(size)}"
         )
     return served
+
+
+def has_served(problem: Problem) -> bool:
+    return any(served == problem for served, _ in _loaders)
 
 
 def sizes_that_differ(kind: type[Problem], largest: int | None) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -54,12 +54,17 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
         raise InputError(f"operation is {operation!r}. Give autotune.fused_moe, or one of the attention functions.")
     if up_to is not None and (type(up_to) is not int or not 0 < up_to <= LARGEST_BUCKET):
         raise InputError(f"up_to is {printable(up_to)}. Give a whole number from 1 to {LARGEST_BUCKET}.")
-    problem, names, size_argument = _warmable[operation]
     sample = inspect.signature(operation).bind(*args, **kwargs).arguments
     operation(**{**sample, "out": None})  # checks the arguments, and reads this shape's files
+    warm_sizes(operation, serving.sizes_that_differ(_warmable[operation][0], up_to), sample)
+
+
+def warm_sizes(operation: Callable[..., Any], sizes: Iterable[int], sample: Mapping[str, Any]) -> None:
+    """Calls the operation at each of these sizes, with the sample's named arguments."""
+    _, names, size_argument = _warmable[operation]
     batched = {name: sample[name] for name in names if sample.get(name) is not None}
     if any(len(tensor) == 0 for tensor in batched.values()):
         raise InputError(f"{names[0]} is empty. The sample call needs at least one row.")
-    for size in serving.sizes_that_differ(problem, up_to):
+    for size in sizes:
         resized: dict[str, Any] = {name: _resized(tensor, size) for name, tensor in batched.items()}
         operation(**{**sample, "out": None, **({size_argument: size} if size_argument else resized)})

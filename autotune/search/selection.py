@@ -28,6 +28,7 @@ class Winner:
     default: Timing | None  # None if the default failed
     limit: Roofline | None
     source: Source
+    served: Timing | None = None  # what was served before this run; None if that failed
 
     @property
     def limit_us(self) -> float | None:
@@ -40,6 +41,10 @@ class Winner:
     @property
     def gain(self) -> float | None:
         return self.default.time_us / self.timing.time_us if self.default else None
+
+    @property
+    def gain_over_served(self) -> float | None:
+        return self.served.time_us / self.timing.time_us if self.served else None
 
     @property
     def within_noise(self) -> bool:
@@ -99,7 +104,10 @@ class Selection:
                     source: Source = (
                         "default" if config == default else "incumbent" if config == incumbent else "search"
                     )
-                    return Winner(bucket, config, standing[config], standing.get(default), result.roofline, source)
+                    served = standing.get(incumbent or default)
+                    return Winner(
+                        bucket, config, standing[config], standing.get(default), result.roofline, source, served
+                    )
                 self._fail(config, failure, bucket)
                 del standing[config]
             holders = []

@@ -118,7 +118,8 @@ class Search:
 
     def _room(self, trials: int, deadline: float) -> int:
         """How many configs to ask for now. Asking in batches shares the cost of a sampler's model."""
-        capacity = self._runner.capacity
+        # A longer queue evens out slow and quick compilations. It delays learning, so it grows with what is known.
+        capacity = min(2 * self._runner.capacity, max(self._runner.capacity, len(self._history.outcomes) // 3))
         if trials < self._space.size:
             capacity = min(capacity, max(8, trials // _LEAST_ROUNDS))
         # No more than can be timed by the deadline: a GPU would finish the others too, and delay the final selection.

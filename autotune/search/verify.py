@@ -22,6 +22,7 @@ class Verdict:
     failure: Failure | None = None
     timing: Timing | None = None
     default: Timing | None = None  # None if the default itself fails
+    served: Timing | None = None  # the same, of what is served today
 
     @property
     def launches(self) -> bool:
@@ -53,7 +54,8 @@ def build_all(runner: Runner, entrants: Iterable[tuple[int, Config]]) -> dict[Co
 def verify(target: Target, configs: Mapping[int, Config], device: Device, runner: Runner) -> list[Verdict]:
     problem = target.problem
     defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
-    entrants = *configs.items(), *defaults.items()
+    today = {**defaults, **target.shelf(device, None).incumbents(list(configs))}
+    entrants = *configs.items(), *defaults.items(), *today.items()
     unbuilt = build_all(runner, [(at, config) for at, config in entrants if not problem.obstacle(config, device)])
     runner.abandon()
 
@@ -62,13 +64,14 @@ def verify(target: Target, configs: Mapping[int, Config], device: Device, runner
             return Verdict(bucket, Failure("launch_error", obstacle))
         if config in unbuilt:
             return Verdict(bucket, unbuilt[config])
-        result = runner.head_to_head(bucket, [config] if default in (config, *unbuilt) else [config, default])
+        others = [each for each in (default, today[bucket]) if each not in unbuilt]
+        result = runner.head_to_head(bucket, list(dict.fromkeys([config, *others])))
         if isinstance(result, Failure):
             result = runner.head_to_head(bucket, [config])
         if isinstance(result, Failure):
             return Verdict(bucket, result)
         low, high = served_range(bucket, configs)
         failure = runner.verify(config, edge_cases(target, bucket, low, high if bucket < max(configs) else bucket))
-        return Verdict(bucket, failure, result.timings[config], result.timings.get(default))
+        return Verdict(bucket, failure, *map(result.timings.get, (config, default, today[bucket])))
 
     return [judge(bucket, configs[bucket], defaults[bucket]) for bucket in sorted(configs, reverse=True)][::-1]

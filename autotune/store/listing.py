@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.device import Device
 from autotune.errors import InputError, printable
+from autotune.machine import triton_series
 from autotune.problem import Problem
 from autotune.store import folders, schema
 from autotune.store.loader import Loader
@@ -27,9 +28,9 @@ def problem_of(file: schema.Contents, kind: type[Problem]) -> Problem:
         raise InputError(f"{file.path} has a shape that this version lacks: {printable(dict(file.shape))}.") from None
 
 
-def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]], triton_version: str) -> Item:
+def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]]) -> Item:
     file = schema.read(path)
-    notes, served = [], list(file.entries)
+    notes, served, entries = [], list(file.entries), file.entries_for(triton_series()).values()
     if folders.device_slug(file.device) != folders.device_slug(device.name):
         notes.append(f"not served: it is for {file.device}")
         served = []
@@ -46,18 +47,22 @@ def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]], tri
             notes.append(f"damaged: {loader.faults[path]}")
         elif hidden := [bucket for bucket in file.entries if bucket not in served]:
             notes.append(f"hidden by an earlier folder: {', '.join(map(str, hidden))}")
-        if any(entry.provenance.kernel != problem.kernel_version for entry in file.entries.values()):
+        if any(entry.provenance.kernel != problem.kernel_version for entry in entries):
             notes.append("stale: tuned on another version of the kernel")
-    for version in sorted({str(entry.provenance.triton) for entry in file.entries.values()} - {triton_version}):
-        notes.append(f"stale: tuned with Triton {version}, and this is {triton_version}")
+    for version in sorted({str(entry.provenance.triton) for entry in entries if not entry.suits(triton_series())}):
+        notes.append(f"stale: tuned with Triton {version}, and this is {triton_series()}")
     return Item(path, served, notes)
 
 
-def list_files(device: Device, problems: Mapping[str, type[Problem]], triton_version: str) -> list[Item]:
+def unusable(path: Path, error: InputError) -> Item:
+    return Item(path, notes=[f"not served: {str(error).replace(str(path), 'it')}"])
+
+
+def list_files(device: Device, problems: Mapping[str, type[Problem]]) -> list[Item]:
     items = []
     for path in (path for folder in folders.search_path() for path in sorted(folder.glob("*.json"))):
         try:
-            items.append(_item(path, device, problems, triton_version))
+            items.append(_item(path, device, problems))
         except InputError as error:
-            items.append(Item(path, notes=[f"not served: {str(error).replace(str(path), 'it')}"]))
+            items.append(unusable(path, error))
     return items

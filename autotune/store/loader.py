@@ -10,6 +10,7 @@ from pathlib import Path
 
 from autotune.device import Device
 from autotune.errors import InputError
+from autotune.machine import triton_series
 from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.store import folders, schema
 
@@ -22,7 +23,7 @@ class Served:
     bucket: int
     path: Path | None = None  # None for the default
     entry: schema.Entry | None = None
-    is_tuned: bool = False  # for this very problem, and not for its stand-in
+    is_tuned: bool = False  # for this very problem, and not for its stand-in, and under this Triton series
 
 
 def nearest(size: int, buckets: Iterable[int]) -> int:
@@ -63,7 +64,7 @@ class Loader:
         except InputError as error:
             self._warn(path, str(error))
             return
-        for bucket, entry in found.entries.items():
+        for bucket, entry in found.entries_for(triton_series()).items():
             try:
                 config = self.problem.parse_config(entry.config)
                 if obstacle := self.problem.obstacle(config, self.device):
@@ -71,9 +72,8 @@ class Loader:
             except InputError as error:
                 self._warn(path, f"{path}, bucket {bucket}: {error}")
             else:
-                self._offers.setdefault(bucket, []).append(
-                    Served(config, bucket, path, entry, tuned_for is self.problem)
-                )
+                is_tuned = tuned_for is self.problem and entry.suits(triton_series())
+                self._offers.setdefault(bucket, []).append(Served(config, bucket, path, entry, is_tuned))
 
     def _warn(self, path: Path, fault: str) -> None:
         if path not in self.faults and not self._quiet:

@@ -1,4 +1,4 @@
-"""Notes of the shapes that were served without a tuned config: a small file each, so that no process needs a lock."""
+"""Notes of the shapes that were served untuned or uncompared: a small file each, so that no process needs a lock."""
 
 from __future__ import annotations
 
@@ -17,26 +17,28 @@ from autotune.store.files import replacing
 class Note:
     file: schema.Contents  # with no buckets
     size: int
+    default: str | None = None  # where a comparison is missing: the back end that the engine ran
 
 
-def folder() -> Path:
-    return folders.home() / "missing"
+def folder(engine: str = "") -> Path:
+    """Of the notes of missing configs, or of an engine's missing comparisons."""
+    return folders.home() / "missing" / engine
 
 
-def note(problem: Problem, device_name: str, size: int) -> None:
+def note(problem: Problem, device_name: str, size: int, engine: str = "", default: str | None = None) -> None:
     """Never raises: a read-only home is common."""
-    shape = {"op": problem.op, "shape": problem.shape(), "device": device_name}
+    document = {**schema.header(problem, device_name), "size": size, **({"default": default} if engine else {})}
     with suppress(Exception):
-        path = folder() / folders.file_name(problem, device_name)
+        path = folder(engine) / folders.file_name(problem, device_name)
         if reach := problem.reach_needed(size):  # a file of its own, which a smaller size cannot replace
             path = path.with_suffix(f".{reach}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
-            draft.write_text(json.dumps({"format": schema.FORMAT, **shape, "size": size, "buckets": {}}), "utf-8")
+            draft.write_text(json.dumps(document), "utf-8")
 
 
 def read(path: Path) -> Note:
     file = schema.read(path)
     if type(size := file.document.get("size")) is not int or not 0 <= size < 1 << 62:
         raise InputError(f"{path} is damaged: it has no size.")
-    return Note(file, size)
+    return Note(file, size, default if isinstance(default := file.document.get("default"), str) else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
@@ -13,11 +13,13 @@ from filelock import FileLock
 
 from autotune.device import named
 from autotune.errors import InputError
+from autotune.machine import series
 from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.store import kept
 from autotune.store.files import read_json, replacing
 from autotune.store.folders import device_slug, file_name
 
-FORMAT = 1
+FORMAT = 2  # the latest that is read. A file is written as format 1 unless it needs more.
 
 
 class TooNewError(InputError):
@@ -47,6 +49,10 @@ class Entry:
     limit_us: float | None = None
     provenance: Provenance = Provenance()
 
+    def suits(self, triton_series: str) -> bool:
+        """An entry that names no Triton was written by hand, and is taken at its word."""
+        return series(self.provenance.triton) in (None, triton_series)
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -54,8 +60,20 @@ class Contents:
     op: str
     shape: Mapping[str, Any]
     device: str
-    entries: Mapping[int, Entry]
+    versions: Mapping[int, Sequence[Entry]]  # of each bucket: one for each Triton series, the latest first
     document: Mapping[str, Any]  # as read, so that a merge keeps what this version does not know
+
+    @property
+    def entries(self) -> dict[int, Entry]:
+        """Each bucket's latest."""
+        return {bucket: versions[0] for bucket, versions in self.versions.items()}
+
+    def entries_for(self, triton_series: str) -> dict[int, Entry]:
+        """Each bucket's entry of this series, or else its latest."""
+        return {
+            bucket: next((entry for entry in versions if entry.suits(triton_series)), versions[0])
+            for bucket, versions in self.versions.items()
+        }
 
     def require_made_for(self, problem: Problem, device_name: str) -> None:
         """A name is easily changed; what was measured is not."""
@@ -65,9 +83,7 @@ class Contents:
             raise InputError(f"{self.path} was measured for another shape than its name says: {dict(self.shape)}.")
 
 
-def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
-    if not (key.isascii() and key.isdigit() and len(key) < 12 and 0 < int(key) <= LARGEST_BUCKET):
-        raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count up to {LARGEST_BUCKET}.")
+def _entry(path: Path, key: str, raw: Any) -> Entry:
     if not isinstance(raw, dict) or not isinstance(raw.get("config"), dict):
         raise InputError(f"{path} has no config under bucket {key}.")
     times = {name: raw.get(name) for name in ("time_us", "spread_us", "default_us", "limit_us")}
@@ -75,7 +91,16 @@ def _entry(path: Path, key: str, raw: Any) -> tuple[int, Entry]:
     if not isinstance(origin, dict) or any(not isinstance(time, int | float | None) for time in times.values()):
         raise InputError(f"{path} has a damaged time or provenance under bucket {key}.")
     provenance = Provenance(**{field.name: origin.get(field.name) for field in fields(Provenance)})
-    return int(key), Entry(raw["config"], provenance=provenance, **times)
+    return Entry(raw["config"], provenance=provenance, **times)
+
+
+def _bucket(path: Path, key: str, raw: Any) -> tuple[int, list[Entry]]:
+    if not (key.isascii() and key.isdigit() and len(key) < 12 and 0 < int(key) <= LARGEST_BUCKET):
+        raise InputError(f"{path} has the bucket {key[:40]!r}, which is not a count up to {LARGEST_BUCKET}.")
+    latest = _entry(path, key, raw)
+    if not isinstance(others := raw.get("others", []), list):
+        raise InputError(f"{path} is damaged: the others under bucket {key} are not a list.")
+    return int(key), [latest, *(_entry(path, key, other) for other in others)]
 
 
 def read(path: Path) -> Contents:
@@ -92,11 +117,11 @@ def read(path: Path) -> Contents:
         named(document["device"])
     except InputError:
         raise InputError(f"{path} is damaged: its device has no usable name.") from None
-    entries = dict(sorted((_entry(path, *item) for item in document["buckets"].items()), key=lambda item: item[0]))
-    return Contents(path, document["op"], document["shape"], document["device"], entries, document)
+    versions = dict(sorted((_bucket(path, *item) for item in document["buckets"].items()), key=lambda item: item[0]))
+    return Contents(path, document["op"], document["shape"], document["device"], versions, document)
 
 
-def _render(document: Mapping[str, Any]) -> str:
+def _render(document: Mapping[str, Any], levels: int) -> str:
     """JSON with one line for each fact of a bucket, so that files can be read and compared."""
 
     def block(value: Any, depth: int, levels: int) -> str:
@@ -108,30 +133,72 @@ def _render(document: Mapping[str, Any]) -> str:
         )
         return "{\n" + ",\n".join(lines) + "\n" + "  " * (depth - 1) + "}"
 
-    return block(document, 1, 3) + "\n"
+    return block(document, 1, levels) + "\n"
 
 
-def merge(folder: Path, problem: Problem, device_name: str, entries: Mapping[int, Entry]) -> tuple[Path, Path | None]:
-    """Write these buckets, and leave the file's others as they are.
+def header(problem: Problem, device_name: str) -> dict[str, Any]:
+    """What every file of ours starts with."""
+    return {"format": 1, "op": problem.op, "shape": problem.shape(), "device": device_name, "buckets": {}}
+
+
+def rewrite(
+    folder: Path,
+    problem: Problem,
+    device_name: str,
+    change: Callable[[dict[str, Any]], None],
+    check: Callable[[Contents], object] = lambda contents: None,
+    levels: int = 3,
+) -> tuple[Path, Path | None]:
+    """Changes a problem's file, or a new one, under the folder's lock.
 
     Returns the file, and the place to which an unusable file of that name was moved, if there was one.
+
+    Args:
+        check: Raises `InputError` if the file is unusable in a way that `read` does not see.
+        levels: How deep the JSON is spread over lines.
     """
-    path = folder / file_name(problem, device_name)
-    document: dict[str, Any] = {"format": FORMAT, "op": problem.op, "shape": problem.shape(), "device": device_name}
-    set_aside = None
+    path, document, set_aside = folder / file_name(problem, device_name), header(problem, device_name), None
     with FileLock(folder / ".lock"):
         if path.exists():
             try:
                 found = read(path)
                 found.require_made_for(problem, device_name)
+                check(found)
                 document = dict(found.document)
             except TooNewError:
                 raise
             except InputError:
                 set_aside = next(p for n in count(1) if not (p := path.with_suffix(f".unusable-{n}")).exists())
                 path.rename(set_aside)
-        buckets = {**document.get("buckets", {}), **{str(bucket): asdict(entry) for bucket, entry in entries.items()}}
-        document["buckets"] = dict(sorted(buckets.items(), key=lambda item: int(item[0])))
+        change(document)
         with replacing(path) as draft:
-            draft.write_text(_render(document), encoding="utf-8")
+            draft.write_text(_render(document, levels), encoding="utf-8")
     return path, set_aside
+
+
+def _succeeded(old: Mapping[str, Any] | None, entry: Entry) -> dict[str, Any]:
+    """A bucket with this entry in front. Those of other Triton series stay behind it."""
+    earlier = [{key: old[key] for key in old if key != "others"}, *old.get("others", [])] if old else []
+    mine = series(entry.provenance.triton)
+    others = [each for each in earlier if series(each.get("provenance", {}).get("triton")) not in (None, mine)]
+    return {**asdict(entry), **({"others": others} if others else {})}
+
+
+def merge(
+    folder: Path, problem: Problem, device_name: str, entries: Mapping[int, Entry], is_kept: bool = False
+) -> tuple[Path, Path | None]:
+    """Writes these buckets, and leaves the file's others as they are. Returns what `rewrite` does.
+
+    Args:
+        is_kept: The caller has kept the file as it was, together with others.
+    """
+
+    def change(document: dict[str, Any]) -> None:
+        if not is_kept:
+            kept.keep([folder / file_name(problem, device_name)])
+        old = document["buckets"]
+        buckets = {**old, **{str(bucket): _succeeded(old.get(str(bucket)), entry) for bucket, entry in entries.items()}}
+        document["buckets"] = dict(sorted(buckets.items(), key=lambda item: int(item[0])))
+        document["format"] = 2 if any("others" in bucket for bucket in buckets.values()) else 1
+
+    return rewrite(folder, problem, device_name, change)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,6 +52,13 @@ class Child:
         lines = self._output.read().decode(errors="replace").strip().splitlines()
         how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         return f"the process {how}: {lines[-1][:300]}" if lines else f"the process {how}"
+
+    def first_error(self) -> str | None:
+        """The first exception that it, or a process of its own, printed. Later ones are mostly its consequences."""
+        size = os.fstat(self._output.fileno()).st_size
+        text = os.pread(self._output.fileno(), size, 0).decode(errors="replace")
+        found = re.search(r"\b\w*(?:Error|Exception): .*", text[text.find("Traceback") :])
+        return found and found[0][:500]
 
     def kill(self) -> None:
         if not self.connection.closed:

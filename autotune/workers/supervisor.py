@@ -102,11 +102,25 @@ class Supervised:
         self._start()
         return ended
 
+    def first_error(self) -> str | None:
+        return self._child.first_error()
+
     def kill(self) -> None:
         self._child.kill()
 
     def stop(self) -> None:
         self._child.stop()
+
+
+def call_all(calls: Mapping[Supervised, Call]) -> dict[Supervised, Any]:
+    """Makes these calls side by side, on children that have no others. Each gives its result or its `Death`."""
+    results: dict[Supervised, Any] = {}
+    for child, call in calls.items():
+        child.submit(call)
+    while waiting := [child for child in calls if child not in results]:
+        wait_for_any(waiting, 1.0)
+        results.update({child: result for child in waiting for _, result in child.poll()})
+    return results
 
 
 def wait_for_any(children: Sequence[Supervised], timeout_s: float) -> None:

@@ -30,6 +30,17 @@ def test_a_file_from_a_larger_gpu_fails_the_static_check_in_a_markdown_table(run
     assert run(f"verify {path} --static --device-name H100")[0] == 0
 
 
+def test_a_folder_is_verified_file_by_file_and_one_fault_fails_it(run, home):
+    sound = store(home, MoEProblem(2, 64, 32, 1), {4: TiledConfig()}, H100)
+    store(home, MoEProblem(2, 64, 32, 1), {4: TiledConfig()}, H100)  # what it replaces is no config
+    assert run(f"verify {home} --static")[0] == 0
+    (home / "vllm").mkdir()
+    faulty = engine_file(home / "vllm", {"512": LARGE})
+    code, printed, said = run(f"verify {home} --static")
+    assert code == 1 and sound.name in printed and faulty.name in said
+    assert f"reads it once VLLM_TUNED_CONFIG_FOLDER is {faulty.parent}" in run("list --device-name 'NVIDIA GB10'")[1]
+
+
 def test_a_key_that_would_crash_the_engine_is_named(run, tmp_path):
     code, _, said = run(f"verify {engine_file(tmp_path, {'1': {**SMALL, 'time_us': 3}})} --static")
     assert code == 2 and "time_us" in said

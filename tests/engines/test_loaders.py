@@ -31,6 +31,7 @@ CAUSES = {
     "dtype=bf16": "never asks for dtype=bf16",
     "dtype=float8": "never asks for dtype=float8",
     "dtype=int8_w8a8": "vLLM never asks for dtype=int8_w8a8",
+    "dtype=nvfp4_emulation": "reads this file for its emulation of NVFP4",
     "H20,block_shape": "never asks for a block_shape with this dtype",
     "device_name=,": "names no device",
     "=Radeon_8060S_Graphics": "calls this GPU AMD_Radeon_8060S",

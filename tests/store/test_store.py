@@ -98,7 +98,7 @@ def test_a_write_that_fails_leaves_the_old_file(home, monkeypatch):
         (lambda text: "[" * 100_000, "nested over 100"),
         (lambda text: "[" * 150 + "]" * 150, "nested over 100"),
         (lambda text: text + " " * (17 << 20), "over 16 MB"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade kernel-autotune"),
+        (lambda text: text.replace('"format": 1', '"format": 3'), "Upgrade kernel-autotune"),
         (lambda text: text.replace('"buckets"', '"bukets"'), "'buckets' is missing"),
         (lambda text: text.replace('"1":', '"one":'), "not a count"),
         (lambda text: text.replace('"time_us": 1.0', '"time_us": "fast"'), "damaged time"),
@@ -118,7 +118,7 @@ def test_a_bad_file_gives_one_warning_that_names_it_and_the_next_source_is_used(
     assert served(1, 2) == [B, None]
     (record,) = caplog.records
     assert str(path) in record.getMessage() and words in record.getMessage()
-    first, second = list_files(H100, PROBLEMS, "None")
+    first, second = list_files(H100, PROBLEMS)
     assert (first.served, second.served) == ([], [1]) and first.notes
 
 
@@ -134,22 +134,55 @@ def test_a_merge_moves_a_corrupt_file_aside_and_refuses_to_touch_a_newer_one(hom
     path.write_text("{oops")
     store(home, PROBLEM, {2: B}, H100)
     assert path.with_suffix(".unusable-1").read_text() == "{oops" and served(2) == [B]
-    path.write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2"):
+    path.write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3"):
         store(home, PROBLEM, {2: B}, H100)
-    assert path.read_text() == '{"format": 2}'
+    assert path.read_text() == '{"format": 3}'
 
 
-def test_a_file_from_another_triton_is_served_and_marked(home):
+@pytest.fixture
+def use_triton(monkeypatch):
+    def use(series):
+        for module in ("loader", "listing"):
+            monkeypatch.setattr(f"autotune.store.{module}.triton_series", lambda: series)
+
+    return use
+
+
+def test_each_triton_series_keeps_its_entry_and_another_is_served_the_latest_as_untuned(home, use_triton):
+    path = store(home, PROBLEM, {1: A}, H100, triton="3.6.0")
+    assert json.loads(path.read_text())["format"] == 1
+    for config, version in ((B, "3.8.0"), (C, "3.8.1")):
+        store(home, PROBLEM, {1: config}, H100, triton=version)
+    assert json.loads(path.read_text())["format"] == 2 and len(schema.read(path).versions[1]) == 2
+    for series, expected in {"3.6": (A, True), "3.8": (C, True), "3.9": (C, False)}.items():
+        use_triton(series)
+        offer = Loader(PROBLEM, H100).serve(1)
+        assert (offer.config, offer.is_tuned) == expected
+
+
+def test_restore_goes_back_one_run_at_a_time_and_loses_nothing(home, run):
+    for config in (A, B, C):
+        path = store(home, PROBLEM, {1: config}, H100)
+    latest = path.read_bytes()
+    for config in (B, A):
+        assert run(f"restore {path}")[0] == 0 and served(1) == [config]
+    code, _, err = run(f"restore {path}")
+    assert code == 2 and "nothing to bring back" in err and served(1) == [A]
+    assert latest in [each.read_bytes() for each in home.glob("replaced/*/*")]
+
+
+def test_a_file_from_another_triton_is_served_and_marked(home, use_triton):
+    use_triton("9.9")
     store(home, PROBLEM, {1: A}, H100, triton="3.0.0")
     store(home, PROBLEM, {1: B}, devices.INTERPRETER, triton="9.9")
     assert served(1) == [A]
-    ours, other = list_files(H100, PROBLEMS, "9.9")
+    ours, other = list_files(H100, PROBLEMS)
     assert (ours.served, ours.notes) == ([1], ["stale: tuned with Triton 3.0.0, and this is 9.9"])
     assert (other.served, other.notes) == ([], ["not served: it is for Triton interpreter"])
 
 
-def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch):
+def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch, use_triton):
     monkeypatch.delenv("AUTOTUNE_SHIPPED")
     paths = sorted(folders.shipped("configs").glob("*.json"))
     assert paths
@@ -157,7 +190,8 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch):
         file = schema.read(path)
         device = replace(devices.named(file.device), name=file.device)
         (triton,) = {entry.provenance.triton for entry in file.entries.values()}
-        (item,) = (item for item in list_files(device, PROBLEMS, triton) if item.path == path)
+        use_triton(triton.rpartition(".")[0])
+        (item,) = (item for item in list_files(device, PROBLEMS) if item.path == path)
         assert (item.served, item.notes) == (list(PROBLEMS[file.op].buckets), [])
 
 

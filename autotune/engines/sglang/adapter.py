@@ -18,6 +18,7 @@ from autotune.engines.config import from_entries, to_entries
 from autotune.engines.problem import EngineProblem
 from autotune.engines.sglang.backend import SglangConfig
 from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
 from autotune.problem import Config
 
 FILES = "configs/**/*.json"  # those that it reads, within the folder that its variable names
@@ -73,7 +74,7 @@ def _skip_cuda_kernels() -> None:
             vars(module)["load_jit"] = lambda *args, **kwargs: _Idle()
 
 
-def _activation(p: EngineProblem) -> dict[str, Any]:
+def activation_fields(p: MoEProblem) -> dict[str, Any]:
     """As arguments of SGLang's runner, which tells most kinds by the constants that it is given."""
     ours = p.activation_function
     first, second, *_ = *(ours.constants or ()), None, None
@@ -90,7 +91,7 @@ class Layer:
             _skip_cuda_kernels()
         is_refined = p.down_block_shape != p.block_shape
         self._options = {
-            **_activation(p),
+            **activation_fields(p),
             "b1": sample.w1_bias,
             "b2": sample.w2_bias,
             "is_gated": not p.ungated,

@@ -27,6 +27,7 @@ from autotune.engines.config import from_entries, to_entries
 from autotune.engines.problem import EngineProblem
 from autotune.engines.vllm.backend import VllmConfig
 from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
 from autotune.problem import Config
 
 FILES = "*.json"  # those that it reads, within the folder that its variable names
@@ -67,7 +68,7 @@ def _quantisation(p: EngineProblem, args: MoEArguments) -> moe.FusedMoEQuantConf
     return make(args.w1_scale, args.w2_scale, block_shape=p.engine_block, **biases, **options)
 
 
-def _activation(p: EngineProblem) -> dict[str, Any]:
+def activation_fields(p: MoEProblem) -> dict[str, Any]:
     """As fields of vLLM's layer. Our inputs have gate and up apart, which leaves the GEMMs as they are."""
     ours = p.activation_function
     name = {"relu2": "RELU2_NO_MUL", "swigluoai": "SWIGLUOAI_UNINTERLEAVE"}.get(ours.name, ours.name.upper())
@@ -92,7 +93,7 @@ class Layer:
             moe_parallel_config=moe.FusedMoEParallelConfig.make_no_parallel(),
             in_dtype=sample.x.dtype,
             has_bias=p.bias,
-            **_activation(p),
+            **activation_fields(p),
         )
         self._activation = layer.activation
         self.experts = (TritonWNA16Experts if p.group_size else TritonExperts)(layer, self._quant)

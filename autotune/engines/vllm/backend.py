@@ -38,7 +38,7 @@ def _bytes_in_flight(weight_bytes: float, arch: Architecture, config: Config) ->
     rows, columns, depth = (entry.get(f"BLOCK_SIZE_{axis}", 32) for axis in "MNK")
     stages, threads = entry.get("num_stages", 2), 32 * entry.get("num_warps", 4)
     ahead = max(1, stages - 1)
-    shared = (rows + columns) * depth * weight_bytes * (stages if arch.has_warpgroup_mma and rows >= 64 else ahead)
+    shared = (rows + columns) * depth * weight_bytes * (stages if arch.has_wide_mma and rows >= 64 else ahead)
     registers = min(255, rows * columns * (2 if weight_bytes == 1 else 1) / threads + 48)
     blocks = min((arch.shared_bytes + 1024) // (shared + 1024), 65536 // (registers * threads), 2048 // threads)
     return max(1, blocks) * ahead * columns * depth * weight_bytes

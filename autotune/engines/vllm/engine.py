@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from autotune.device import Device
-from autotune.engines.engine import Engine
+from autotune.engines.engine import Engine, as_words
+from autotune.engines.host import Server
 from autotune.engines.names import Name, file_stem
+from autotune.engines.vllm.pages import page_size
+from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import Model
 from autotune.models.split import Sizes, Split, SplitError
+from autotune.operation import Operation
 
 if TYPE_CHECKING:
     from autotune.engines.config import Entry
@@ -33,9 +37,11 @@ _AMD_NAMES = {
 
 class Vllm(Engine):
     name, title, oldest, variable = "vllm", "vLLM", "0.35", "VLLM_TUNED_CONFIG_FOLDER"
+    switch, plugged = "AUTOTUNE_VLLM", ("moe", "decode", "mla", "varlen")
+    largest: ClassVar = {"tokens": 8192, "requests": 512}  # its steps reach twice these, as a bucket does
     dtypes_asked = (None, "fp8_w8a8", "fp8_w8a16", "int8_w8a16", "int4_w4a16", "float32")
     other_keys = ("triton_version",)
-    splits_unevenly = True
+    splits_unevenly = gathers_replicas = can_bench = True
     log_signs = r"/model_executor/"
 
     @property
@@ -62,7 +68,43 @@ class Vllm(Engine):
             raise SplitError("vLLM either slices every expert or gives each GPU whole ones, and never mixes the two")
         return on_each_gpu(whole, split)
 
+    def asks_for(self, operation: Operation, layer: Sizes, server: Server) -> list[tuple[str, Sizes]]:
+        if operation.name == "moe":
+            return self.moe_asked(operation, layer, server)
+        if layer.get("is_tower"):
+            raise UnsupportedError("the vision tower", "vLLM keeps its own kernel for it.")
+        if "latent" in layer and operation.name == "varlen":
+            raise UnsupportedError("MLA's prompts", "vLLM keeps its own kernel for them.")
+        if "latent" not in layer and layer.get("value_dim") not in (None, layer["head_dim"]):
+            raise UnsupportedError("attention with narrower values", "vLLM keeps its own kernel for it.")
+        cached = {**layer, "kv_dtype": layer.get("cache_dtype", layer["kv_dtype"])}  # its prompts read the cache too
+        paged = {**cached, "page_size": page_size(cached, server)}
+        # A draft model's steps, and those without a draft, have one query.
+        counts = [1] if operation.name == "varlen" else sorted({1, server.queries})
+        shares = (operation.on_each_gpu({**paged, "queries": count}, server.split) for count in counts)
+        return [(operation.name, sizes) for share in shares for sizes in share]
+
+    def serve_command(self, server: Server) -> list[str]:
+        split, given = server.split, server.given
+        replicas = split.gpus // split.tp
+        flags = {
+            "--tensor-parallel-size": split.tp > 1 and split.tp,
+            "--data-parallel-size": replicas > 1 and replicas,
+            "--enable-expert-parallel": split.ep > 1,
+            "--enable-eplb": split.redundant > 0,
+            "--eplb-config.num_redundant_experts": split.redundant,
+            "--dtype": {"bf16": "bfloat16", "fp16": "float16"}.get(given.get("dtype", "")),
+            "--block-size": given.get("page_size"),
+            "--kv-cache-dtype": given.get("kv_dtype") == "fp8" and "fp8",
+            "--max-num-batched-tokens": given.get("max_tokens"),
+            "--max-num-seqs": given.get("max_requests"),
+            "--speculative-config": given.get("speculative_config"),
+        }
+        return ["vllm", "serve", server.model.to_load, *as_words(flags)]
+
     def name_fault(self, name: Name) -> str | None:
+        if name.dtype == "nvfp4_emulation":
+            raise InputError("vLLM reads this file for its emulation of NVFP4 on gfx950, a kernel that we cannot run.")
         if name.is_down and not (name.dtype == "fp8_w8a8" and name.block_shape):
             return "asks for a _down file only for block fp8"
         return super().name_fault(name)

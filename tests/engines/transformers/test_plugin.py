@@ -1,6 +1,8 @@
 """Real transformers models, on our kernels and on their own."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ EAGER = dict.fromkeys(OURS, "eager")
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     autotune.enable_transformers()
-    monkeypatch.setattr(declining, "_said", set())
+    declining.forget_reasons()
     monkeypatch.setattr(launch_cache, "_current_gpu", lambda tensor: None)
     counts = Counter()
 
@@ -129,6 +131,14 @@ def test_block_fp8_experts_match_their_dequantised_weights(pair, launches):
             getattr(plain.mlp.experts, name).copy_(weights.float() * scale.repeat_interleave(128, 1))
     assert_same_logits((ours, eager), prompt(), 0.1)
     assert launches["moe"] == 2 and experts.down_proj.dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_the_plan_for_a_model_is_what_it_then_asks_for(family, pair, run, tmp_path):
+    pair(family)[0].generate(**prompt(), max_new_tokens=2, do_sample=False)
+    planned = run(f"model {tmp_path} --engine transformers --dtype fp16 --dry-run --json")[1]
+    asked = {each["file"] for each in json.loads(run("missing --json")[1])["problems"]}
+    assert asked == {Path(each["path"]).name for each in json.loads(planned)["problems"]} and len(asked) == 3
 
 
 def test_biases_go_to_transformers_with_one_line_while_sinks_are_ours(pair, launches, caplog):

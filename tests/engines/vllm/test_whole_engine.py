@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.support import DEVICE, ROOT, package_folder, python
+from autotune.registry import OPERATIONS
+from tests.support import DEVICE, ROOT, package_folder, python, store, store_choice
 
 transformers = pytest.importorskip("transformers")
 
@@ -36,15 +37,15 @@ def checkpoint(family, folder, **fields):
 
 
 @torch.no_grad()
-def assert_served_like(model, tmp_path, kernels, tolerance):
+def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", **options):
+    """Returns the engine's log."""
     # A step takes 16 tokens, so prompts are cut and mixed with decode steps. The last shares a page with the second.
     prompts = [torch.randint(128, (length,)).tolist() for length in (3, 37, 11)]
     prompts.append([*prompts[1][:18], 5])
-    (tmp_path / "job.json").write_text(json.dumps(prompts))
+    (tmp_path / "job.json").write_text(json.dumps({"prompts": prompts, "options": options}))
 
-    ran = python(
-        ROOT / "tests/engines/vllm/serve_checkpoint.py", tmp_path, TRITON_INTERPRET=str(int(DEVICE.is_interpreter))
-    )
+    script, interpret = ROOT / "tests/engines/vllm/serve_checkpoint.py", str(int(DEVICE.is_interpreter))
+    ran = python(script, tmp_path, TRITON_INTERPRET=interpret, AUTOTUNE_VLLM=switch)
     assert ran.returncode == 0, ran.stderr[-3000:]
     served = json.loads((tmp_path / "served.json").read_text())
     assert set(served["launches"]) == kernels and "runs on the kernels of" not in ran.stderr
@@ -54,12 +55,37 @@ def assert_served_like(model, tmp_path, kernels, tolerance):
         for step, likeliest in zip(expected, answer["logprobs"], strict=True):
             tokens, logprobs = zip(*likeliest, strict=True)
             torch.testing.assert_close(torch.tensor(logprobs), step[list(tokens)], rtol=0, atol=tolerance)
+    return ran.stderr
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
 def test_log_probabilities_match_transformers(family, tmp_path):
     kernels = {"moe", "mla"} if family == "deepseek_v3" else {"moe", "varlen", "decode"}
     assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.01)
+
+
+def test_after_the_plan_for_a_model_nothing_is_missing_and_ours_runs_only_where_it_won(tmp_path, home, run):
+    model, flags = checkpoint("qwen3_moe", tmp_path), "--max-num-seqs 3 --max-num-batched-tokens 16 --block-size 16"
+    planned = json.loads(run(f"compare {tmp_path} --engine vllm {flags} --dry-run --json")[1])["problems"]
+    assert [each["op"] for each in planned] == ["moe", "decode", "varlen"]
+    theirs = "TRITON_ATTN" if DEVICE.is_interpreter else "FLASH_ATTN"
+    # Ours wins the MoE layer's smaller and larger steps but not those between, all decode steps, and no prompt.
+    for each, default, won in zip(planned, ("TRITON", theirs, theirs), ({1, 2, 16}, {1, 2, 3}, ()), strict=True):
+        buckets, kind = each.pop("buckets"), OPERATIONS[each.pop("op")].problem
+        problem = kind(**each)
+        store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
+        store_choice(home, problem, default, {bucket: 5 if bucket in won else 20 for bucket in buckets})
+    log = assert_served_like(model, tmp_path, {"moe", "decode"}, 0.01, switch="1")
+    assert log.count("runs on our kernel at 1 to 3, 13 to 16 tokens, and on vLLM's TRITON elsewhere.") == 1
+    assert log.count(f"stays on vLLM's {theirs}, since ours was not faster.") == 1
+    assert run("missing")[1].startswith("Nothing is missing")
+
+
+@pytest.mark.gpu
+def test_speculative_steps_under_cuda_graphs(tmp_path):
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    model, kernels = checkpoint("qwen3_moe", tmp_path), {"moe", "varlen", "decode"}
+    assert "queries 3" in assert_served_like(model, tmp_path, kernels, 0.01, speculative_config=drafts)
 
 
 def test_block_fp8_experts_match_their_dequantised_weights(tmp_path):

@@ -1,49 +1,41 @@
-"""Has vLLM choose our classes wherever it would choose by itself. A back end that the user named is kept."""
+"""Wraps the places where vLLM builds a layer. It chooses its own back end first, and ours is then set beside that."""
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
-from vllm import envs
-from vllm.model_executor.custom_op import CustomOp, op_registry_oot
-from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.config import kernel
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.layers.fused_moe.oracle.base import MoEKernelOracle
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
-from autotune import __version__
-from autotune.engines.declining import say_once
-from autotune.engines.vllm.plugin import SWITCH, attention, moe
+from autotune.engines.choosing import Switch
+from autotune.engines.vllm.plugin import attention, mla, moe
+from autotune.store.comparisons import OURS
 
-_METHOD = "UnquantizedFusedMoEMethod"
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any], *given: Any) -> None:
+    """`around` gets the original, then what is given here, then the call's arguments."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **named: Any) -> Any:
+        return around(original, *given, *args, **named)
+
+    setattr(owner, name, wrapper)
 
 
 @cache
-def install() -> str | None:
-    """Returns why not."""
-    if not current_platform.is_cuda():
-        return "this is no NVIDIA GPU"
-    if _METHOD in op_registry_oot:
-        return "another plugin has replaced its MoE method"
-    # Compiled graphs are cached by these variables, and loaded unchecked. Ours differ: they quantise no queries.
-    envs.environment_variables[SWITCH] = lambda: __version__
-    CustomOp.register_oot(moe.UnquantizedMethod, name=_METHOD)
-    for name, backend in (("AUTOTUNE_ATTN", attention.Backend), ("AUTOTUNE_MLA", attention.MLABackend)):
-        register_backend(name, f"{backend.__module__}.{backend.__name__}")
-
-    # Only the platform class can offer an fp8 back end, or prefer an attention one. A platform plugin would replace
-    # all of CUDA's, so these two of its methods are wrapped.
-    platform = type(current_platform)
-    moe_backends, choose = platform.get_moe_backends, platform.get_attn_backend_cls
-
-    def choose_ours(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
-        if selected_backend is None:
-            ours = AttentionBackendEnum["AUTOTUNE_MLA" if attn_selector_config.use_mla else "AUTOTUNE_ATTN"]
-            try:
-                return choose(ours, attn_selector_config, num_heads)
-            except ValueError as error:
-                say_once("An attention layer", "vLLM", f"of {str(error).rpartition('Reason: ')[2]}")
-        return choose(selected_backend, attn_selector_config, num_heads)
-
-    platform.get_moe_backends = staticmethod(lambda: {"autotune": moe.Experts, **moe_backends()})
-    platform.get_attn_backend_cls = staticmethod(choose_ours)
-    return None
+def install(switch: Switch) -> None:
+    _wrap(kernel, "validate_moe_backend", lambda check, moe_backend: moe_backend == OURS or check(moe_backend))
+    _wrap(MoEKernelOracle, "__init__", moe.note_formats)
+    _wrap(RoutedExperts, "_get_quant_method", moe.choose_method, switch)
+    if switch.covers("decode") or switch.covers("varlen"):
+        _wrap(Attention, "__init__", attention.build_layer, switch)
+        _wrap(FlashAttentionMetadataBuilder, "build", attention.build_metadata)
+    if switch.covers("mla"):
+        _wrap(MLAAttention, "__init__", mla.build_layer, switch)

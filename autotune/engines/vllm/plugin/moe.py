@@ -1,134 +1,183 @@
-"""Our MoE layer as one of vLLM's back ends. It keeps the weights as they were loaded, as Triton's back end does."""
+"""Our MoE kernel beside vLLM's. Both use the weights as they were loaded, so each step can go to either."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import _quantize_input
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
-from autotune.engines.declining import say_once
+from autotune import device as devices
+from autotune.engines.choosing import Choice, Switch, takes_layer
+from autotune.engines.declining import or_else_theirs, require_none, say_once
+from autotune.engines.vllm.plugin import layers
+from autotune.errors import InputError
+from autotune.moe.activations import Activation
 from autotune.moe.op import fused_moe
+from autotune.moe.problem import MoEProblem
 from autotune.runtime.checks import FP8, HALVES
+from autotune.store.comparisons import OURS
 
+ALTERNATING = ("TRITON", "VLLM_CUTLASS")  # the others rearrange the weights or their scales
+_LAYER = "An MoE layer"
 _ACTIVATIONS = {
-    MoEActivation.SILU: "silu",
-    MoEActivation.GELU: "gelu",
-    MoEActivation.GELU_TANH: "gelu_tanh",
-    MoEActivation.RELU2_NO_MUL: "relu2",
+    **{name: name for name in ("silu", "gelu", "gelu_tanh", "swiglustep", "situ")},
+    "relu2_no_mul": "relu2",
+    "swigluoai_uninterleave": "swigluoai",
 }
+_formats: list[tuple[Any, Any]] = []  # of the weights and the activations, in the layer that is being built
 
 
-def _obstacle(layer: Any, weight_key: Any) -> str | None:
+def note_formats(
+    build: Callable[..., None], oracle: Any, moe_config: Any, weight_key: Any = None, activation_key: Any = None
+) -> None:
+    """Each kind of checkpoint has a method of its own, but all of them tell an oracle their formats."""
+    _formats[:] = [(weight_key, activation_key)]
+    build(oracle, moe_config, weight_key, activation_key)
+
+
+def backend_of(method: Any) -> str:
+    """vLLM's name for the back end that this method chose."""
+    return next((value.name for value in vars(method).values() if isinstance(value, Enum)), type(method).__name__)
+
+
+def _activation(layer: Any) -> Activation:
+    if (name := _ACTIVATIONS.get(layer.activation.value)) is None:
+        raise InputError(f"its activation is {layer.activation.value}")
+    is_oai = name == "swigluoai"
+    is_usual = (layer.swiglu_beta or 0.0) == is_oai and (is_oai or layer.swiglu_alpha in (None, 1.0))
+    require_none({"its gate is scaled or shifted in a way that we lack": not is_usual})
+    given = (layer.activation_situ_beta, layer.activation_situ_linear_beta) if name == "situ" else ()
+    constants = (layer.swiglu_alpha or 1.0,) if is_oai else tuple(filter(None, given))
+    return Activation(name, layer.swiglu_limit or None, constants)
+
+
+def _format(layer: Any, method: Any) -> dict[str, Any]:
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        return {"dtype": HALVES[layer.in_dtype]}
+    weights, rows = _formats[0] if _formats else (None, None)
+    if weights is None or rows is None or weights.dtype not in FP8 or weights.scale.dtype != torch.float32:
+        raise InputError("its weights are neither 16-bit nor fp8")
+    block = tuple(weights.scale.group_shape)
+    scales = {"block_shape": block} if min(block) > 0 else {"scales": "tensor" if max(block) < 0 else "channel"}
+    return {"dtype": "fp8", "input_dtype": HALVES[layer.in_dtype], "static_scales": rows.scale.static, **scales}
+
+
+def _problem(layer: Any, method: Any) -> MoEProblem:
     parallel = layer.moe_parallel_config
-    found = {
-        f"its activation is {layer.activation.value}": layer.activation not in _ACTIVATIONS,
-        "its gate is clamped or scaled": any((layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)),
-        "it has a bias": layer.has_bias,
-        "it has LoRA adapters": layer.is_lora_enabled,
-        f"it is {layer.in_dtype}": layer.in_dtype not in HALVES,
-        "its weights are neither 16-bit nor fp8": weight_key is not None and weight_key.dtype not in FP8,
-        "its tokens arrive by all-to-all": parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
-    }
-    return next((reason for reason, applies in found.items() if applies), None)
+    require_none(
+        {
+            "it has LoRA adapters": layer.is_lora_enabled,
+            f"it is {layer.in_dtype}": layer.in_dtype not in HALVES,
+            "its tokens arrive by all-to-all": parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
+        }
+    )
+    problem = MoEProblem(
+        experts=layer.num_local_experts,
+        hidden=layer.hidden_dim,
+        intermediate=layer.intermediate_size_per_partition,
+        topk=layer.experts_per_token,
+        global_experts=layer.num_experts if parallel.use_ep else None,
+        bias=layer.has_bias,
+        **_format(layer, method),
+        **_activation(layer).fields(),  # type: ignore[arg-type]
+    )
+    if refusal := problem.format.refusal(devices.select()):
+        raise InputError(refusal)
+    return problem
 
 
-class Experts(TritonExperts):
-    """What shows only once the weights are loaded, and is beyond us, goes to the parent class."""
+class Alternating:
+    """Stands before one of vLLM's classes of experts, to which the steps go that are not ours."""
 
-    @staticmethod
-    def is_supported_config(
-        cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
-    ) -> tuple[bool, str | None]:
-        reason = _obstacle(moe_config, weight_key)
-        if reason is None:
-            reason = TritonExperts.is_supported_config(cls, moe_config, weight_key, activation_key, activation_format)[
-                1
-            ]
-        if reason is not None:
-            say_once("An MoE layer", "vLLM", reason)
-        return reason is None, reason
+    choice: ClassVar[Choice]
+    largest: ClassVar[int]
+    expects_unquantized_inputs = True  # we quantise in the launch that sorts
 
-    @property
-    def expects_unquantized_inputs(self) -> bool:
-        return True  # we quantise in the launch that sorts
+    def _is_ours(self: Any, tokens: int) -> bool:
+        if self._uses_post_gemm2_hook(tokens):
+            say_once(_LAYER, "vLLM", "it has a step before its sum")
+            return False
+        return self.choice.is_ours(tokens)
 
-    def _is_ours(self, tokens: int) -> bool:
-        is_plain = self.activation_config == ApplyMoEActivationConfig() and self.w1_bias is self.w2_bias is None
-        if is_plain and not self._uses_post_gemm2_hook(tokens):
-            return True
-        say_once("An MoE layer", "vLLM", "it has a bias, a clamp, or a step before its sum")
-        return False
+    def workspace_shapes(self: Any, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
+        """vLLM sizes its workspace by the largest step, and then locks it. So that step speaks for the smaller ones."""
+        theirs: Any = super()
+        if not self._is_ours(M):
+            return theirs.workspace_shapes(M, N, K, *others, **named)
+        tokens = self.choice.largest_of_theirs(M)
+        return *(theirs.workspace_shapes(tokens, N, K, *others, **named)[:2] if tokens else [(0,), (0,)]), (M, K)
 
-    def workspace_shapes(self, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
-        return ((0,), (0,), (M, K)) if self._is_ours(M) else super().workspace_shapes(M, N, K, *others, **named)
+    def apply(self: Any, **step: Any) -> Any:
+        x = step["hidden_states"]
+        was_ours = self._is_ours(len(x))
+        if self.choice.is_cold:
+            self.choice.warm(self.largest, fused_moe, self._arguments(step))
+        if was_ours and not self._is_ours(len(x)):  # ours did not start, and vLLM's was given no workspace
+            experts, rows, hidden = step["w1"].shape
+            sizes = len(x), rows, hidden, step["topk_ids"].shape[1], step["global_num_experts"], experts
+            shapes = self.workspace_shapes(*sizes, step["expert_tokens_meta"], step["activation"])[:2]
+            step["workspace13"], step["workspace2"] = map(x.new_empty, shapes)
+        if self._is_ours(len(x)):
+            fused_moe(**self._arguments(step), out=step["output"])
+            return None
+        if not isinstance(self, TritonExperts):  # which quantises them itself
+            step["hidden_states"], step["a1q_scale"] = _quantize_input(x, self.quant_config, False)
+        return super().apply(**step)  # type: ignore[misc]
 
-    def apply(
-        self,
-        output: Tensor,
-        hidden_states: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        activation: Any,
-        global_num_experts: int,
-        expert_map: Tensor | None,
-        a1q_scale: Tensor | None,
-        a2_scale: Tensor | None,
-        workspace13: Tensor,
-        workspace2: Tensor,
-        expert_tokens_meta: Any,
-        apply_router_weight_on_input: bool,
-    ) -> Any:
-        if not self._is_ours(len(hidden_states)):
-            return super().apply(
-                output=output,
-                hidden_states=hidden_states,
-                w1=w1,
-                w2=w2,
-                topk_weights=topk_weights,
-                topk_ids=topk_ids,
-                activation=activation,
-                global_num_experts=global_num_experts,
-                expert_map=expert_map,
-                a1q_scale=a1q_scale,
-                a2_scale=a2_scale,
-                workspace13=workspace13,
-                workspace2=workspace2,
-                expert_tokens_meta=expert_tokens_meta,
-                apply_router_weight_on_input=apply_router_weight_on_input,
-            )
-        if apply_router_weight_on_input:  # vLLM has multiplied the rows by them already
-            topk_weights = torch.ones_like(topk_weights)
-        fused_moe(
-            hidden_states,
-            w1,
-            w2,
-            topk_weights,
-            topk_ids,
-            w1_scale=self.w1_scale,
-            w2_scale=self.w2_scale,
-            block_shape=self.block_shape,
-            a1_scale=self.a1_scale,
-            a2_scale=a2_scale,
-            activation=_ACTIVATIONS[activation],
-            expert_map=expert_map,
-            out=output,
-        )
-        return None
+    def _arguments(self: Any, step: dict[str, Any]) -> dict[str, Any]:
+        shares = step["topk_weights"]
+        return {
+            "x": step["hidden_states"],
+            **{name: step[name] for name in ("w1", "w2", "topk_ids", "a2_scale", "expert_map")},
+            **{name: getattr(self, name) for name in ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias")},
+            # With this flag, vLLM has multiplied the rows by them already.
+            "topk_weights": torch.ones_like(shares) if step["apply_router_weight_on_input"] else shares,
+            "block_shape": self.block_shape,
+            "activation": self.choice.problem.activation_function,
+        }
 
 
-class UnquantizedMethod(UnquantizedFusedMoEMethod):
-    """For 16-bit weights, vLLM asks the platform for no back ends."""
+@cache
+def _beside(theirs: type, choice: Choice, largest: int) -> type:
+    return type(f"Autotuned{theirs.__name__}", (Alternating, theirs), {"choice": choice, "largest": largest})
 
-    def __init__(self, moe: Any) -> None:
-        super().__init__(moe)
-        if moe.moe_backend == "auto":
-            supported, _ = Experts.is_supported_config(Experts, moe, None, None, moe.activation_format)
-            if supported:
-                self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.TRITON, Experts
+
+def choose_method(
+    build: Callable[..., Any], switch: Switch, layer: Any, prefix: str, quant_config: Any, moe_config: Any
+) -> Any:
+    """vLLM's own method for the layer, with our kernel in it if that is to serve any step."""
+    is_forced = "moe" in switch.forced or moe_config.moe_backend == OURS
+    if moe_config.moe_backend == OURS:
+        moe_config.moe_backend = "auto"
+    untouched = dict(vars(moe_config))
+    _formats.clear()
+    method = build(layer, prefix, quant_config, moe_config)
+    if not (is_forced or switch.is_measured):
+        return method
+    with or_else_theirs(_LAYER, "vLLM"):
+        require_none({layers.NAMED: moe_config.moe_backend != "auto"})
+        problem, default = _problem(moe_config, method), backend_of(method)
+        choice = layers.choice(problem, default, is_forced)
+        largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size
+        if default in ALTERNATING:
+            choice.announce(largest)
+            if choice.sizes_to_warm(largest):
+                method.experts_cls = _beside(method.experts_cls, choice, largest)
+        elif takes_layer([(choice, largest)]):
+            theirs = dict(vars(moe_config))
+            try:
+                vars(moe_config).update(untouched, moe_backend="triton")
+                ours = build(layer, prefix, quant_config, moe_config)
+                ours.experts_cls = _beside(ours.experts_cls, layers.choice(problem, default, True), largest)
+            except Exception:
+                vars(moe_config).update(theirs)
+                raise
+            layers.compile_apart()
+            return ours
+    return method

@@ -1,0 +1,47 @@
+"""`autotune compare`."""
+
+import json
+import sys
+from typing import Any
+
+from autotune.cli import server_flags
+from autotune.cli.options import Shared, command_with, engine_named
+from autotune.errors import AutotuneError, InputError
+from autotune.models.split import Sizes
+from autotune.registry import ENGINES
+
+_SHARED = ("engine", "batch_sizes", "out", "device", "seed", "timeout", "dry_run", "device_name", "as_json")
+
+
+def _run(shared: Shared, given: Sizes) -> None:
+    if engine_named(shared.engine) is None:
+        raise InputError(f"A comparison is with an engine's back ends. Add --engine {' or '.join(ENGINES)}.")
+    if shared.device_name is not None and not shared.dry_run:
+        raise InputError("--device-name only plans: a choice is measured on the GPU that it names. Add --dry-run.")
+    from autotune.cli.comparing import compare_model
+    from autotune.cli.model_plan import plan_model
+
+    plan, faults = plan_model(shared, given), list[str]()
+    if not plan.compared:
+        raise InputError(f"{plan.server.model.name} has no layer to compare. {' '.join(map(str, plan.left_out))}")
+    for layer in plan.left_out:
+        print(f"Left out: {layer}", file=sys.stderr)
+    answer: dict[str, Any] = {
+        "problems": [],
+        "left_out": [{"what": each.what, "why": each.why} for each in plan.left_out],
+    }
+    for target, buckets in plan.compared.items():
+        problem = target.problem
+        answer["problems"].append({"op": problem.op, **problem.described(), "buckets": list(buckets)})
+        if shared.dry_run and not shared.as_json:
+            print(f"Would compare {problem.in_words()}\nat {', '.join(map(str, buckets))} {problem.bucket_unit}")
+    if not shared.dry_run:
+        answer.update(compare_model(plan, shared, faults))
+    if shared.as_json:
+        print(json.dumps(answer, indent=2))
+    if faults:
+        raise AutotuneError("\n".join(faults))
+
+
+compare = command_with(server_flags.parameters(), _run, (*server_flags.SPLIT, *_SHARED))
+compare.__doc__ = """Time every back end that an engine has for a model's layers beside ours, and store the choice."""

@@ -1,0 +1,163 @@
+"""Runs comparisons for a command, stores them, and prints their tables and the line that starts the server."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from autotune.backend import OperationTarget
+from autotune.cli.layers import planned_devices
+from autotune.cli.model_plan import ModelPlan
+from autotune.cli.options import Shared
+from autotune.comparing import advice
+from autotune.comparing.layers import TIMEOUT_S, Comparer
+from autotune.device import Device
+from autotune.engines.engine import Engine
+from autotune.errors import AutotuneError, InputError, MachineError
+from autotune.machine import why_busy
+from autotune.parsing import parse_seconds
+from autotune.problem import Problem
+from autotune.store import choices, folders
+from autotune.store.comparisons import OURS, Comparison
+from autotune.store.files import user_path, why_unwritable
+from autotune.store.loader import Loader
+
+
+def _out(flags: Shared) -> Path | None:
+    return None if flags.out is None else user_path(flags.out).absolute()
+
+
+def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
+    """The variables with which a server finds what was tuned."""
+    environment = {}
+    if (out := _out(flags)) is not None and out not in folders.search_path():
+        named = os.environ.get("AUTOTUNE_CONFIG_DIR")
+        environment["AUTOTUNE_CONFIG_DIR"] = os.pathsep.join(filter(None, (str(out), named)))
+    for target in plan.theirs:
+        if isinstance(plan.host, Engine) and (file := target.shelf(plan.server.device, out)).path.exists():
+            environment[plan.host.variable] = str(file.folder)
+    return environment
+
+
+def _table(problem: Problem, comparison: Comparison) -> Table:
+    default, won = comparison.default, comparison.buckets_won(comparison.default)
+    names = sorted(next(iter(comparison.rows.values())).times, key=lambda name: (name != default, name == OURS))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in (problem.bucket_unit, "batch", *(f"{name} us" for name in names), "fastest", "gain", "plugin runs"):
+        table.add_column(heading, justify="right")
+    for bucket, row in comparison.rows.items():
+        for at, kind in enumerate(row.times[names[0]]):
+            times = {name: row.times[name][kind][0] for name in names}
+            fastest = min(times, key=times.__getitem__)
+            table.add_row(
+                "" if at else f"{bucket}{'' if row.is_graphed else '*'}",
+                kind,
+                *(f"{time:.1f}" for time in times.values()),
+                fastest,
+                f"{times[default] / times[fastest]:.2f}x" if default in times else "-",
+                "" if at else OURS if bucket in won else default,
+            )
+    return table
+
+
+def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path) -> None:
+    default = comparison.default
+    print(f"\n{problem.in_words()}: {engine.title} {comparison.software.version} runs {default} by default.")
+    Console(width=None if sys.stdout.isatty() else 200, markup=False).print(_table(problem, comparison))
+    if not all(row.is_graphed for row in comparison.rows.values()):
+        print("* The engine runs these outside a CUDA graph, so the host's time counts too.")
+    for name, why in comparison.not_run.items():
+        print(f"Not run: {name}: {why}.")
+    if not comparison.has_timed(default):
+        print(f"{default} was not timed, so nothing takes its place.")
+    elif comparison.buckets_won(default):
+        print(f"With the plugin: {advice.plugin_gain(comparison):.2f}x the default (geometric mean).")
+    elif "wins" in comparison.standings(OURS, default):
+        print(
+            f"Ours wins only some sizes, and cannot alternate with {default}. {engine.switch}={problem.op} forces it."
+        )
+    else:
+        print("Ours is not clearly faster at any size, so the plugin leaves this layer alone.")
+    for name, gain in advice.better_backends([comparison]).items():
+        print(f"With {comparison.flags[name]}, and no plugin: {gain:.2f}x the default.")
+    print(f"Choice: {path}", flush=True)
+
+
+def compare_all(
+    engine: Engine,
+    device: Device,
+    jobs: Mapping[OperationTarget, Sequence[int]],
+    flags: Shared,
+    environment: Mapping[str, str],
+    faults: list[str],
+) -> dict[Problem, tuple[Comparison, Path]]:
+    """One layer's fault is added to `faults`, and does not stop the others."""
+    if not jobs:
+        return {}
+    if refusal := engine.cannot_compare(device):
+        raise InputError(refusal)
+    folder, found = _out(flags) or folders.home(), {}
+    if cause := why_unwritable(choices.folder_of(engine.name, folder)):
+        raise InputError(f"Cannot write to {folder}: {cause}. Choose another folder with --out.")
+    if busy := why_busy(device):
+        print(f"warning: {busy}", file=sys.stderr)
+    timeout_s = parse_seconds("--timeout", flags.timeout) or TIMEOUT_S
+    with Comparer(engine, device, environment, flags.seed, timeout_s) as comparer:
+        for target, buckets in jobs.items():
+            problem = target.problem
+            print(f"Comparing {problem.in_words()} on {device.name}", file=sys.stderr)
+            configs = Loader(problem, device, list(dict.fromkeys([folder, *folders.search_path()])))
+            try:
+                comparison = comparer.compare(target, buckets, configs)
+            except MachineError:
+                raise
+            except AutotuneError as error:
+                faults.append(str(error))
+                continue
+            path, set_aside = choices.write(folder, problem, device.name, comparison)
+            found[problem] = comparison, path
+            if set_aside:
+                print(f"An unusable file of the same name was moved to {set_aside}", file=sys.stderr)
+            if not flags.as_json:
+                _print(engine, problem, comparison, path)
+    return found
+
+
+def as_json(found: Mapping[Problem, tuple[Comparison, Path]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "op": problem.op,
+            **problem.described(),
+            "path": str(path),
+            **asdict(comparison),
+            "ours_at": comparison.buckets_won(comparison.default),
+            "gain": advice.plugin_gain(comparison),
+        }
+        for problem, (comparison, path) in found.items()
+    ]
+
+
+def compare_model(plan: ModelPlan, flags: Shared, faults: list[str], is_compared: bool = True) -> dict[str, Any]:
+    """Ends with the line that starts the server. Returns the keys for --json."""
+    host, environment, found = plan.host, environment_of(plan, flags), dict[Problem, tuple[Comparison, Path]]()
+    assert host is not None
+    compared, engine_flags = [], list[str]()
+    if is_compared and isinstance(host, Engine):
+        for device in planned_devices(flags)[::-1]:  # the line is for the first kind of GPU
+            found = compare_all(host, device, plan.compared, flags, environment, faults)
+            compared += as_json(found)
+        uses_plugin, engine_flags = advice.recommended([comparison for comparison, _ in found.values()])
+        environment = {**({host.switch: "1"} if uses_plugin else {}), **environment}
+    line = host.how_to_start(plan.server, environment, engine_flags)
+    if not flags.as_json:
+        lacks_drafts = plan.server.queries > 1 and "speculative_config" not in plan.server.given
+        print(f"\nTo use it{', with your flags for speculative decoding' if lacks_drafts else ''}:\n{line}")
+    return {"comparisons": compared, "start": line}

@@ -1,0 +1,1 @@
+"""Times an engine's back ends beside ours, and a whole engine without us and with us."""

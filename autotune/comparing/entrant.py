@@ -1,0 +1,72 @@
+"""The work of one child of a comparison: it builds one back end of a layer at a time, checks it and times it."""
+
+from __future__ import annotations
+
+import gc
+from functools import partial
+
+import torch
+
+from autotune.backend import OperationTarget
+from autotune.device import Device
+from autotune.engines.choosing import Choice
+from autotune.engines.declining import forget_reasons
+from autotune.engines.engine import Engine, Lineup
+from autotune.errors import AutotuneError, machine_fault, summary
+from autotune.measure.bench import Bench
+from autotune.problem import Config, Problem
+from autotune.runtime import serving
+
+
+class Entrant:
+    """A method that can fail returns why, as text."""
+
+    def __init__(self, engine: Engine, device: Device) -> None:
+        self._device = device
+        if device.index is not None:
+            torch.cuda.set_device(device.index)
+        torch.set_grad_enabled(False)
+        Choice.compiles_ahead = False
+        self._layers = engine.layers()
+        self._bench: Bench | None = None
+        self._has_failed = False
+
+    def is_spent(self) -> bool:
+        """A back end that failed may have left the engine's state, or the GPU's, in any condition."""
+        return self._has_failed
+
+    def _failed(self, cause: str) -> str:
+        self._has_failed = True
+        return cause
+
+    def lineup(self, problem: Problem) -> Lineup | str:
+        try:
+            return self._layers.lineup(problem)
+        except Exception as error:
+            return self._failed(summary(error))
+
+    def leave(self) -> None:
+        self._bench = None
+        forget_reasons()
+        serving.reload()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def enter(self, target: OperationTarget, name: str, seed: int, largest: int) -> str | None:
+        try:
+            self._bench = Bench(target.on(partial(self._layers.backend, name=name)), self._device, seed, largest)
+        except Exception as error:
+            if fault := machine_fault(error):
+                raise fault from None
+            return self._failed(str(error) if isinstance(error, AutotuneError) else summary(error))
+        return None
+
+    def record(self, config: Config, bucket: int, is_graphed: bool) -> str | None:
+        assert self._bench is not None
+        if (failure := self._bench.record(config, bucket, is_graphed)) is None:
+            return None
+        return self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
+
+    def sample(self) -> list[float]:
+        assert self._bench is not None
+        return self._bench.sample()

@@ -1,0 +1,146 @@
+"""Compares the back ends of one layer after another.
+
+Each back end has a supervised child. They build, compile and check side by side, and then take turns on the GPU, in
+several rounds, so that drift and heat fall on all alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import numpy as np
+
+from autotune import machine
+from autotune.backend import OperationTarget
+from autotune.comparing.entrant import Entrant
+from autotune.device import Device
+from autotune.engines.engine import Engine, Lineup
+from autotune.errors import AutotuneError
+from autotune.measure.timer import summarise
+from autotune.problem import Config
+from autotune.store.comparisons import OURS, Comparison, Row, Time
+from autotune.store.loader import Loader
+from autotune.workers.supervisor import Call, Death, Supervised, call_all
+
+_ROUNDS = 7
+_USUAL_CHILDREN = 4  # started at once, since importing an engine takes longer than most comparisons
+_MOST_CHILDREN = 6
+_CONTEXT_BYTES = 2 << 30
+TIMEOUT_S = 180.0  # some back ends compile with nvcc when they are first called
+
+
+@dataclass(frozen=True)
+class _Job:
+    target: OperationTarget
+    kinds: Sequence[str]
+    configs: Mapping[int, Config]  # ours, by bucket
+    largest_graphed: int
+
+
+class Comparer:
+    def __init__(
+        self,
+        engine: Engine,
+        device: Device,
+        environment: Mapping[str, str],
+        seed: int = 0,
+        timeout_s: float = TIMEOUT_S,
+    ) -> None:
+        """`environment` is the server's: it names the folders of tuned files."""
+        self._engine, self._device, self._seed, self._timeout_s = engine, device, seed, timeout_s
+        self._environment = {**environment, engine.switch: "0", "TRITON_INTERPRET": str(int(device.is_interpreter))}
+        self._children: list[Supervised] = []  # the first builds only ours, since the plugin cannot be taken out again
+
+    def __enter__(self) -> Comparer:
+        self._child(_USUAL_CHILDREN - 1)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for child in self._children:
+            child.stop()
+
+    def _child(self, number: int) -> Supervised:
+        while len(self._children) <= number:
+            self._children.append(Supervised(Entrant, (self._engine, self._device), self._environment))
+        return self._children[number]
+
+    def _ask(self, calls: Mapping[Supervised, tuple[Any, ...]]) -> dict[Supervised, Any]:
+        """A death comes back as text, like any other failure."""
+        results = call_all(
+            {child: Call(method, tuple(args), self._timeout_s) for child, (method, *args) in calls.items()}
+        )
+        return {
+            child: f"{'hung' if result.timed_out else 'crashed'}: {result.cause}"
+            if isinstance(result, Death)
+            else result
+            for child, result in results.items()
+        }
+
+    def _waves(self, names: Sequence[str], needed_bytes: int) -> Iterator[dict[Supervised, str]]:
+        """As many back ends at once as the GPU's memory holds. Ours and the default come first, and so together."""
+        room = machine.free_bytes(self._device)
+        count = _MOST_CHILDREN if room is None else max(1, min(_MOST_CHILDREN, room // (needed_bytes + _CONTEXT_BYTES)))
+        for first in range(0, len(names), count):
+            theirs = [name for name in names[first : first + count] if name != OURS]
+            wave = {self._child(1 + at): name for at, name in enumerate(theirs)}
+            yield {**wave, self._child(0): OURS} if OURS in names[first : first + count] else wave
+
+    def _time(
+        self, job: _Job, wave: dict[Supervised, str], not_run: dict[str, str]
+    ) -> dict[str, dict[int, dict[str, Time]]]:
+        """By back end, bucket and kind. One that fails anywhere is used nowhere."""
+        everyone, times = list(wave), {name: dict[int, dict[str, Time]]() for name in wave.values()}
+
+        def ask(calls: Mapping[Supervised, tuple[Any, ...]], where: str = "") -> dict[Supervised, Any]:
+            results = self._ask(calls)
+            for child, result in results.items():
+                if isinstance(result, str):
+                    not_run[wave[child]] = f"{where}{result}"
+                    del times[wave.pop(child)]
+            return results
+
+        ask({child: ("enter", job.target, name, self._seed, max(job.configs)) for child, name in wave.items()})
+        for bucket in sorted(job.configs, reverse=True):
+            where = f"at {bucket} {job.target.problem.bucket_unit}, "
+            ask(dict.fromkeys(wave, ("record", job.configs[bucket], bucket, bucket <= job.largest_graphed)), where)
+            samples: dict[Supervised, list[list[float]]] = {child: [] for child in wave}
+            for _ in range(1 if self._device.is_interpreter else _ROUNDS):
+                for child in list(wave):
+                    samples[child].append(ask({child: ("sample",)}, where)[child])
+            for child, name in wave.items():
+                timings = dict(zip(job.kinds, map(summarise, np.transpose(samples[child])), strict=True))
+                times[name][bucket] = {
+                    kind: (round(t.time_us, 2), round(t.spread_us, 2)) for kind, t in timings.items()
+                }
+        self._ask({child: ("leave",) for child in everyone if child in wave})
+        return times
+
+    def compare(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> Comparison:
+        problem, title = target.problem, self._engine.title
+        (lineup,) = self._ask({self._child(1): ("lineup", problem)}).values()
+        if not isinstance(lineup, Lineup):
+            raise AutotuneError(f"{title} could not build {problem.in_words()}: {lineup}.")
+        ours = {bucket: configs.serve(bucket).config for bucket in buckets}
+        job = _Job(target, target.compared_kinds, ours, lineup.largest_graphed)
+        not_run, times = dict(lineup.refused), {}
+        # Each holds our weights or cache, for the reference, and the engine's copy.
+        for wave in self._waves([OURS, *lineup.flags], 2 * target.memory_bytes(max(buckets))):
+            times.update(self._time(job, wave, not_run))
+        if not times:
+            raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
+        rows = {
+            bucket: Row(config.to_dict(), bucket <= job.largest_graphed, {name: times[name][bucket] for name in times})
+            for bucket, config in sorted(ours.items())
+        }
+        return Comparison(
+            software=self._engine.software(problem),
+            date=date.today().isoformat(),
+            default=lineup.default,
+            flags=dict(lineup.flags),
+            alternating=list(lineup.alternating),
+            not_run=not_run,
+            rows=rows,
+        )

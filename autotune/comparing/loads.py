@@ -1,0 +1,75 @@
+"""The loads that a whole engine is timed on, and the check that two engines answer alike."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+Prompt = list[int]
+Answer = Sequence[
+    Mapping[int, float]
+]  # for each new token: the likeliest ones, the chosen first, with their log-probabilities
+LONGEST = 32_000
+MOST_REQUESTS = 32
+CHECKED_TOKENS = 16
+# Two right kernels round differently, and now and then that tips a router, so the median difference is what counts.
+_AGREEMENT = 0.1
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    lengths: Sequence[int]  # of the prompts, which arrive together
+    new_tokens: int
+    cached: int = 0  # tokens before each prompt that the engine has seen
+
+    @property
+    def tokens(self) -> int:
+        """Those that count for its rate: the new ones, or else those of the prompts."""
+        return len(self.lengths) * self.new_tokens if self.new_tokens > 1 else sum(self.lengths)
+
+
+def loads(context: int) -> list[Load]:
+    """For a model that takes this many tokens."""
+    longest = min(LONGEST, context - 256)
+    mixed = [min(longest, 64 << at % 7) for at in range(MOST_REQUESTS)]
+    return [
+        Load("single decoding", [128], 128),
+        Load("batched decoding", [128] * MOST_REQUESTS, 128),
+        Load("prompt", [longest // 4], 1),
+        Load("long prompt", [longest], 1),
+        Load("cached prefix", [64], 1, cached=longest),
+        Load("mixed load", mixed, 64),
+    ]
+
+
+def prompts(lengths: Sequence[int], vocabulary: int, label: object) -> list[Prompt]:
+    """The same for the same label, and never a cached prefix of another label's."""
+    rng = random.Random(repr(label))
+    return [rng.choices(range(vocabulary // 10, vocabulary * 9 // 10), k=length) for length in lengths]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    median: float  # of the differences in log-probability
+    largest: float
+    tokens: int
+
+    @property
+    def holds(self) -> bool:
+        return self.median <= _AGREEMENT
+
+
+def agreement(first: Sequence[Answer], second: Sequence[Answer]) -> Agreement:
+    """At the token that the first chose, for as long as both have the same text before it."""
+    differences = []
+    for mine, theirs in zip(first, second, strict=True):
+        for one, other in zip(mine, theirs, strict=True):
+            token, value = next(iter(one.items()))
+            difference = abs(value - other.get(token, min(other.values())))
+            differences.append(difference if difference == difference else float("inf"))
+            if token != next(iter(other)):
+                break
+    return Agreement(median(differences), max(differences), len(differences))

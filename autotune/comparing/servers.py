@@ -1,0 +1,112 @@
+"""Times a whole engine without us and with us. Each runs in a supervised child."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.comparing import loads
+from autotune.comparing.loads import Answer, Load
+from autotune.engines.engine import Engine
+from autotune.errors import AutotuneError, summary
+from autotune.workers.supervisor import Call, Death, Supervised, call_all
+
+_START_TIMEOUT_S = 3600.0  # it may download the weights
+_LOAD_TIMEOUT_S = 600.0
+_CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to start the engine."""
+
+    name: str
+    words: Sequence[str]  # its command line
+    environment: Mapping[str, str]
+
+
+@dataclass
+class Measured:
+    room_tokens: int = 0  # in its KV cache
+    said: Sequence[str] = ()  # by our plugin
+    answers: Sequence[Answer] = ()
+    samples: dict[str, list[tuple[float, float]]] = field(
+        default_factory=dict
+    )  # by load: seconds in all, and to a first token
+
+
+class Served:
+    """The work of a child."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._module = engine.whole()
+
+    def is_spent(self) -> bool:
+        return False
+
+    def attempt(self, method: str, *args: Any) -> Any:
+        """A method's result, or as text why it failed."""
+        try:
+            return getattr(self, method)(*args)
+        except Exception as error:
+            return summary(error)
+
+    def start(self, words: Sequence[str], is_random: bool, memory_share: float | None) -> list[Any]:
+        self._engine = self._module.Server(words, is_random, memory_share)
+        return [self._engine.room_tokens(), self._engine.context]
+
+    def check(self) -> list[Any]:
+        lengths = [min(length, self._engine.context // 2) for length in _CHECKED_LENGTHS]
+        prompts = loads.prompts(lengths, self._engine.vocabulary, "check")
+        return [self._engine.answers(prompts, loads.CHECKED_TOKENS), self._engine.said()]
+
+    def time(self, load: Load, turn: int) -> list[float]:
+        (history,) = loads.prompts([load.cached], self._engine.vocabulary, "history")
+        if history:
+            self._engine.run([history], 1)
+        prompts = loads.prompts(load.lengths, self._engine.vocabulary, (load.name, turn))
+        return list(self._engine.run([history + prompt for prompt in prompts], load.new_tokens))
+
+
+def _ask(child: Supervised, setup: Setup, timeout_s: float, *call: Any) -> Any:
+    result = call_all({child: Call("attempt", call, timeout_s)})[child]
+    if isinstance(result, Death | str):
+        cause = result.cause if isinstance(result, Death) else child.first_error() or result
+        raise AutotuneError(f"The engine failed {setup.name}: {cause}")
+    return result
+
+
+def measure(
+    engine: Engine,
+    setups: Sequence[Setup],
+    is_random: bool,
+    fit_together: bool,
+    rounds: int,
+    say: Callable[[str], None],
+) -> tuple[list[Load], dict[str, Measured]]:
+    """If both fit the GPUs they take turns, so that drift falls on both alike. Else one runs after the other.
+
+    They never start at the same time, since an engine takes all memory that is allocated meanwhile for its own.
+    """
+    found, chosen = {setup.name: Measured() for setup in setups}, list[Load]()
+    for group in [setups] if fit_together else [[setup] for setup in setups]:
+        with ExitStack() as stack:
+            children = [(Supervised(Served, (engine,), setup.environment), setup) for setup in group]
+            for child, _ in children:
+                stack.callback(child.stop)
+            for child, setup in children:
+                say(f"Starting {engine.title} {setup.name}")
+                share, its = 0.9 / len(group) if fit_together else None, found[setup.name]
+                its.room_tokens, context = _ask(child, setup, _START_TIMEOUT_S, "start", setup.words, is_random, share)
+                its.answers, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
+            chosen = loads.loads(context)
+            for load in chosen:
+                say(f"Timing: {load.name}")
+                for turn in range(1 + rounds):  # the first is not counted
+                    for child, setup in children[:: 1 if turn % 2 else -1]:
+                        seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
+                        if turn:
+                            found[setup.name].samples.setdefault(load.name, []).append((seconds, first_s))
+    return chosen, found

@@ -1,0 +1,114 @@
+"""SGLang's own MoE layer on any of its runners, built as a server of one GPU builds it, for `autotune compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.utils import MoeRunnerBackend, initialize_moe_config
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import get_context, get_parallel
+
+from autotune import device as devices
+from autotune.backend import Backend
+from autotune.engines.choosing import Switch
+from autotune.engines.engine import Lineup
+from autotune.engines.layer import EngineLayer, Step, building, load_experts
+from autotune.engines.sglang.adapter import activation_fields
+from autotune.engines.sglang.engine import SGLANG
+from autotune.engines.sglang.plugin import moe as plugin
+from autotune.errors import AutotuneError, sentence
+from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
+from autotune.store.comparisons import OURS
+from autotune.target import Site
+
+_LARGEST_GRAPHED = 512
+_ROUTED_SCALE = 2.0  # some models scale the layer's result. That is free for SGLang and not for us, so it is timed.
+_ALONE = {"tp_rank": 0, "moe_tp_rank": 0, "moe_ep_rank": 0, "tp_group": None}
+_settings = ExitStack()
+
+
+def _checkpoint(p: MoEProblem) -> Any:
+    if not p.format.quantises_rows:
+        return None
+    if p.scales == "channel":
+        return W8A8Fp8Config(True)
+    block = list(p.block_shape) if p.block_shape else None
+    return Fp8Config(True, "static" if p.static_scales else "dynamic", weight_block_size=block)
+
+
+def _build(p: MoEProblem, flag: str) -> Any:
+    _settings.close()
+    _settings.enter_context(get_context().override_server_args(moe_runner_backend=flag))
+    _settings.enter_context(get_parallel().override(**_ALONE))
+    initialize_moe_config()
+    fields = activation_fields(p)
+    with building(p.format.input_dtype(p), torch.device(devices.select().torch_name)):
+        layer = FusedMoE(
+            num_experts=p.experts,
+            hidden_size=p.hidden,
+            intermediate_size=p.intermediate,
+            layer_id=0,
+            top_k=p.topk,
+            quant_config=_checkpoint(p),
+            prefix="model.layers.0.mlp.experts",
+            routed_scaling_factor=_ROUTED_SCALE,
+            with_bias=p.bias,
+            is_gated=not p.ungated,
+            gemm1_clamp_limit=fields.pop("gemm1_limit", None),
+            **fields,
+        )
+    layer.moe_runner_config.num_experts = p.routed_experts  # it then expects ids of -1, for experts held elsewhere
+    return layer
+
+
+def lineup(p: MoEProblem) -> Lineup:
+    flags, refused = dict[str, str](), {}
+    for each in MoeRunnerBackend:  # the first is auto
+        try:
+            name = _build(p, each.value).runner_backend.value
+        except Exception as error:
+            if each.is_auto():
+                raise
+            refused[each.name] = sentence(error)
+        else:
+            if name == each.value or each.is_auto():  # else it has no such runner for this format
+                flags[name.upper()] = f"--moe-runner-backend {name}"
+    torch.cuda.empty_cache()
+    return Lineup(next(iter(flags)), flags, refused, plugin.ALTERNATING, _LARGEST_GRAPHED)
+
+
+@dataclass(frozen=True)
+class Layer(EngineLayer):
+    problem: MoEProblem
+
+    def load(self, args: MoEArguments, site: Site) -> Step:
+        if self not in site.kept:
+            site.kept[self] = _build(self.problem, "triton" if self.name == OURS else self.name.lower())
+            load_experts(site.kept[self], args, self.problem)
+        layer = site.kept[self]
+        ids = args.topk_ids if args.expert_map is None else args.expert_map[args.topk_ids]  # as its dispatcher does
+        routing = StandardTopKOutput(args.topk_weights / _ROUTED_SCALE, ids, None)
+        # In place, as a server runs it, but on a copy: the rows are used again.
+        return Step(
+            args, lambda: layer.run_moe_core(StandardDispatchOutput(args.x.clone(), None, routing)).hidden_states
+        )
+
+
+def backend(problem: MoEProblem, timed_kinds: Sequence[str], name: str) -> Backend:
+    """A process that has built ours keeps the plugin, and so can build no other."""
+    if name == OURS:
+        if reason := SGLANG.plugin_obstacle():
+            raise AutotuneError(reason)
+        plugin.install(Switch(forced=frozenset(SGLANG.plugged)))
+        HookRegistry.apply_hooks()
+    return Layer(problem, timed_kinds, name)

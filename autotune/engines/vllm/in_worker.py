@@ -1,0 +1,57 @@
+"""What `autotune bench` needs inside vLLM's workers, which import this before they load the model."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from logging.handlers import BufferingHandler
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from autotune.runtime.checks import FP8
+
+LOAD_FORMAT = "autotune_random"
+_FP8_DEVIATION = 32.0
+_INPUT_SCALE = 0.05
+_said = BufferingHandler(1 << 20)
+logging.getLogger("autotune").addHandler(_said)
+
+
+def _normal(weight: Tensor, deviation: float, name: str) -> None:
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    for part in weight if weight.ndim > 2 else [weight]:  # an expert at a time, to need little memory
+        part.copy_(torch.randn(part.shape, device=part.device, generator=generator).mul_(deviation))
+
+
+@register_model_loader(LOAD_FORMAT)
+class RandomWeights(DummyModelLoader):
+    """Weights that keep a row's size. vLLM's dummy ones are so small that no layer would show in the result."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        parameters = {name: each.data for name, each in model.named_parameters() if each.is_floating_point()}
+        for name, weight in parameters.items():
+            if name.endswith("input_scale"):
+                weight.fill_(_INPUT_SCALE)
+            elif "norm" in name.rpartition(".")[0].rpartition(".")[2] and name.endswith("weight"):
+                weight.fill_(1)
+            elif name.endswith("weight") and weight.ndim > 1:
+                deviation = 1.0 if "embed" in name else weight.shape[-1] ** -0.5
+                _normal(weight, _FP8_DEVIATION if weight.dtype in FP8 else deviation, name)
+                for scale in (f"{name}_scale", f"{name}_scale_inv") if weight.dtype in FP8 else ():
+                    if scale in parameters:
+                        parameters[scale].fill_(deviation / _FP8_DEVIATION)
+
+
+class Extension:
+    """Its methods become the worker's."""
+
+    def autotune_room_tokens(self: Any) -> int:
+        return self.cache_config.num_gpu_blocks * self.cache_config.block_size
+
+    def autotune_said(self) -> list[str]:
+        return [record.getMessage() for record in _said.buffer]

@@ -1,0 +1,122 @@
+"""vLLM's MoE layer with its router, on any of its back ends. Some route by themselves, so all are timed so."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from vllm.config.kernel import InTreeMoEBackend
+from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.layers.quantization import get_quantization_config
+
+from autotune.engines.engine import Lineup
+from autotune.engines.layer import EngineLayer, Step, load_experts
+from autotune.engines.vllm.adapter import activation_fields
+from autotune.engines.vllm.layers import server
+from autotune.engines.vllm.plugin.moe import ALTERNATING, backend_of
+from autotune.errors import sentence
+from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.problem import MoEProblem
+from autotune.problem import cdiv
+from autotune.store.comparisons import OURS
+from autotune.target import Site
+
+_NEVER_CHOSEN = -1e4  # a router's score
+
+
+def _checkpoint(p: MoEProblem, flag: str) -> Any:
+    """How a checkpoint would describe these weights. vLLM offers its CUTLASS kernel only to compressed-tensors."""
+    if not p.format.quantises_rows:
+        return None
+    if p.scales == "channel" or (p.static_scales and flag == "cutlass"):
+        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+        rows = {**fp8, "strategy": "tensor" if p.static_scales else "token", "dynamic": not p.static_scales}
+        group = {"targets": ["Linear"], "weights": {**fp8, "strategy": p.scales}, "input_activations": rows}
+        described = {"format": "float-quantized", "config_groups": {"experts": group}, "ignore": []}
+        return get_quantization_config("compressed-tensors").from_config(described)
+    block = list(p.block_shape) if p.block_shape else None
+    return get_quantization_config("fp8")(True, "static" if p.static_scales else "dynamic", weight_block_size=block)
+
+
+def _parallel(p: MoEProblem) -> Any:
+    """That of a GPU which holds as many experts as the problem does. The first GPUs hold any that are left over."""
+    gpus = cdiv(p.routed_experts, p.experts)
+    gpus -= cdiv(p.routed_experts, gpus) != p.experts
+    rank = 0 if gpus * p.experts >= p.routed_experts else gpus - 1
+    return replace(FusedMoEParallelConfig.make_no_parallel(), ep_size=gpus, ep_rank=rank, use_ep=gpus > 1)
+
+
+def _build(p: MoEProblem, config: Any, flag: str) -> Any:
+    config.kernel_config.moe_backend, fields = flag, activation_fields(p)
+    with server.building(config), patch.object(factory, "make_parallel_config", lambda **sizes: _parallel(p)):
+        return factory.FusedMoEFactory(
+            num_experts=p.routed_experts,
+            top_k=p.topk,
+            hidden_size=p.hidden,
+            intermediate_size=p.intermediate,
+            quant_config=_checkpoint(p, flag),
+            prefix="model.layers.0.mlp.experts",
+            has_bias=p.bias,
+            router_logits_dtype=torch.float32,
+            ckpt_names=("gate_proj", "down_proj", None if p.ungated else "up_proj"),
+            **{**fields, "activation": fields["activation"].value},
+        )
+
+
+def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """Each back end that takes the layer with its value of --moe-backend, the default first; and why others do not."""
+    taking, refused = dict[str, str](), {}
+    for flag in get_args(InTreeMoEBackend):
+        try:
+            name = backend_of(_build(p, config, flag).routed_experts.quant_method)
+        except Exception as error:
+            if flag == "auto":
+                raise
+            if "Expected one of" not in str(error):  # else it is a back end for other formats
+                refused[flag.upper()] = sentence(error).rpartition(" since ")[2]
+        else:
+            if taking.get(name, "auto") == "auto" or flag.upper() == name:
+                taking[name] = flag
+    config.compilation_config.static_forward_context.clear()
+    torch.cuda.empty_cache()
+    return taking, refused
+
+
+def lineup(p: MoEProblem) -> Lineup:
+    config = server.start(p.format.input_dtype(p))
+    taking, refused = _flags(p, config)
+    flags = {name: f"--moe-backend {flag}" for name, flag in taking.items()}
+    alternating = [name for name in ALTERNATING if name in flags]
+    return Lineup(next(iter(flags)), flags, refused, alternating, server.largest_graphed(config))
+
+
+@dataclass(frozen=True)
+class Layer(EngineLayer):
+    problem: MoEProblem
+
+    def _loaded(self, args: MoEArguments) -> tuple[Any, Tensor]:
+        """The layer with our weights in it, and its id for each of our experts."""
+        p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
+        runner = _build(p, config, "auto" if self.name == OURS else _flags(p, config)[0][self.name])
+        layer = runner.routed_experts
+        load_experts(layer, args, p)
+        layer._ensure_moe_quant_config_init()
+        ids = torch.arange(p.routed_experts, device=args.x.device)
+        if args.expert_map is not None:
+            ids[args.expert_map.argsort(stable=True)] = layer._expert_map.argsort(stable=True)
+        return runner, ids
+
+    def load(self, args: MoEArguments, site: Site) -> Step:
+        if self not in site.kept:
+            site.kept[self] = self._loaded(args)
+        runner, ids = site.kept[self]
+        # Scores from which the router chooses our experts, with our weights.
+        scores = args.topk_weights.new_full((len(args.x), len(ids)), _NEVER_CHOSEN)
+        scores.scatter_(1, ids[args.topk_ids.long()], args.topk_weights.log())
+        hidden = self.problem.hidden
+        x = torch.nn.functional.pad(args.x, (0, extra)) if (extra := runner.moe_config.hidden_dim - hidden) else args.x
+        return Step(args, lambda: runner._apply_quant_method(x, scores, None)[1][:, :hidden])

@@ -1,0 +1,116 @@
+"""The files that hold comparisons, and so the choice of a back end. docs/files.md describes them."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError, printable
+from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.store import folders, kept, schema
+from autotune.store.comparisons import Comparison, Row, Software, Time
+
+
+class NoChoiceError(InputError):
+    """No stored comparison is true here. The message is a clause that says why."""
+
+
+def folder_of(engine: str, config_folder: Path) -> Path:
+    return config_folder / "choices" / engine
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError
+    return value
+
+
+def _time(raw: Any) -> Time:
+    time, spread = map(float, _typed(raw, list))
+    if not (0 < time < math.inf and 0 <= spread < math.inf):
+        raise ValueError
+    return time, spread
+
+
+def _row(bucket: str, raw: Any) -> tuple[int, Row]:
+    times = {name: {kind: _time(time) for kind, time in kinds.items()} for name, kinds in raw["times"].items()}
+    if (
+        not 0 < int(bucket) <= LARGEST_BUCKET
+        or len({frozenset(kinds) for kinds in times.values()} - {frozenset()}) != 1
+    ):
+        raise ValueError
+    if not all(times.values()):
+        raise ValueError
+    return int(bucket), Row(_typed(raw["config"], dict), _typed(raw["is_graphed"], bool), times)
+
+
+def _comparison(raw: Any) -> Comparison:
+    if not raw["rows"]:
+        raise ValueError
+    return Comparison(
+        software=Software(**raw["software"]),
+        date=_typed(raw["date"], str),
+        default=_typed(raw["default"], str),
+        flags={name: _typed(flag, str) for name, flag in raw["flags"].items()},
+        alternating=_typed(raw["alternating"], list),
+        not_run=_typed(raw["not_run"], dict),
+        rows=dict(sorted((_row(*item) for item in raw["rows"].items()), key=lambda item: item[0])),
+    )
+
+
+def comparisons_in(file: schema.Contents) -> list[Comparison]:
+    """One for each version of the engine and of Triton, the latest first."""
+    try:
+        found = [_comparison(raw) for raw in file.document["comparisons"].values()]
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        found = []
+    if not found:
+        raise InputError(f"{file.path} is damaged: its comparisons cannot be read.")
+    return found
+
+
+def find(problem: Problem, device_name: str, software: Software, default: str | None) -> Comparison:
+    """The first comparison in the folders that is true for this software, and that timed the engine's default."""
+    reasons = []
+    for folder in folders.search_path():
+        if not os.path.lexists(path := folder_of(software.engine, folder) / folders.file_name(problem, device_name)):
+            continue
+        try:
+            file = schema.read(path)
+            file.require_made_for(problem, device_name)
+            stored = comparisons_in(file)
+        except InputError as error:
+            reasons.append(str(error).rstrip("."))
+            continue
+        found = next((each for each in stored if each.software == software), None)
+        if found is None:
+            reasons.append(
+                f"its comparison is stale: it was made with {printable(stored[0].software.differences(software))}"
+            )
+        elif not found.has_timed(default or found.default):
+            reasons.append(f"its comparison is stale: {printable(default or found.default)} was not timed in it")
+        else:
+            return found
+    raise NoChoiceError(reasons[0] if reasons else f"it has not been compared on {device_name}")
+
+
+def write(config_folder: Path, problem: Problem, device_name: str, comparison: Comparison) -> tuple[Path, Path | None]:
+    """Other buckets, and comparisons of other software, stay. Returns what `schema.rewrite` does."""
+    software = comparison.software
+    folder, key = folder_of(software.engine, config_folder), f"{software.version}, Triton {software.triton}"
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def change(document: dict[str, Any]) -> None:
+        kept.keep([folder / folders.file_name(problem, device_name)])
+        others = dict(document.get("comparisons", {}))
+        old = _comparison(others.pop(key)) if key in others else comparison
+        rows = {**(old.rows if old.software == software else {}), **comparison.rows}
+        document["comparisons"] = {key: asdict(replace(comparison, rows=dict(sorted(rows.items())))), **others}
+        document["comparisons"][key]["rows"] = {
+            str(at): row for at, row in document["comparisons"][key]["rows"].items()
+        }
+
+    return schema.rewrite(folder, problem, device_name, change, comparisons_in, levels=6)

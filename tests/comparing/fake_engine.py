@@ -1,0 +1,58 @@
+"""An engine whose back ends are plain PyTorch, and some of them broken."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+from autotune.engines.engine import Lineup
+from autotune.engines.layer import EngineLayer, Step
+from autotune.engines.vllm.engine import Vllm
+from autotune.moe.reference import reference
+
+DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05}
+
+
+@dataclass(frozen=True)
+class Layer(EngineLayer):
+    def load(self, args, site):
+        right = reference(self.problem, args).value.to(args.x.dtype)
+
+        def run():
+            if self.name == "CRASHES":
+                os.abort()
+            time.sleep(1000 if self.name == "HANGS" else DELAYS_S.get(self.name, 0))
+            return -right if self.name == "WRONG" else right
+
+        return Step(args, run)
+
+    def launch(self, loaded, config, device):
+        return loaded.run()
+
+    def numerics(self, config):
+        return None
+
+
+def lineup(problem):
+    names = os.environ["FAKE_BACK_ENDS"].split()
+    return Lineup(names[0], {name: f"--moe-backend {name.lower()}" for name in names}, {"ABSENT": "no GPU"}, names, 4)
+
+
+def backend(problem, timed_kinds, name):
+    return Layer(problem, timed_kinds, name)
+
+
+class Fake(Vllm):
+    plugged = ("moe",)
+
+    def version(self):
+        return "1.0"
+
+    def layers(self):
+        return sys.modules[__name__]
+
+    def cannot_compare(self, device):
+        return None
+
+    def asks_for(self, operation, layer, server):
+        return super().asks_for(operation, layer, server) if operation.name == "moe" else []

@@ -1,0 +1,62 @@
+"""The plugin and the comparison in SGLang's own layer. `test_plugin.py` runs these in a process of their own."""
+
+from tests.engines.sglang.on_cpu import stand_in
+
+stand_in()
+
+from functools import partial
+
+import pytest
+from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+from sglang.srt.plugins.hook_registry import HookRegistry
+
+from autotune import MoEProblem, MoETarget
+from autotune.engines.sglang.engine import SGLANG
+from autotune.engines.sglang.plugin import moe, register
+from autotune.measure import correctness
+from autotune.store.comparisons import OURS
+from autotune.target import Case
+from tests.engines.layers import checked, forget_choices, launched_sizes
+from tests.support import DEVICE, site, store_choice
+
+SMALL = MoEProblem(4, 256, 128, 2)
+FORMATS = [
+    SMALL,
+    MoEProblem(4, 256, 128, 2, "fp8"),
+    MoEProblem(4, 256, 128, 2, "fp8", scales="channel", global_experts=8),
+    MoEProblem(4, 256, 128, 2, activation="swigluoai", bias=True),
+    MoEProblem(4, 256, 128, 2, ungated=True),
+]
+
+
+@pytest.fixture(autouse=True)
+def plugin_is_taken_out_again(monkeypatch):
+    monkeypatch.setattr(MoeRunner, "run", MoeRunner.run)
+    HookRegistry.reset()
+    moe.install.cache_clear()
+    forget_choices(monkeypatch)
+
+
+@pytest.mark.parametrize("problem", FORMATS[:1] if DEVICE.is_interpreter else FORMATS, ids=str)
+def test_its_default_is_the_triton_runner_which_passes_the_check(problem):
+    assert SGLANG.layers().lineup(problem).default == "TRITON" and checked(SGLANG, problem, "TRITON") is None
+
+
+@pytest.mark.parametrize("problem", FORMATS, ids=str)
+def test_ours_passes_it_through_the_plugin(problem):
+    assert checked(SGLANG, problem, OURS) is None
+
+
+@pytest.mark.parametrize("won", [(), (1, 16)])
+def test_from_its_entry_point_ours_runs_only_where_it_won(won, home, monkeypatch, caplog):
+    if won:
+        store_choice(home, SMALL, "TRITON", {size: 5 if size in won else 20 for size in (1, 4, 16)}, "sglang")
+    monkeypatch.setenv("AUTOTUNE_SGLANG", "1")
+    register()
+    HookRegistry.apply_hooks()
+    target, place = MoETarget(SMALL).on(partial(SGLANG.layers().backend, name="TRITON")), site()
+    ours = launched_sizes(monkeypatch)
+    for size in (1, 4, 16):
+        step = target.inputs(Case(size, "uniform"), place)
+        correctness.check(step.run(), target.reference(step, None))
+    assert tuple(ours) == won and caplog.text.count("SGLang's TRITON") == 1

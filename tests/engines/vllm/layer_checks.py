@@ -1,0 +1,174 @@
+"""The plugin and the comparison in vLLM's own layers. `test_plugin.py` runs these in a process of their own."""
+
+from tests.engines.vllm.on_cpu import stand_in_for_cuda
+
+stand_in_for_cuda()
+
+from functools import partial
+
+import pytest
+import torch
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+from autotune import DecodeProblem, MLAProblem, MoEProblem, MoETarget, VarlenProblem, lookup
+from autotune.engines.choosing import Choice, Switch
+from autotune.engines.layer import load_experts
+from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.layers import moe as layers
+from autotune.engines.vllm.layers import server
+from autotune.engines.vllm.plugin import hooks, moe, register
+from autotune.measure import correctness
+from autotune.store.comparisons import OURS
+from autotune.target import Case
+from tests.engines.layers import checked, forget_choices, launched_sizes
+from tests.support import DEVICE, site, store_choice
+
+SMALL = MoEProblem(4, 256, 128, 2)
+EACH_KIND = [
+    SMALL,
+    DecodeProblem(2, 1, 64, page_size=64, queries=2),
+    VarlenProblem(4, 2, 64, causal=True, page_size=64, window=40),
+    MLAProblem(16, queries=2),
+]
+OTHERS = [
+    MoEProblem(4, 256, 128, 2, "fp8"),
+    MoEProblem(4, 256, 128, 2, "fp8", scales="channel", global_experts=10),
+    pytest.param(MoEProblem(4, 256, 128, 2, "fp8", scales="tensor", static_scales=True), marks=pytest.mark.gpu),
+    MoEProblem(4, 256, 128, 2, activation="swigluoai", bias=True),
+    MoEProblem(4, 256, 128, 2, ungated=True),
+    DecodeProblem(2, 1, 64, page_size=64, kv_dtype="fp8"),
+]
+ALL_SIZES = SMALL.buckets_up_to(8192)
+
+
+@pytest.fixture(autouse=True)
+def plugin_is_taken_out_again(monkeypatch):
+    wrap = hooks._wrap
+
+    def undone_later(owner, name, *rest):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+        wrap(owner, name, *rest)
+
+    monkeypatch.setattr(hooks, "_wrap", undone_later)
+    hooks.install.cache_clear()
+    forget_choices(monkeypatch)
+    if DEVICE.is_interpreter:  # there vLLM cannot cut a prompt for MLA, so a step must hold a whole one
+        monkeypatch.setattr(server, "CAPACITY", 4096)
+
+
+@pytest.mark.parametrize("problem", EACH_KIND, ids=str)
+def test_vllms_default_passes_the_check(problem):
+    assert checked(VLLM, problem, VLLM.layers().lineup(problem).default) is None
+
+
+@pytest.mark.parametrize("problem", EACH_KIND + OTHERS, ids=str)
+def test_ours_passes_it_through_the_plugin(problem):
+    assert checked(VLLM, problem, OURS) is None
+
+
+def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):
+    monkeypatch.setattr(moe, "_ACTIVATIONS", {})
+    assert "because its activation is silu" in checked(VLLM, SMALL, OURS).cause
+
+
+class Layer:
+    """An MoE layer of a server that was started with AUTOTUNE_VLLM=1."""
+
+    def __init__(self, flag="auto", problem=SMALL):
+        hooks.install(Switch(is_measured=True))
+        self._target, self._site, self.config = MoETarget(problem), site(), server.start(torch.bfloat16)
+        self.experts = layers._build(problem, self.config, flag).routed_experts
+        load_experts(self.experts, self._target.inputs(Case(1, "uniform"), self._site), problem)
+        self.experts._ensure_moe_quant_config_init()
+        self.kernel = self.experts.quant_method.moe_kernel
+
+    def check(self, size, kind="uniform", on_input=False):
+        args, layer = self._target.inputs(Case(size, kind), self._site), self.experts
+        shares = args.topk_weights / 4 if on_input else args.topk_weights
+        apply = partial(self.kernel.apply, activation=layer.activation, global_num_experts=4, expert_map=None)
+        result = apply(
+            args.x, layer.w13_weight, layer.w2_weight, shares, args.topk_ids, apply_router_weight_on_input=on_input
+        )
+        args = args._replace(x=args.x / 4) if on_input else args
+        correctness.check(result, self._target.reference(args, lookup(self._target.problem, size)))
+
+
+def said(caplog):
+    return [text for text in caplog.messages if text.startswith("autotune:") and "no tuned config" not in text]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.unlink(), "has not been compared on"),
+        (lambda path: path.write_text(path.read_text()[:-40]), "is not JSON"),
+        (lambda path: path.write_text(path.read_text().replace('"version": "0', '"version": "9')), "is stale"),
+        (lambda path: path.write_text(path.read_text().replace("TRITON", "HUMMING")), "TRITON was not timed"),
+    ],
+)
+def test_without_a_true_comparison_vllm_keeps_its_own_class_after_one_line(spoil, words, home, caplog, run):
+    spoil(store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5)))
+    assert [type(Layer().kernel.fused_experts) for _ in range(2)] == [TritonExperts] * 2
+    (line,) = said(caplog)
+    assert "stays on vLLM's TRITON" in line and words in line
+    assert words in run("missing")[1]
+
+
+def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_for_theirs(home, monkeypatch):
+    store_choice(home, SMALL, "TRITON", {size: 20 if size in (4, 8) else 5 for size in ALL_SIZES})
+    layer, ours = Layer(), launched_sizes(monkeypatch)
+    for size in (1, 4, 12, 13):
+        layer.check(size)
+    assert ours == [1, 13]
+    experts, others = layer.kernel.fused_experts, (256, 256, 2, 4, 4, None, layer.experts.activation)
+    assert experts.workspace_shapes(8192, *others)[:2] == TritonExperts.workspace_shapes(experts, 12, *others)[:2]
+    assert experts.workspace_shapes(2, *others)[:2] == ((0,), (0,))
+
+
+def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):
+    store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
+    monkeypatch.setattr(Choice, "compiles_ahead", True)
+    monkeypatch.setattr("autotune.moe.op.launch", lambda *args: 1 / 0)
+    Layer().check(3)
+    assert "ours did not start (ZeroDivisionError" in said(caplog)[-1]
+
+
+@pytest.mark.parametrize(("at_64", "is_taken"), [(10, True), (11, False)])
+def test_from_a_back_end_that_repacks_ours_takes_all_sizes_or_none(at_64, is_taken, home, monkeypatch):
+    store_choice(home, SMALL, "TRITON", {**dict.fromkeys(ALL_SIZES, 5), 64: at_64})
+    monkeypatch.setattr(moe, "ALTERNATING", ())
+    monkeypatch.setattr("vllm.envs.environment_variables", dict(moe.layers.envs.environment_variables))
+    config = server.start(torch.bfloat16)
+    before, ours = aot_compile_hash_factors(config), launched_sizes(monkeypatch)
+    Layer().check(64)
+    assert ours == [64] * is_taken
+    assert (aot_compile_hash_factors(config) != before) == is_taken  # or a graph of the other would be reused
+
+
+def test_a_back_end_that_the_user_names_is_kept(home, caplog):
+    store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
+    assert type(Layer("triton").kernel.fused_experts) is TritonExperts and "you named its" in said(caplog)[0]
+
+
+def test_our_name_forces_ours_which_passes_over_padding_rows(monkeypatch):
+    layer, ours = Layer(OURS), launched_sizes(monkeypatch)
+    layer.check(9, "padded")
+    assert ours == [9]
+
+
+def test_router_weights_on_the_input_are_applied_once_and_there():
+    Layer(OURS, MoEProblem(4, 256, 128, 1)).check(5, on_input=True)
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.99.0"])
+def test_it_is_the_interfaces_that_count_and_not_the_version(version, monkeypatch, caplog):
+    monkeypatch.setenv("AUTOTUNE_VLLM", "all")
+    monkeypatch.setattr(type(VLLM), "version", lambda self: version)
+    with monkeypatch.context() as later:
+        later.setattr(TritonExperts, "apply", lambda self, output, something_new: None)
+        register()
+    (line,) = said(caplog)
+    assert "TritonExperts.apply now takes (output, something_new)" in line and not hooks.install.cache_info().currsize
+    register()
+    assert said(caplog) == [line] and hooks.install.cache_info().currsize

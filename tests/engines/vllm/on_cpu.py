@@ -1,0 +1,83 @@
+"""Has vLLM choose and run its Triton back ends without a GPU, on the interpreter. Import this before vLLM.
+
+Its few CUDA steps are written out in PyTorch. With a GPU, nothing is changed.
+"""
+
+import os
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+
+HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT |= {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+if not HAS_GPU:  # with no visible device, vLLM takes Triton to be usable
+    ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def write_latents(latents, ropes, cache, slots, *quantisation):
+    rows, live = torch.cat([latents, ropes], -1)[: len(slots)], slots >= 0
+    cache[slots[live] // cache.shape[1], slots[live] % cache.shape[1]] = rows[live]
+
+
+def plain_experts(
+    self,
+    output,
+    hidden_states,
+    w1,
+    w2,
+    topk_weights,
+    topk_ids,
+    activation,
+    global_num_experts,
+    expert_map,
+    a1q_scale,
+    a2_scale,
+    workspace13,
+    workspace2,
+    expert_tokens_meta,
+    apply_router_weight_on_input,
+):
+    """In place of vLLM's Triton MoE, whose sort and sum are CUDA. It needs its workspace as that does."""
+    assert workspace2.numel() >= topk_ids.numel() * hidden_states.shape[1]
+    gate, up = torch.einsum("th,tkrh->tkr", hidden_states.float(), w1[topk_ids.long()].float()).chunk(2, -1)
+    rows = torch.nn.functional.silu(gate) * up * topk_weights[..., None]
+    output.copy_(torch.einsum("tkr,tkhr->th", rows, w2[topk_ids.long()].float()))
+
+
+@cache
+def stand_in_for_cuda():
+    os.environ.update(ENVIRONMENT)
+    if HAS_GPU:
+        return
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    from autotune.compat import interpreter  # noqa: F401 (it mends the interpreter, for vLLM's kernels too)
+    from autotune.engines.interfaces import first_changed
+    from autotune.engines.vllm.plugin import needs
+
+    def backend(asked):
+        return AttentionBackendEnum["TRITON_MLA" if asked.use_mla else "TRITON_ATTN"]
+
+    platform = type(current_platform)
+    platform.get_attn_backend_cls = staticmethod(
+        lambda selected, attn_selector_config, num_heads: (selected or backend(attn_selector_config)).get_path()
+    )
+    platform.get_valid_backends = staticmethod(
+        lambda gpu, asked, heads: ([SimpleNamespace(backend=backend(asked))], {})
+    )
+    platform.supports_fp8 = TritonExperts._supports_current_device = staticmethod(lambda: True)
+    unquantized._get_priority_backends = lambda *layer: [unquantized.UnquantizedMoeBackend.TRITON]
+    fp8._get_priority_backends = lambda *layer: [
+        fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
+    ]
+    TritonExperts.apply = plain_experts
+    needs.obstacle = lambda: first_changed(needs.NEEDS)
+    torch.accelerator.empty_cache = lambda: None
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C_cache_ops.concat_and_cache_mla = write_latents
