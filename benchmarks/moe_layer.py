@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 from grouped_mm import GroupedMM
@@ -30,32 +29,6 @@ Layer = Callable[[MoEArguments], Tensor]
 ROUNDS = 9
 
 
-def through_plugin(peer: Any) -> Layer:
-    """Our kernel as vLLM calls it, set up as the peer's own layer is."""
-    from vllm import config
-    from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
-    from vllm.v1.worker import workspace
-
-    from autotune.engines.vllm.plugin.moe import Experts
-
-    layer = peer.experts.moe_config
-    if not workspace.is_workspace_manager_initialized():
-        workspace.init_workspace_manager(layer.device)
-    with config.set_current_vllm_config(config.VllmConfig(device_config=config.DeviceConfig(layer.device.type))):
-        kernel = make_moe_kernel(peer.experts.quant_config, layer, Experts)
-    return lambda args: kernel.apply(
-        args.x,
-        args.w1,
-        args.w2,
-        args.topk_weights,
-        args.topk_ids,
-        activation=layer.activation,
-        global_num_experts=layer.num_experts,
-        expert_map=None,
-        apply_router_weight_on_input=False,
-    )
-
-
 def scratch_bytes(layer: Layer, args: MoEArguments) -> int:
     """The memory that a call takes beyond its result."""
     torch.cuda.reset_peak_memory_stats()
@@ -75,13 +48,12 @@ def measure(shape: str, routing: str) -> list[Row]:
     def ours(args: MoEArguments, config: object = None) -> Tensor:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
 
-    plugged, leaders, rows = through_plugin(peer), grid_leaders(shape), []
+    leaders, rows = grid_leaders(shape), []
     for tokens in problem.buckets:
         draws = moe_draws(target, tokens, routing, site)
         layers: dict[str, Layer] = {
             "ours": ours,
             "default": partial(ours, config=problem.default_config(tokens, device)),
-            "ours_in_vllm": plugged,
             "vllm": peer,
             "vllm_default": partial(peer, config=theirs.default_config(tokens, device)),
         }
@@ -89,8 +61,7 @@ def measure(shape: str, routing: str) -> list[Row]:
             layers["grouped_mm"] = partial(GroupedMM(problem).launch, config=autotune.Config(), device=device)
         limit_us = mean(rates.time_us(target.cost(args)) for args in draws)
         row = {"shape": shape, "routing": routing, "tokens": tokens, "limit_us": limit_us}
-        for layer in (ours, plugged):
-            correctness.check(layer(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
+        correctness.check(ours(draws[0]), target.reference(draws[0], autotune.lookup(problem, tokens)))
         exact = Expected(reference(problem, draws[0]).value, 0)
         for name, layer in layers.items():
             row[f"{name}_error"] = correctness.row_errors(layer(draws[0]), exact).mean().item()
@@ -106,7 +77,6 @@ def measure(shape: str, routing: str) -> list[Row]:
         rows.append(row)
         print(f"{tokens:5}  {times(rows[-1])}", flush=True)
     print_ratio(rows, "our default", "default")
-    print_ratio(rows, "our own kernel as vLLM's plugin", "ours_in_vllm")
     print_ratio(rows, "what vLLM serves", "vllm")
     print_ratio(rows, "vLLM's best", "vllm", "vllm_default", "vllm_grid")
     if problem.dtype == "bf16":

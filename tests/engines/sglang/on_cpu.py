@@ -17,7 +17,7 @@ from autotune.engines.sglang.engine import SGLANG
 from tests.support import DEVICE
 
 UNUSED = ("sglang.srt.hf_transformers", "sglang.srt.configs.hybrid_arch", "sglang.srt.layers.quantization.gguf")
-OPTIONAL = ("dill", "jsonschema")
+OPTIONAL = ("dill", "jsonschema", "referencing")
 
 
 class Absent(ModuleType):

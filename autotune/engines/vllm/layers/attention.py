@@ -108,9 +108,9 @@ class Layer(EngineLayer):
 
     def _loaded(self, args: AttentionArguments) -> tuple[Any, Any, Tensor]:
         """The settings, the layer, and our keys and values in the layout that its back end prefers."""
-        tokens = args.q.shape[:-2].numel()
-        # A ragged batch of any bucket has about as many tokens, so a later one may have a request for each.
-        config = _start(self.problem, tokens=tokens, requests=len(args.q))
+        # The layer is built once. A ragged batch of a later bucket may have some more tokens, or a request for each.
+        room = 1 if args.cu_seqlens_q is None else 2
+        config = _start(self.problem, tokens=room * args.q.shape[:-2].numel(), requests=room * len(args.q))
         config.cache_config.num_gpu_blocks = len(args.k)
         config.attention_config.backend = None if self.name == OURS else AttentionBackendEnum[self.name]
         with server.building(config):
