@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from autotune.attention.op import decode_attention, mla_decode, varlen_attention
     from autotune.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
     from autotune.attention.target import AttentionTarget
+    from autotune.decorator.tuner import autotune
     from autotune.device import Device
     from autotune.engines.sglang.backend import SglangProblem
     from autotune.engines.target import EngineTarget
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Loaded on first use: the command line must start without torch, and serving without Optuna.
 _MODULES = {
     "analysis.trials": ("load_trials",),
+    "decorator.tuner": ("autotune",),
     "device": ("Device",),
     "attention.op": ("decode_attention", "mla_decode", "varlen_attention"),
     "attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import bench, compare, doctor, listing, missing, model, operations, report, restore, verify
+from autotune.cli import bench, compare, doctor, listing, missing, model, operations, report, restore, run, verify
 from autotune.errors import AutotuneError, InputError, printable
 from autotune.registry import OPERATIONS
 
@@ -26,6 +26,7 @@ for operation in OPERATIONS.values():
 app.command("model")(model.model)
 app.command("compare")(compare.compare)
 app.command("bench")(bench.bench)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(verify.verify)
 app.command("list")(listing.list_configs)
 for other in (missing.missing, restore.restore, report.report, doctor.doctor):
@@ -61,7 +62,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a path need not be text, nor a terminal UTF-8
-    sys.argv[1:] = _with_sizes_joined(sys.argv[1:])
+    if sys.argv[1:2] != ["run"]:  # whose words are another program's
+        sys.argv[1:] = _with_sizes_joined(sys.argv[1:])
     try:
         app()
     except AutotuneError as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from autotune import device as devices
 from autotune.device import Device
@@ -15,15 +16,15 @@ from autotune.engines import files
 from autotune.engines.engine import Engine
 from autotune.engines.names import Name, parse_name
 from autotune.engines.planning import engine_target, named_layer
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 from autotune.machine import installed_version
 from autotune.models.files import Model
 from autotune.models.split import Sizes
 from autotune.moe.formats import FORMATS
 from autotune.problem import Config, flag
 from autotune.registry import ENGINES, OPERATIONS
-from autotune.store import folders, schema
-from autotune.store.listing import problem_of
+from autotune.store import folders, schema, winners
+from autotune.store.listing import problem_of, stale_winners
 from autotune.store.loader import nearest
 from autotune.target import Target
 
@@ -122,6 +123,29 @@ def _engines(path: Path, chosen: Engine | None) -> Opened:
         target=target,
         other_sizes=problem.buckets,
     )
+
+
+def kernel_answer(path: Path) -> dict[str, Any] | None:
+    """What can be said of a `@triton.autotune` kernel's file without a call. None for any other file."""
+    if not path.name.startswith(f"{winners.KernelProblem.op},") or not (
+        kernel := winners.problem_in(file := schema.read(path))
+    ):
+        return None
+    stale = stale_winners(file, kernel)
+    rows = [
+        {
+            "key": printable(winners.in_words(each.key), 1000),
+            "config": printable(winners.in_words(each.config), 1000),
+            **{name: each.measured.get(name) for name in ("time_us", "first_config_us", "tried", "agreeing")},
+            "fault": "the kernel's source has changed" if each in (stale or ()) else None,
+        }
+        for each in winners.winners_in(file)
+    ]
+    if not rows:
+        raise InputError(f"{path} holds no config.")
+    source = "its source is not found from here" if stale is None else "held against its source"
+    where = f"as stored for {file.device}; {source}. To check and time it again: autotune run --retune -- YOUR COMMAND"
+    return {"file": path.name, "kernel": printable(kernel.kernel), "where": where, "buckets": rows}
 
 
 def files_in(folder: Path) -> list[Path]:

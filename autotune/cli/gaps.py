@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune import device as devices
 from autotune.device import Device
@@ -14,7 +15,7 @@ from autotune.errors import InputError
 from autotune.machine import installed_version
 from autotune.problem import Problem
 from autotune.registry import ENGINES, OPERATIONS
-from autotune.store import missing
+from autotune.store import missing, schema, winners
 from autotune.store.listing import problem_of
 from autotune.store.loader import Loader, nearest
 
@@ -62,6 +63,20 @@ def untuned() -> Iterator[Gap]:
         loader = Loader(problem, device, quiet=True)
         if sizes := [note.size for note in notes if not loader.serve(note.size).is_tuned]:
             yield _with_untuned(Gap(problem, device.name, max(sizes), []), device, sizes)
+
+
+def untuned_keys() -> Iterator[dict[str, Any]]:
+    """Of `@triton.autotune` kernels. Only their program has the tensors to tune them with."""
+    for path in sorted(missing.folder(winners.KernelProblem.op).glob("*.json")):
+        try:
+            if kernel := winners.problem_in(note := schema.read(path)):
+                where = {"op": note.op, "kernel": kernel.kernel, "device": note.device}
+                command = "autotune run --tune -- YOUR COMMAND"
+                yield from (
+                    {**where, "key": each.key, "command": command} for each in missing.keys_lacking(note, kernel)
+                )
+        except InputError as error:
+            print(f"warning: {error} The note is left out.", file=sys.stderr)
 
 
 def _why_uncompared(engine: Engine, problem: Problem, device: Device, note: missing.Note) -> str | None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from autotune import device as devices
 from autotune.cli.options import SamplerName, Shared
-from autotune.errors import InputError, UnsupportedError
+from autotune.errors import InputError, UnsupportedError, printable
 from autotune.registry import ENGINES, OPERATIONS
 from autotune.store import folders
+from autotune.store.winners import in_words
 
 if TYPE_CHECKING:
     from autotune.cli.gaps import Gap
@@ -65,15 +67,18 @@ def missing(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the shapes that your programs ran without a tuned config or a comparison, or tune and compare them."""
-    from autotune.cli.gaps import uncompared, untuned
+    from autotune.cli.gaps import uncompared, untuned, untuned_keys
 
     flags = Shared(trials=trials, budget=budget, device=device, sampler=sampler, as_json=as_json)
     lacking_configs, lacking_choices = list(untuned()), list(uncompared())
-    gaps = lacking_configs + lacking_choices
+    gaps, keys = lacking_configs + lacking_choices, list(untuned_keys())
+    for row in keys if tune or not as_json else ():
+        line = printable(f"{row['kernel']} ({in_words(row['key'])}) on {row['device']}", 1000)
+        print(f"{row['command']}  # {' '.join(line.split())}", file=sys.stderr if tune else sys.stdout)
     if tune and gaps:
         _tune(gaps, flags)
     elif as_json:
-        print(json.dumps({"problems": [_row(gap) for gap in gaps]}, indent=2))
+        print(json.dumps({"problems": [_row(gap) for gap in gaps] + keys}, indent=2))
     elif gaps:
         for gap in lacking_configs:
             print(f"{gap.problem.command(gap.size)}  # {gap.device_name}")
@@ -83,5 +88,7 @@ def missing(
             )
         lack = "a config of their own" + (", or a comparison" if lacking_choices else "")
         print(f"These ran without {lack}. To tune them all: autotune missing --tune")
+    elif keys:
+        print("These kernels met keys that are not tuned. Only their own program can tune them.")
     else:
         print("Nothing is missing: each shape that was noted has a tuned config.")

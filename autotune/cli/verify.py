@@ -52,7 +52,7 @@ def _text(answer: dict[str, Any]) -> str:
 
 def _fault(answer: dict[str, Any]) -> str | None:
     bad = [row for row in answer["buckets"] if row["fault"]]
-    return f"at {', '.join(str(row['bucket']) for row in bad)} ({bad[0]['fault']})" if bad else None
+    return f"at {', '.join(str(next(iter(row.values()))) for row in bad)} ({bad[0]['fault']})" if bad else None
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,11 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
     import triton
 
     from autotune import device as devices
-    from autotune.cli.config_files import open_file, static_faults
+    from autotune.cli.config_files import kernel_answer, open_file, static_faults
     from autotune.models.files import read_model
 
+    if answer := kernel_answer(path):
+        return answer
     opened, sizes = open_file(path, request.engine), OPERATIONS["moe"].read_flags(request.typed)
     configs = opened.served(request.sizes)
     if request.is_static:

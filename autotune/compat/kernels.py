@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITCallable
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
 
@@ -20,8 +23,33 @@ def parts_of(kernel: Any) -> tuple[Callable[..., Any], dict[str, Any]] | None:
     return None
 
 
+def function_of(value: Any) -> Callable[..., Any] | None:
+    """The Python function of anything that a kernel can call: a Triton or Gluon kernel, or a constexpr function."""
+    return getattr(value, "fn", None) if isinstance(value, JITCallable | InterpretedFunction) else None
+
+
+def is_interpreted(kernel: Any) -> bool:
+    return isinstance(innermost(kernel), InterpretedFunction)
+
+
 def innermost(kernel: Any) -> Any:
     """The kernel under any `triton.autotune` and `triton.heuristics`."""
-    while parts_of(kernel) is None:
+    while function_of(kernel) is None:
         kernel = kernel.fn
     return kernel
+
+
+def definition(function: Callable[..., Any]) -> ast.FunctionDef:
+    """Without its decorators."""
+    source = inspect.getsource(function)
+    tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    found = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    found.decorator_list = []
+    return found
+
+
+def globals_named(function: Callable[..., Any]) -> dict[str, Any]:
+    """Those that Triton may look up as it compiles: also the ones that only annotations and defaults name."""
+    names = {node.id for node in ast.walk(definition(function)) if isinstance(node, ast.Name)}
+    own = {*function.__code__.co_varnames, *function.__code__.co_cellvars, *function.__code__.co_freevars}
+    return {name: function.__globals__[name] for name in sorted(names - own) if name in function.__globals__}

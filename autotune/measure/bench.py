@@ -34,6 +34,16 @@ def _bytes(expected: Sequence[Expected]) -> int:
     return sum(each.value.nbytes for each in expected)
 
 
+def launch_status(error: Exception) -> Status:
+    text = summary(error)
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text:
+        return "out_of_memory"
+    if "shared memory" in text:
+        return "out_of_shared_memory"
+    is_illegal = any(words in text for words in ("illegal", "misaligned address", "launch failure"))
+    return "illegal_access" if is_illegal else "launch_error"
+
+
 class Bench:
     def __init__(self, target: Target, device: Device, seed: int, largest: int) -> None:
         self._target, self._site = target, Site(device, torch.device(device.torch_name), seed)
@@ -86,15 +96,8 @@ class Bench:
         if fault := machine_fault(error):
             raise fault from None
         text = summary(error)
-        status: Status = "launch_error"
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text:
-            if not self._has_its_memory():
-                raise MachineError(f"other programs have taken the memory that tuning needs ({text})") from None
-            status = "out_of_memory"
-        elif "shared memory" in text:
-            status = "out_of_shared_memory"
-        elif any(words in text for words in ("illegal", "misaligned address", "launch failure")):
-            status = "illegal_access"
+        if (status := launch_status(error)) == "out_of_memory" and not self._has_its_memory():
+            raise MachineError(f"other programs have taken the memory that tuning needs ({text})") from None
         return Failure(status, text, bucket)
 
     def _has_its_memory(self) -> bool:

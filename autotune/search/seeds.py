@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import glob
 import json
-import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from autotune.device import INTERPRETER, Device
 from autotune.errors import InputError
 from autotune.problem import Config, Problem
 from autotune.search.journal import read_outcomes
 from autotune.store import folders, schema
+from autotune.store.loader import distance
 
 _MOST_JOURNALS = 3
 
@@ -37,12 +36,6 @@ def from_unfinished_runs(problem: Problem, own_journal: Path) -> list[Config]:
     return configs
 
 
-def _distance(ours: Any, theirs: Any) -> float:
-    if type(ours) is int and type(theirs) is int and min(ours, theirs) > 0:
-        return abs(math.log2(ours) - math.log2(theirs))
-    return 0.0 if ours == theirs else 3.0
-
-
 def from_nearest_file(problem: Problem, device: Device, search_path: Sequence[Path]) -> list[Config]:
     shape, found = json.loads(json.dumps(problem.shape())), []
     for path in sorted(path for folder in search_path for path in folder.glob(f"{glob.escape(problem.op)},*.json")):
@@ -51,10 +44,7 @@ def from_nearest_file(problem: Problem, device: Device, search_path: Sequence[Pa
                 found.append(schema.read(path))
     nearest = min(
         (file for file in found if (file.device == INTERPRETER.name) == device.is_interpreter),
-        key=lambda file: (
-            (file.device != device.name)
-            + sum(_distance(shape.get(name), file.shape.get(name)) for name in {*shape, *file.shape})
-        ),
+        key=lambda file: (file.device != device.name) + distance(shape, file.shape),
         default=None,
     )
     configs = []

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from autotune.device import Device
 from autotune.errors import InputError, printable
-from autotune.machine import triton_series
+from autotune.machine import series, triton_series
 from autotune.problem import Problem
-from autotune.store import folders, schema
+from autotune.store import folders, schema, winners
 from autotune.store.loader import Loader
 
 
@@ -28,8 +28,32 @@ def problem_of(file: schema.Contents, kind: type[Problem]) -> Problem:
         raise InputError(f"{file.path} has a shape that this version lacks: {printable(dict(file.shape))}.") from None
 
 
+def stale_winners(file: schema.Contents, kernel: winners.KernelProblem) -> list[winners.Winner] | None:
+    """Those of another definition than the kernel has today. None if its source is not found from here."""
+    if file.path.name != (name := folders.file_name(kernel, file.device)):
+        raise InputError(f"{file.path} would never be served: by its contents, its name must be {name}")
+    stored, today = winners.winners_in(file), winners.definitions_today(kernel)
+    return None if today is None else [each for each in stored if each.definition not in today]
+
+
+def _kernel_item(file: schema.Contents, kernel: winners.KernelProblem, device: Device) -> Item:
+    stale, notes = stale_winners(file, kernel) or [], []
+    if folders.device_slug(file.device) != folders.device_slug(device.name):
+        return Item(file.path, notes=[f"not served: it is for {file.device}"])
+    for each in winners.winners_in(file):
+        verdict = "serves"
+        if each in stale:
+            verdict = "stale, since the kernel's source has changed:"
+        elif series(each.triton) != triton_series():
+            verdict = f"stale, since it was tuned with Triton {each.triton}:"
+        notes.append(printable(f"{verdict} {winners.in_words(each.key)}", 1000))
+    return Item(file.path, notes=notes)
+
+
 def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]]) -> Item:
     file = schema.read(path)
+    if kernel := winners.problem_in(file):
+        return _kernel_item(file, kernel, device)
     notes, served, entries = [], list(file.entries), file.entries_for(triton_series()).values()
     if folders.device_slug(file.device) != folders.device_slug(device.name):
         notes.append(f"not served: it is for {file.device}")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autotune.device import Device
 from autotune.errors import InputError
@@ -28,6 +30,17 @@ class Served:
 
 def nearest(size: int, buckets: Iterable[int]) -> int:
     return min(buckets, key=lambda bucket: (abs(bucket - size), bucket))
+
+
+def distance(shape: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """In doublings of sizes. Any other difference counts as three."""
+
+    def between(ours: Any, theirs: Any) -> float:
+        if type(ours) is int and type(theirs) is int and min(ours, theirs) > 0:
+            return abs(math.log2(ours) - math.log2(theirs))
+        return 0.0 if ours == theirs else 3.0
+
+    return sum(between(shape.get(name), other.get(name)) for name in {*shape, *other})
 
 
 def served_range(bucket: int, buckets: Iterable[int]) -> tuple[int, int]:

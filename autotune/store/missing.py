@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.problem import Problem
 from autotune.store import folders, schema
 from autotune.store.files import replacing
+from autotune.store.winners import KernelProblem, Winner, read_all, winners_in
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,28 @@ def folder(engine: str = "") -> Path:
 def note(problem: Problem, device_name: str, size: int, engine: str = "", default: str | None = None) -> None:
     """Never raises: a read-only home is common."""
     document = {**schema.header(problem, device_name), "size": size, **({"default": default} if engine else {})}
+    # Beyond the standard buckets it gets a file of its own, which a smaller size cannot replace.
+    _write(engine, folders.file_name(problem, device_name), problem.reach_needed(size), document)
+
+
+def note_key(problem: KernelProblem, device_name: str, wanted: Winner) -> None:
+    """The same for a key of a `@triton.autotune` kernel. The note is a file of winners, with the config that ran."""
+    document = {**schema.header(problem, device_name), "winners": {wanted.place: asdict(wanted)}}
+    _write(problem.op, folders.file_name(problem, device_name), wanted.place, document)
+
+
+def _write(kind: str, name: str, variant: object, document: dict[str, Any]) -> None:
     with suppress(Exception):
-        path = folder(engine) / folders.file_name(problem, device_name)
-        if reach := problem.reach_needed(size):  # a file of its own, which a smaller size cannot replace
-            path = path.with_suffix(f".{reach}.json")
+        path = folder(kind) / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
+        with replacing(path.with_suffix(f".{variant}.json") if variant else path) as draft:
             draft.write_text(json.dumps(document), "utf-8")
+
+
+def keys_lacking(note: schema.Contents, problem: KernelProblem) -> list[Winner]:
+    """Those of a note that no file has a winner for."""
+    places = {each.place + each.source for each in read_all(problem, note.device, folders.search_path())[0]}
+    return [each for each in winners_in(note) if each.place + each.source not in places]
 
 
 def read(path: Path) -> Note:

@@ -1,7 +1,7 @@
 """The work of one process of the compile pool. It has no GPU context, and leaves its kernels in Triton's cache."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 
 import torch
@@ -16,38 +16,51 @@ from autotune.problem import Config
 from autotune.target import Case, Site, Target
 
 
-class Compiler:
-    def __init__(self, target: Target, device: Device) -> None:
-        self._target, self._site = target, Site(device, torch.device("meta"))
+class AheadOfTime:
+    """Makes this process one that compiles for the device, and launches nothing."""
+
+    def __init__(self, device: Device) -> None:
         # A run on the interpreter compiles too, for the architecture whose capabilities the interpreter claims.
-        self._arch = ARCHITECTURES["sm_90"] if device.is_interpreter else device.arch
+        self._device, self._arch = device, ARCHITECTURES["sm_90"] if device.is_interpreter else device.arch
         settle_assembler(self._arch)
         self._kernels = compile_instead_of_launching(self._arch)
-        with suppress(AutotuneError):  # the worker that measures reports it
-            target.prepare()
 
     def is_spent(self) -> bool:
         return False
 
-    def compile(self, config: Config, buckets: Sequence[int]) -> Outcome:
+    def outcome(self, config: Config, launch: Callable[[], object], is_foreign: bool) -> Outcome:
         self._kernels.clear()
         started, failure = time.monotonic(), None
         try:
-            for bucket in buckets:
-                inputs = self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site)
-                with Disguise() if self._target.is_foreign else nullcontext():
-                    self._target.launch(inputs, config, self._site.device)
+            launch()
         except Exception as error:
             if fault := machine_fault(error):
                 raise fault from None
             # Another project's host code may trip over tensors with no data. The worker then compiles for itself.
-            if isinstance(error, CompileError) or not self._target.is_foreign:
+            if isinstance(error, CompileError) or not is_foreign:
                 failure = Failure("compile_error", summary(error))
         shared = max(map(shared_bytes, self._kernels), default=0)
         if failure is None and shared > self._arch.shared_bytes:
             cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"
             failure = Failure("out_of_shared_memory", cause)
-        if failure is None and not self._site.device.is_interpreter:
+        if failure is None and not self._device.is_interpreter:
             for kernel in set(self._kernels):  # buckets share most of them
                 build_launcher(kernel)
         return Outcome(config, failure=failure, compile_s=time.monotonic() - started, shared_bytes=shared)
+
+
+class Compiler(AheadOfTime):
+    def __init__(self, target: Target, device: Device) -> None:
+        super().__init__(device)
+        self._target, self._site = target, Site(device, torch.device("meta"))
+        with suppress(AutotuneError):  # the worker that measures reports it
+            target.prepare()
+
+    def compile(self, config: Config, buckets: Sequence[int]) -> Outcome:
+        def launch() -> None:
+            for bucket in buckets:
+                inputs = self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site)
+                with Disguise() if self._target.is_foreign else nullcontext():
+                    self._target.launch(inputs, config, self._device)
+
+        return self.outcome(config, launch, self._target.is_foreign)

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 import triton
 
-from autotune.compat.kernels import innermost, parts_of
+from autotune.compat.kernels import function_of, globals_named, innermost, parts_of
 from autotune.errors import InputError, summary
 from autotune.problem import Config
 
@@ -60,30 +60,39 @@ def _imported_kernel(module: str, name: str) -> Any:
 
 
 def _made_kernel(
-    function: Callable[..., Any], cell: str, options: Mapping[str, Any], modules: Mapping[str, ModuleType]
+    function: Callable[..., Any], cell: str, options: Mapping[str, Any] | None, named: Mapping[str, Any]
 ) -> Any:
     function.__code__ = function.__code__.replace(co_filename=cell)  # cloudpickle drops it
-    function.__globals__.update(modules)  # Triton also reads the names in its decorator and its annotations
-    return triton.jit(function, **options)
+    function.__globals__.update(named)
+    return triton.constexpr_function(function) if options is None else triton.jit(function, **options)
+
+
+def _is_tritons(module: str) -> bool:
+    return module.partition(".")[0] == "triton"
 
 
 class _ByValue(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, is_imported: Callable[[str], bool]) -> None:
+        """`is_imported` says which modules' kernels the worker takes from the module."""
         super().__init__(file)
+        self._is_imported = is_imported
         self.cells: dict[str, list[str]] = {}
         self.configs: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if parts := parts_of(value):
-            function, options = parts
-            if function.__module__ != "__main__":
+        parts = parts_of(value)
+        if (function := function_of(value)) and (parts or type(value).__name__ == "ConstexprFunction"):
+            if self._is_imported(function.__module__):
                 return _imported_kernel, (function.__module__, function.__name__)
-            modules = {
+            # The interpreter looks for Triton's modules among all of a kernel's globals.
+            named = {
                 name: each
                 for name, each in function.__globals__.items()
-                if isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "triton"
+                if isinstance(each, ModuleType) and _is_tritons(each.__name__)
             }
-            return _made_kernel, (function, function.__code__.co_filename, options, modules)
+            cell = function.__code__.co_filename
+            self.cells[cell] = linecache.getlines(cell)
+            return _made_kernel, (function, cell, parts and parts[1], named | globals_named(function))
         if isinstance(value, FunctionType) and value.__module__ == "__main__":
             self.cells[value.__code__.co_filename] = linecache.getlines(value.__code__.co_filename)
         elif isinstance(value, type) and issubclass(value, Config) and value.__module__ == "__main__":
@@ -93,18 +102,27 @@ class _ByValue(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+def _by_value(content: object, is_imported: Callable[[str], bool]) -> Parcel:
+    writer = _ByValue(file := io.BytesIO(), is_imported)
+    writer.dump(content)
+    writer.dump(writer.configs)
+    return Parcel(file.getvalue(), cells=writer.cells)
+
+
 def pack(content: object) -> Parcel:
     """A worker imports what it can. A notebook cannot be imported, so what that defines is sent whole."""
     try:
         if os.path.isfile(script := getattr(sys.modules["__main__"], "__file__", "")):
             data = pickle.dumps(content)
             return Parcel(data, os.path.abspath(script) if b"__main__" in data else None)
-        writer = _ByValue(file := io.BytesIO())
-        writer.dump(content)
-        writer.dump(writer.configs)
+        return _by_value(content, lambda module: module != "__main__")
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(
             f"The target cannot be sent to a worker ({summary(error)}). Define its classes at the top of a module, or "
             "in a notebook run their cells again, in order."
         ) from None
-    return Parcel(file.getvalue(), cells=writer.cells)
+
+
+def pack_whole(content: object) -> Parcel:
+    """With the code of all its kernels, so that a worker runs no script, and imports no library to compile them."""
+    return _by_value(content, _is_tritons)

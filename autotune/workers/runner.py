@@ -52,50 +52,54 @@ def _as_failure(death: Death, status: Status) -> Failure:
     return Failure("timeout" if death.timed_out else status, death.cause)
 
 
-class LocalRunner:
-    """A pool of processes compiles ahead of one that checks and times on the device."""
+def stop_all(children: Sequence[Supervised]) -> None:
+    for child in children:
+        child.kill()
+    for child in children:
+        child.stop()
+
+
+class Pipeline:
+    """A pool of processes compiles ahead of one that checks and times on the device.
+
+    Args:
+        context: Further arguments of every call, for children that serve more than one run.
+    """
 
     width = 1
 
-    def __init__(self, target: Target, device: Device, largest: int, seed: int, jobs: int, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
+    def __init__(
+        self, worker: Supervised, compilers: Sequence[Supervised], timeouts: Timeouts, context: tuple[Any, ...] = ()
+    ) -> None:
+        self._worker, self._compilers, self._timeouts, self._context = worker, compilers, timeouts, context
         self._waiting: list[tuple[Config, Mapping[int, float]]] = []
         self._cutoffs_us: dict[Config, Mapping[int, float]] = {}
         self._compiled: dict[Config, Outcome] = {}
-        interpret = {"TRITON_INTERPRET": "1" if device.is_interpreter else "0"}
-        self._worker = Supervised(Bench, (target, device, seed, largest), interpret)
-        self._compilers = [Supervised(Compiler, (target, device), {"TRITON_INTERPRET": "0"}) for _ in range(jobs)]
-
-    def __enter__(self) -> LocalRunner:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stop([self._worker, *self._compilers])
-
-    @staticmethod
-    def _stop(children: Sequence[Supervised]) -> None:
-        for child in children:
-            child.kill()
-        for child in children:
-            child.stop()
 
     @property
     def capacity(self) -> int:
-        return 2 * len(self._compilers)
+        return 2 * max(1, len(self._compilers))
 
     def now(self) -> float:
         return time.monotonic()
 
     def submit(self, config: Config, cutoffs_us: Mapping[int, float]) -> None:
-        self._waiting.append((config, cutoffs_us))
-        self._dispatch()
+        if self._compilers:
+            self._waiting.append((config, cutoffs_us))
+            self._dispatch()
+        else:
+            self._measure(Outcome(config), cutoffs_us)
+
+    def _measure(self, compiled: Outcome, cutoffs_us: Mapping[int, float]) -> None:
+        self._compiled[compiled.config] = compiled
+        self._worker.submit(Call("measure", (compiled.config, cutoffs_us, *self._context), self._timeouts.measure_s))
 
     def _dispatch(self) -> None:
         for compiler in self._compilers:
             if self._waiting and not compiler.calls:
                 config, cutoffs_us = self._waiting.pop(0)
                 self._cutoffs_us[config] = cutoffs_us
-                compiler.submit(Call("compile", (config, list(cutoffs_us)), self._timeouts.compile_s))
+                compiler.submit(Call("compile", (config, list(cutoffs_us), *self._context), self._timeouts.compile_s))
 
     def collect(self, timeout_s: float) -> list[Outcome]:
         wait_for_any([self._worker, *self._compilers], timeout_s)
@@ -113,18 +117,13 @@ class LocalRunner:
             elif result.failure:
                 outcomes.append(result)
             else:
-                self._compiled[config] = result
-                self._worker.submit(Call("measure", (config, cutoffs_us), self._timeouts.measure_s))
+                self._measure(result, cutoffs_us)
         self._dispatch()
         return outcomes
 
-    def abandon(self) -> None:
-        self._waiting.clear()
-        self._stop(self._compilers)
-        self._compilers = []
-
-    def _call(self, method: str, *args: Any) -> Any:
-        mine = Call(method, args, self._timeouts.measure_s)
+    def call(self, method: str, *args: Any) -> Any:
+        """The worker's answer, or a `Failure` if it died."""
+        mine = Call(method, (*args, *self._context), self._timeouts.measure_s)
         self._worker.submit(mine)
         while True:
             wait_for_any([self._worker], 1.0)
@@ -132,8 +131,29 @@ class LocalRunner:
                 if call is mine:
                     return _as_failure(result, "crash") if isinstance(result, Death) else result
 
+
+class LocalRunner(Pipeline):
+    """Runs a target, with children of its own."""
+
+    def __init__(self, target: Target, device: Device, largest: int, seed: int, jobs: int, timeouts: Timeouts) -> None:
+        interpret = {"TRITON_INTERPRET": "1" if device.is_interpreter else "0"}
+        worker = Supervised(Bench, (target, device, seed, largest), interpret)
+        compilers = [Supervised(Compiler, (target, device), {"TRITON_INTERPRET": "0"}) for _ in range(jobs)]
+        super().__init__(worker, compilers, timeouts)
+
+    def __enter__(self) -> LocalRunner:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        stop_all([self._worker, *self._compilers])
+
+    def abandon(self) -> None:
+        self._waiting.clear()
+        stop_all(self._compilers)
+        self._compilers = []
+
     def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:
-        return self._call("verify", config, cases)
+        return self.call("verify", config, cases)
 
     def head_to_head(self, bucket: int, configs: Sequence[Config]) -> HeadToHead | Failure:
-        return self._call("head_to_head", bucket, configs)
+        return self.call("head_to_head", bucket, configs)

@@ -1,0 +1,1 @@
+"""Any `@triton.autotune` kernel as something that is checked, tuned apart and stored."""
