@@ -45,6 +45,6 @@ def run(
     except (OSError, ValueError) as error:
         for each, handler in ignored.items():
             signal.signal(each, handler)
-        cause, name = error.strerror if isinstance(error, OSError) else error, printable(command[0])
+        name, why = printable(command[0]), getattr(error, "strerror", error)
         fix = f"Did you mean: python {name}" if name.endswith(".py") else "Give a program, such as: python script.py"
-        raise InputError(f"{name!r} cannot be run: {cause}. {fix}") from None
+        raise InputError(f"{name!r} cannot be run: {why}. {fix}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NoReturn
 
 import torch
@@ -103,28 +103,20 @@ class TracedCall:
         raise AssertionError
 
 
-@cache
-def _never_compile(function: Callable[..., Any]) -> None:
-    """Nor what it calls. `torch.compiler.disable` would cost every eager call a microsecond."""
-    from torch._C._dynamo import eval_frame
-
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would import Dynamo at once. That takes seconds."""
+    return torch._disable_dynamo(function)
 
 
-def intercept(module: Any, config_for: Callable[[TracedCall], Any], eager: Callable[..., Any]) -> None:
+def intercept(module: Any, config_for: Callable[[TracedCall], Any]) -> None:
     """From now on a traced launch gets only the config that `config_for` gives, unless that is None.
 
-    Args:
-        module: Torch's `triton_kernel_wrap`.
-        eager: What runs a launch that is left out of the graph. Dynamo must not compile it.
+    `module` is torch's `triton_kernel_wrap`.
     """
     original = module.TritonHOPifier.call_triton_kernel
 
     @wraps(original)
     def call(tracer: Any, variable: Any, args: Sequence[Any], kwargs: dict[str, Any], tx: Any) -> Any:
-        if tx is not None:
-            _never_compile(eager)
         if (config := config_for(TracedCall(tracer, variable, args, kwargs, tx))) is not None:
             lone = triton.autotune([config], key=[])(variable.kernel.fn)
             source = {"kernel_source": variable.kernel_source} if hasattr(variable, "kernel_source") else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,19 +37,21 @@ def _key(tuner: Any, named: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # the launch was left out of the graph
+        return _run_uncompiled(self, *args, **kwargs)
     named = dict(zip(self.arg_names, args, strict=False))
     named.update(kwargs)
-    if not _has_choice(self):
-        config = self.configs[0]
-    elif (config := self.cache.get(key := _key(self, named))) is None:
-        settle = torch.compiler.disable(_settle) if "torch._dynamo" in sys.modules else _settle
-        if (config := settle(Call(self, args, kwargs), key)) is None:
-            with _lock:
-                return tritons_run(self, args, kwargs)
+    config = self.cache.get(key := _key(self, named)) if _has_choice(self) else self.configs[0]
+    if config is None and (config := _settle(Call(self, args, kwargs), key)) is None:
+        with _lock:
+            return tritons_run(self, args, kwargs)
     self.best_config, meta = config, config.all_kwargs()
     if config.pre_hook is not None:
         config.pre_hook({**named, **meta})
     return self.fn.run(*args, **kwargs, **meta)
+
+
+_run_uncompiled = dynamo.never_compiled(run)
 
 
 def _chooser(tuner: Any) -> Chooser:
@@ -115,7 +116,8 @@ def _config_for(traced: dynamo.TracedCall) -> Any:
             call, chooser = Call(tuner, *traced.fake_arguments()), _chooser(tuner)
             key = tuple(map(dynamo.hinted, _key(tuner, call.named)))
             config, wanted = (call.configs[0], None) if _is_lone(call) else chooser.find(call)
-            config = config or (tuner.cache.get(key) if tuner.cache.get(key) in call.configs else None)
+            if config is None and key in tuner.cache and tuner.cache[key] in call.configs:
+                config = tuner.cache[key]
             if config is None and not modes.is_online():
                 config = chooser.nearest(call, wanted, f"{modes.ONLINE} is 0")
             elif config is None and not _is_ours_to_tune(tuner):
@@ -133,7 +135,7 @@ def _config_for(traced: dynamo.TracedCall) -> Any:
 
 @cache
 def watch_the_compiler() -> None:
-    wrapt.register_post_import_hook(lambda module: dynamo.intercept(module, _config_for, run), modes.TRACER)
+    wrapt.register_post_import_hook(lambda module: dynamo.intercept(module, _config_for), modes.TRACER)
 
 
 class Tuner(Autotuner):

@@ -10,8 +10,10 @@ from tests.support import DEVICE, python
 BACKEND = "aot_eager" if DEVICE.is_interpreter else "inductor"
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_first_call_under_the_compiler_is_checked_on_its_real_values(dynamic):
+@pytest.mark.parametrize(("dynamic", "sees_kernels"), [(False, False), (False, True), (True, True)])
+def test_a_first_call_under_the_compiler_is_checked_on_its_real_values(dynamic, sees_kernels, monkeypatch):
+    if sees_kernels:  # without a GPU, torch takes them for any other object
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     torch._dynamo.reset()
     kernel = autotune.autotune(configs(HALF), ["n"])(double)
 
@@ -27,7 +29,7 @@ def test_a_first_call_under_the_compiler_is_checked_on_its_real_values(dynamic):
 
 
 TRACING = """
-import sys, torch, triton, autotune
+import sys, torch, torch.utils._triton, triton, autotune
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from tests.decorator.kernels import HALF, configs, double, grid, launch
 
@@ -35,6 +37,8 @@ kernel = autotune.autotune(configs(HALF), ["n"])(double)
 if sys.argv[1] == "tune":
     launch(kernel)
     sys.exit(print([kernel.best_config.kwargs]))
+
+torch.utils._triton.has_triton = lambda: True
 
 def backend(graph, inputs):
     (call,) = (node for node in graph.graph.nodes if "kernel_idx" in node.kwargs)

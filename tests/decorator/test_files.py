@@ -60,7 +60,7 @@ SOURCE = """
     [
         ("FACTOR = ", "# a comment\n\nFACTOR = ", False),
         ("constexpr(2)", "constexpr(2.0)", True),
-        ("values * FACTOR", "FACTOR * values", True),
+        ("values * FACTOR", "values * FACTOR + 0", True),
         ("out + at", "at + out", True),
         ("(64, 128)", "(32, 64, 128)", True),
     ],
