@@ -76,6 +76,7 @@ class Target(ABC):
     problem: Problem
     is_foreign: ClassVar[bool] = False  # `launch` runs host code that was not written for meta tensors
     is_repeatable: ClassVar[bool] = False  # the same call must give the same bits
+    is_steady: ClassVar[bool] = False  # a call on its own results takes as long, so timed ones need no fresh inputs
 
     @property
     def timed_kinds(self) -> Sequence[str]:
@@ -147,7 +148,9 @@ class Target(ABC):
         return None
 
     def updated(self, inputs: Any) -> Sequence[Tensor]:
-        """The inputs that `launch` changes in place. They are set back before each call, which counts in its time."""
+        """The inputs that `launch` changes in place. They are set back before each call, or with `is_steady` only
+        before those that are checked. In a timed call that copy counts.
+        """
         return ()
 
     @abstractmethod

@@ -37,7 +37,16 @@ PLANTED = triton.Config({"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "STRIDE": 2},
 
 
 @triton.jit
-def matmul(a, b, out, size, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
+def matmul(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)

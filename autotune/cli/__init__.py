@@ -9,9 +9,22 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import bench, compare, doctor, listing, missing, model, operations, report, restore, run, verify
+from autotune.cli import (
+    bench,
+    compare,
+    doctor,
+    engine_kernels,
+    listing,
+    missing,
+    model,
+    operations,
+    report,
+    restore,
+    run,
+    verify,
+)
 from autotune.errors import AutotuneError, InputError, printable
-from autotune.registry import OPERATIONS
+from autotune.registry import ENGINE_KERNELS, OPERATIONS
 
 app = typer.Typer(
     help="Tune Triton kernels on this GPU: search, check, time, and write a config that model code loads by itself.",
@@ -23,6 +36,8 @@ app = typer.Typer(
 )
 for operation in OPERATIONS.values():
     app.command(operation.name)(operations.command_of(operation))
+for kernel in ENGINE_KERNELS.values():
+    app.command(kernel.name)(engine_kernels.command_of(kernel))
 app.command("model")(model.model)
 app.command("compare")(compare.compare)
 app.command("bench")(bench.bench)

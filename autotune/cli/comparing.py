@@ -20,6 +20,7 @@ from autotune.cli.options import Shared
 from autotune.comparing import advice
 from autotune.comparing.layers import TIMEOUT_S, Comparer
 from autotune.device import Device
+from autotune.engines.config_file import EngineConfigFile
 from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.machine import why_busy
@@ -42,8 +43,8 @@ def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
         named = os.environ.get("AUTOTUNE_CONFIG_DIR")
         environment["AUTOTUNE_CONFIG_DIR"] = os.pathsep.join(filter(None, (str(out), named)))
     for target in plan.theirs:
-        if isinstance(plan.host, Engine) and (file := target.shelf(plan.server.device, out)).path.exists():
-            environment[plan.host.variable] = str(file.folder)
+        if isinstance(file := target.shelf(plan.server.device, out), EngineConfigFile) and file.path.exists():
+            environment.update(file.environment)
     return environment
 
 

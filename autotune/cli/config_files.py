@@ -14,15 +14,17 @@ from autotune import device as devices
 from autotune.device import Device
 from autotune.engines import files
 from autotune.engines.engine import Engine
+from autotune.engines.kernel import EngineKernel
+from autotune.engines.kernel_target import EngineKernelTarget
 from autotune.engines.names import Name, parse_name
 from autotune.engines.planning import engine_target, named_layer
 from autotune.errors import InputError, printable
 from autotune.machine import installed_version
 from autotune.models.files import Model
-from autotune.models.split import Sizes
+from autotune.models.split import Sizes, Split
 from autotune.moe.formats import FORMATS
 from autotune.problem import Config, flag
-from autotune.registry import ENGINES, OPERATIONS
+from autotune.registry import ENGINE_KERNELS, ENGINES, OPERATIONS
 from autotune.store import folders, schema, winners
 from autotune.store.listing import problem_of, stale_winners
 from autotune.store.loader import nearest
@@ -54,7 +56,7 @@ class Opened:
 def _ours(path: Path) -> Opened:
     file = schema.read(path)
     if "engine" in file.shape:
-        raise InputError(f"{path} only holds times. Give the file beside it whose name starts with E=.")
+        raise InputError(f"{path} only holds times. Give the engine's file beside it.")
     if (operation := OPERATIONS.get(file.op)) is None:
         raise InputError(f"{path} is for the kernel {file.op!r}, which is not one of ours.")
     configs, problem = {}, problem_of(file, operation.problem)
@@ -82,12 +84,14 @@ def _ours(path: Path) -> Opened:
     return Opened("autotune", file.device, configs, partial(operation.shared_bytes, problem), fault, target)
 
 
+def _require_spelled_by(chosen: Engine, spelling: str | None, path: Path) -> None:
+    if spelling not in (None, chosen.name):
+        raise InputError(f"{path.name} is spelled as {spelling} spells it, so {chosen.name} would never load it.")
+
+
 def _engine_of(path: Path, name: Name, chosen: Engine | None) -> Engine:
     if chosen is not None:
-        if name.engine not in (None, chosen.name):
-            raise InputError(
-                f"{path.name} is spelled as {name.engine} spells it, so {chosen.name} would never load it."
-            )
+        _require_spelled_by(chosen, name.engine, path)
         return chosen
     by_folder = (each for each in ENGINES.values() if re.search(each.log_signs, f"{path.absolute().parent}/"))
     installed = (each for each in ENGINES.values() if installed_version(each.name))
@@ -120,6 +124,37 @@ def _engines(path: Path, chosen: Engine | None) -> Opened:
         configs=configs,
         shared_bytes=lambda config, device: problem.least_shared_bytes(config),
         fault=fault,
+        target=target,
+        other_sizes=problem.buckets,
+    )
+
+
+def _further_kernels(path: Path, kernel: EngineKernel, chosen: Engine | None) -> Opened:
+    named, configs = kernel.named(path.name), {}
+    engine = named.engine
+    _require_spelled_by(chosen or engine, engine.name, path)
+    if (slug := engine.device_slug(named.device)) != named.device:
+        raise InputError(f"{engine.title} calls this GPU {slug}, not {named.device}, so it would never load this file.")
+
+    def target(model: Model | None, given: Sizes) -> EngineKernelTarget:
+        if given:
+            raise InputError(f"{kernel.name} has no {flag(min(given))}. Drop it.")
+        return kernel.target(engine, kernel.named_layer(named, model, {}, Split()))
+
+    problem = target(None, {}).problem
+    entries = files.read_table(path, problem.other_keys)
+    for bucket, entry in entries.items():
+        try:
+            configs[bucket] = problem.structures[0].from_entry(entry)
+        except InputError as error:
+            raise InputError(f"{path}, bucket {bucket}: {error}") from None
+    files.require_loadable(path, engine)
+    return Opened(
+        kernel=engine.title,
+        device_name=named.device,
+        configs=configs,
+        shared_bytes=lambda config, device: problem.least_shared_bytes(config),
+        fault=lambda bucket, device_name: problem.entry_fault(entries[bucket], device_name),
         target=target,
         other_sizes=problem.buckets,
     )
@@ -161,6 +196,9 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def open_file(path: Path, engine: Engine | None) -> Opened:
+    for kernel in ENGINE_KERNELS.values():
+        if path.name.startswith(kernel.prefix):
+            return _further_kernels(path, kernel, engine)
     return _engines(path, engine) if engine or path.name.startswith("E=") else _ours(path)
 
 

@@ -17,11 +17,11 @@ from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import Model
 from autotune.models.split import Sizes, Split, divided
 from autotune.operation import Operation
-from autotune.registry import ENGINES
+from autotune.registry import ENGINE_KERNELS, ENGINES
 from autotune.store.files import user_path
 from autotune.target import Target
 
-_OTHER_WARNINGS = {"gemm": "the dense block-fp8 GEMM's", "mamba": "the Mamba state update's"}
+_WARNINGS = {"moe": "Using default MoE config", **{name: each.warning for name, each in ENGINE_KERNELS.items()}}
 
 
 def planned_devices(flags: Shared) -> list[Device]:
@@ -57,22 +57,35 @@ def targets_of(
     return divided(flags.split, divide)
 
 
-def _missed_in_log(source: str, operation: Operation) -> list[Missed]:
+def missed_in_log(source: str, command: str, chosen: Engine | None) -> list[Missed]:
     try:
         with user_path(source).open("rb") if source != "-" else sys.stdin.buffer as file:
             found = missing_files(file, ENGINES.values())
     except OSError as error:
         raise InputError(f"--from-log {source} cannot be read: {error.strerror}.") from None
-    if ours := [each for each in found if each.layer == operation.name]:
-        return ours
-    if found:
+    if not found:
         raise InputError(
-            f"The warning in {source} is {_OTHER_WARNINGS[found[0].layer]}, not the MoE layer's: it misses "
-            f"{found[0].name}. autotune does not tune that kernel; the engine's own benchmark scripts write its file."
+            f'--from-log {source} holds no "{_WARNINGS[command]}" warning. Paste it whole, up to the ".json".'
         )
-    raise InputError(
-        f'--from-log {source} holds no "Using default MoE config" warning. Paste it whole, up to the ".json".'
-    )
+    if not (ours := [each for each in found if each.layer == command]):
+        raise InputError(
+            f"The warning in {source} is another kernel's: it misses {found[0].name}. "
+            f"Give it to `autotune {found[0].layer} --from-log`."
+        )
+    if chosen and any(each.engine not in (None, chosen) for each in ours):
+        raise InputError(f"The warning is not {chosen.title}'s, but --engine is {chosen.name}. Drop --engine.")
+    return ours
+
+
+def on_the_logs_gpu(named: Sequence[tuple[Engine, str]], flags: Shared) -> Shared:
+    """`named` has the GPU of each warning. For a dry run, the flags come back with it."""
+    if flags.dry_run:
+        return replace(flags, device_name=flags.device_name or named[0][1])
+    if not (here := devices.select_kinds(flags.device)[0][0]).is_interpreter:
+        for engine, device in named:
+            if device != engine.device_slug(here.name):
+                raise InputError(f"The warning is from a {device}, and this is a {here.name}. Run this there.")
+    return flags
 
 
 def targets_in_log(
@@ -80,19 +93,11 @@ def targets_in_log(
 ) -> tuple[list[Target], Shared]:
     """What the warnings in a log name. For a dry run, the flags come back with the log's GPU."""
     chosen, names = engine_named(flags.engine), list[tuple[Engine, Name]]()
-    for missed in _missed_in_log(source, operation):
-        if chosen and missed.engine not in (None, chosen):
-            raise InputError(f"The warning is not {chosen.title}'s, but --engine is {chosen.name}. Drop --engine.")
+    for missed in missed_in_log(source, operation.name, chosen):
         names.append((missed.engine or chosen or next(iter(ENGINES.values())), parse_name(missed.name)))
     layers = [(engine, named_layer(name, engine, model, given, flags.redundant_experts)) for engine, name in names]
     targets = [
         operation.target(sizes) if flags.engine == "native" else engine_target(engine, sizes)
         for engine, sizes in layers
     ]
-    if flags.dry_run:
-        return targets, replace(flags, device_name=flags.device_name or names[0][1].device)
-    if not (here := devices.select_kinds(flags.device)[0][0]).is_interpreter:
-        for engine, name in names:
-            if name.device != engine.device_slug(here.name):
-                raise InputError(f"The warning is from a {name.device}, and this is a {here.name}. Run this there.")
-    return targets, flags
+    return targets, on_the_logs_gpu([(engine, name.device) for engine, name in names], flags)

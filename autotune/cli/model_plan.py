@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autotune.backend import OperationTarget
-from autotune.cli import layers, server_flags
+from autotune.cli import engine_kernels, layers, server_flags
 from autotune.cli.options import Shared, host_named
 from autotune.cli.tuning import buckets_of
 from autotune.engines.engine import Engine
 from autotune.engines.host import Host, Server
+from autotune.engines.kernel_target import EngineKernelTarget
 from autotune.engines.planning import engine_target
 from autotune.errors import UnsupportedError
 from autotune.models.files import read_model
 from autotune.models.split import Sizes, Split, divided
 from autotune.models.untuned import untuned_layers
 from autotune.operation import Operation
-from autotune.registry import OPERATIONS
+from autotune.registry import ENGINE_KERNELS, OPERATIONS
 from autotune.target import Target
 
 Jobs = dict[Target, Sequence[int] | None]  # each with its buckets, if not the standard ones
@@ -58,11 +59,24 @@ def _asked(host: Host, found: Layers, server: Server) -> tuple[list[Target], lis
                 targets.append(target)
         except UnsupportedError as error:
             left_out.append(error)
-    return targets, left_out
+    return [*targets, *_further_kernels(host, server)], left_out
+
+
+def _further_kernels(host: Host, server: Server) -> Iterator[Target]:
+    """Those that read a tuned file, where the engine would run them."""
+    for kernel in ENGINE_KERNELS.values():
+        if isinstance(host, Engine) and host in kernel.engines:
+            for sizes in kernel.layers(server.model, {}, server.split, host, server.device):
+                target = kernel.target(host, sizes)
+                if not (target.refusal(server.device) or target.passed_over(server.device)):
+                    yield target
 
 
 def _buckets(target: Target, host: Host | None, server: Server, flags: Shared) -> Sequence[int] | None:
     problem = target.problem
+    if isinstance(target, EngineKernelTarget):
+        kernel = ENGINE_KERNELS[problem.op]
+        return engine_kernels.buckets_of(kernel, target, flags, server.given.get(f"max_{kernel.unit}"))
     largest = server.given.get(f"max_{problem.bucket_unit}")
     if largest is None and (host is None or target.is_foreign or flags.batch_sizes is not None):
         return buckets_of(problem, flags, None)
@@ -90,4 +104,6 @@ def plan_model(flags: Shared, given: Sizes) -> ModelPlan:
     jobs = {target: _buckets(target, host, server, flags) for target in targets}
     theirs = {target: buckets for target, buckets in jobs.items() if target.is_foreign}
     ours = {target: buckets for target, buckets in jobs.items() if not target.is_foreign}
-    return ModelPlan(host, server, theirs, ours, list(dict.fromkeys([*left_out, *untuned_layers(model)])))
+    tuned = {ENGINE_KERNELS[each.problem.op].layer_name for each in theirs if isinstance(each, EngineKernelTarget)}
+    left_out += [each for each in untuned_layers(model) if each.what not in tuned]
+    return ModelPlan(host, server, theirs, ours, list(dict.fromkeys(left_out)))

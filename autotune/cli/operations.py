@@ -16,7 +16,7 @@ from autotune.registry import ENGINES
 
 
 @dataclass(frozen=True)
-class _EngineFlags:
+class EngineFlags:
     from_log: Annotated[
         str | None, Option(metavar="FILE|-", help="Tune what an engine's warning in this log names.")
     ] = None
@@ -43,7 +43,7 @@ def _run(operation: Operation, shared: Shared, given: Sizes) -> None:
 def command_of(operation: Operation) -> Callable[..., None]:
     own = parameters_of(operation.flags)
     if any(operation.name in engine.operations for engine in ENGINES.values()):
-        own += parameters_of(_EngineFlags)
+        own += parameters_of(EngineFlags)
     command = tuning_command(own, partial(_run, operation))
     command.__doc__ = operation.flags.__doc__
     return command

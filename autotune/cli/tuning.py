@@ -82,15 +82,19 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
         _say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
 
 
-def buckets_of(problem: Problem, flags: Shared, largest: int | None) -> Sequence[int] | None:
+def buckets_of(
+    problem: Problem, flags: Shared, largest: int | None, unit: str | None = None, scale: int = 1
+) -> Sequence[int] | None:
+    """Where the flags count another `unit` than the buckets do, each of those is `scale` of these."""
     if largest is None:
-        return None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
-    if not 0 < largest <= LARGEST_BUCKET or flags.batch_sizes is not None:
+        sizes = None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
+        return sizes and [scale * size for size in sizes]
+    if not 0 < scale * largest <= LARGEST_BUCKET or flags.batch_sizes is not None:
         raise InputError(
-            f"--max-{problem.bucket_unit} {printable(largest)} must be from 1 to {LARGEST_BUCKET}, and does "
-            "not go with --batch-sizes."
+            f"--max-{unit or problem.bucket_unit} {printable(largest)} must be from 1 to {LARGEST_BUCKET // scale}, "
+            "and does not go with --batch-sizes."
         )
-    return problem.buckets_up_to(largest)
+    return problem.buckets_up_to(scale * largest)
 
 
 def _tune(

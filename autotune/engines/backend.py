@@ -57,10 +57,7 @@ class EngineMoE(Backend):
         return self.problem.format.refusal(device)
 
     def unready(self, device: Device) -> str | None:
-        self.problem.version()
-        if device.is_interpreter:
-            return f"{self.problem.title}'s kernel needs a GPU, and none is in use. Add --dry-run to see the plan."
-        return None
+        return self.problem.host.cannot_tune(device)
 
     def cautions(self, device: Device) -> Sequence[str]:
         if device.arch.is_amd or device.is_interpreter or not (preferred := self.preferred_backends(device)):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import make_dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, make_dataclass
+from typing import Any, ClassVar
 
 from autotune.errors import InputError, printable
 from autotune.problem import Config, Value, one_of, powers_of_two, suggest
@@ -64,20 +64,44 @@ def to_entries(config: Config) -> list[dict[str, Any]]:
     return entries
 
 
+def _choices_in(entry: Entry, kind: type[Config], names: Mapping[str, str], needed: Iterable[str]) -> dict[str, Value]:
+    """`names` has the choice behind each key that the kernel takes."""
+    for key in sorted(set(needed) - set(entry)):
+        raise InputError(f"{key} is missing, without which the kernel does not launch.")
+    for key, value in entry.items():
+        if key not in names:
+            raise InputError(f"the key {key[:40]} would crash the engine. {suggest(key, names)}")
+        try:
+            kind.check_value(names[key], value)
+        except InputError:
+            raise InputError(f"{key} cannot be {printable(repr(value), 40)}.") from None
+    return {names[key]: value for key, value in entry.items()}
+
+
 def from_entries(kind: type[Config], up: Entry, down: Entry | None = None) -> Config:
     """With no entry for the down GEMM, SGLang runs it with the other's, less TMA."""
     choices = {key: choice for choice, (key, _) in _ALL_KEYS.items()} | {"USE_TMA": "tma"}
     values = {}
     for gemm, entry in zip(gemms_of(kind), (up, down or {**up, "USE_TMA": False}), strict=False):
-        for key in sorted({"BLOCK_SIZE_M", "GROUP_SIZE_M"} - set(entry)):
-            raise InputError(f"{key} is missing, without which the fused kernel does not launch.")
-        for key, value in entry.items():
-            if key != "BLOCK_SIZE_M" and key not in choices:
-                raise InputError(f"the key {key[:40]} would crash the engine. {suggest(key, choices)}")
-            name = gemm + choices[key] if key in choices else "block_m"
-            try:
-                kind.check_value(name, value)
-            except InputError:
-                raise InputError(f"{key} cannot be {printable(repr(value), 40)}.") from None
-            values[name] = value
+        names = {"BLOCK_SIZE_M": "block_m", **{key: gemm + choice for key, choice in choices.items()}}
+        values.update(_choices_in(entry, kind, names, ("BLOCK_SIZE_M", "GROUP_SIZE_M")))
     return kind(**{**values, "block_m": up["BLOCK_SIZE_M"]})
+
+
+@dataclass(frozen=True)
+class EntryConfig(Config):
+    """The config of a kernel that reads one file. A key that is not needed is left out at its field's default."""
+
+    names: ClassVar[Mapping[str, str]]  # the field behind each key
+    needed: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def from_entry(cls, entry: Entry) -> Config:
+        return cls(**_choices_in(entry, cls, cls.names, cls.needed))
+
+    def to_entry(self) -> dict[str, Any]:
+        return {
+            key: getattr(self, name)
+            for key, name in self.names.items()
+            if key in self.needed or getattr(self, name) != getattr(type(self), name)
+        }

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from autotune.engines.names import Name
     from autotune.engines.problem import EngineProblem
 
+LARGEST_STEP = 16_384  # tokens
+
 
 @dataclass(frozen=True)
 class Lineup:
@@ -82,6 +84,10 @@ class Engine(Host):
         """The module that runs its Triton MoE kernel. This and the next import the engine, which takes seconds."""
         return self._imported("adapter", "MoE kernel")
 
+    def kernel(self, name: str) -> Any:
+        """The module that runs another of its kernels that read a tuned file."""
+        return self._imported(name, f"{name} kernel")
+
     def layers(self) -> Any:
         """The module that builds its layers.
 
@@ -92,6 +98,12 @@ class Engine(Host):
     def whole(self) -> Any:
         """The module whose `Server` runs the whole engine, for `autotune bench`."""
         return self._imported("whole", "engine")
+
+    def cannot_tune(self, device: Device) -> str | None:
+        self.version()
+        if device.is_interpreter:
+            return f"{self.title}'s kernel needs a GPU, and none is in use. Add --dry-run to see the plan."
+        return None
 
     def cannot_compare(self, device: Device) -> str | None:
         self.version()

@@ -1,10 +1,11 @@
-"""Reads the engines' MoE config files, and tells what in them would crash an engine. Nothing here needs one."""
+"""Reads the engines' config files, and tells what in them would crash an engine. Nothing here needs one."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from autotune import device as devices
@@ -24,13 +25,14 @@ _VENDOR_KEYS = {
 _NEVER_ZERO = ("BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_ctas")
 
 
-def _table(path: Path, engine: Engine) -> dict[int, Entry]:
+def read_table(path: Path, other_keys: Container[str]) -> dict[int, Entry]:
+    """`other_keys` are those that the engine's loader passes over."""
     document = read_json(path)
     if not isinstance(document, dict):
         raise InputError(f"{path} does not map token counts to configs.")
     entries = {}
     for key, entry in document.items():
-        if key in engine.other_keys:
+        if key in other_keys:
             continue
         if not re.fullmatch(r"[1-9][0-9]{0,8}", key) or not isinstance(entry, dict):
             raise InputError(f"{path}: {key[:40]!r} is not a token count with a config, and would crash the engine.")
@@ -50,7 +52,7 @@ def _read_together(path: Path, engine: Engine) -> list[Path]:
 
 def read_entries(path: Path, engine: Engine) -> dict[int, list[Entry]]:
     """What the engine would launch with at each of the files' buckets: an entry from each file."""
-    tables = [_table(each, engine) for each in _read_together(path, engine)]
+    tables = [read_table(each, engine.other_keys) for each in _read_together(path, engine)]
     return {bucket: [table[nearest(bucket, table)] for table in tables] for bucket in sorted(set().union(*tables))}
 
 
@@ -77,6 +79,11 @@ def require_loadable(path: Path, engine: Engine) -> None:
 
 def launch_fault(entry: Entry, name: Name, engine: Engine, device_name: str) -> str | None:
     """Why the engine would crash on this entry, or be wrong, on that device. `read` has checked its keys and values."""
+    return tritons_fault(entry, name.dtype in ("fp8_w8a8", "int8_w8a8"), device_name) or engine.entry_fault(entry, name)
+
+
+def tritons_fault(entry: Entry, multiplies_bytes: bool, device_name: str) -> str | None:
+    """What holds for any engine's matrix product."""
     for vendor, (signs, keys) in _VENDOR_KEYS.items():
         if not re.search(signs, device_name) and (foreign := [key for key in keys if key in entry]):
             return f"{foreign[0]} is a key of {vendor}'s Triton, and would crash the engine on this GPU"
@@ -86,6 +93,6 @@ def launch_fault(entry: Entry, name: Name, engine: Engine, device_name: str) -> 
     if devices.is_known(device_name) and not arch.is_amd:
         if entry.get("num_ctas", 1) > 1 and not arch.has_tma:
             return "num_ctas above 1 needs Hopper or later, and would crash the engine on this GPU"
-        if name.dtype in ("fp8_w8a8", "int8_w8a8") and entry.get("BLOCK_SIZE_K", 32) < 32:
+        if multiplies_bytes and entry.get("BLOCK_SIZE_K", 32) < 32:
             return "BLOCK_SIZE_K below 32 does not compile for 8-bit products, and would crash the engine"
-    return engine.entry_fault(entry, name)
+    return None

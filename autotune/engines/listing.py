@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from autotune.device import Device
 from autotune.engines import files
 from autotune.engines.engine import Engine
+from autotune.engines.kernel import EngineKernel
 from autotune.engines.names import parse_name
 from autotune.errors import InputError
 from autotune.machine import installed_version
+from autotune.models.split import Split
 from autotune.problem import Problem
 from autotune.store import choices, folders, schema
 from autotune.store.listing import Item, problem_of, unusable
@@ -26,13 +29,24 @@ def _engine_file(path: Path, folder: Path, engine: Engine, device: Device) -> It
     return Item(path, notes=[f"{engine.title} reads it once {engine.variable} is {folder}"])
 
 
-def engine_files(engine: Engine, device: Device) -> list[Item]:
+def _further_file(path: Path, kernel: EngineKernel, engine: Engine, device: Device) -> Item:
+    if (named := kernel.named(path.name)).device != engine.device_slug(device.name):
+        return Item(path, notes=[f"not served: it is for {named.device}"])
+    target = kernel.target(engine, kernel.named_layer(named, None, {}, Split()))
+    buckets, wait = list(files.read_table(path, target.problem.other_keys)), target.shelf(device, path.parent).unread()
+    return Item(path, notes=[f"{engine.title} reads it once {wait}"]) if wait else Item(path, buckets)
+
+
+def engine_files(engine: Engine, device: Device, kernels: Iterable[EngineKernel] = ()) -> list[Item]:
     exported = [Path(named).absolute()] if (named := os.environ.get(engine.variable)) else []
     items = []
     for folder in dict.fromkeys([*exported, *(each / engine.name for each in folders.search_path())]):
-        for path in sorted(folder.rglob("E=*.json")):
+        readers = {path: partial(_engine_file, path, folder) for path in folder.rglob("E=*.json")}
+        for kernel in (each for each in kernels if engine in each.engines):
+            readers |= {path: partial(_further_file, path, kernel) for path in folder.glob(f"{kernel.prefix}*.json")}
+        for path in sorted(readers):
             try:
-                items.append(_engine_file(path, folder, engine, device))
+                items.append(readers[path](engine, device))
             except InputError as error:
                 items.append(unusable(path, error))
     return items

@@ -11,10 +11,12 @@ from autotune.errors import InputError, printable
 if TYPE_CHECKING:
     from autotune.engines.engine import Engine
 
-_COUNT = r"[1-9][0-9]{0,8}"
-_NAME = re.compile(
-    rf"E=(?P<experts>{_COUNT}),N=(?P<width>{_COUNT}),device_name=(?P<device>[^,/]{{1,96}}?)(?:,dtype=(?P<dtype>\w+?))?"
-    rf"(?:,block_shape=\[(?P<rows>{_COUNT}),(?P<space> ?)(?P<columns>{_COUNT})\])?(?P<channel>,per_channel_quant=True)?"
+COUNT = r"[1-9][0-9]{0,8}"
+DEVICE = r"device_name=(?P<device>[^,/]{1,96}?)"
+BLOCK = rf"block_shape=\[(?P<rows>{COUNT}),(?P<space> ?)(?P<columns>{COUNT})\]"
+_NAME = (
+    rf"E=(?P<experts>{COUNT}),N=(?P<width>{COUNT}),{DEVICE}(?:,dtype=(?P<dtype>\w+?))?"
+    rf"(?:,{BLOCK})?(?P<channel>,per_channel_quant=True)?"
     r"(?:,backend=(?P<backend>\w+?))?(?P<down>_down)?\.json"
 )
 
@@ -44,24 +46,30 @@ class Name:
         return {"dtype": "fp8", **({"block_shape": self.block_shape} if self.block_shape else {"scales": scales})}
 
 
-def file_stem(experts: int, width: int, device_slug: str, dtype: str | None) -> str:
-    """The part of a name that the engines share."""
+def device_part(device_slug: str) -> str:
     if "/" in device_slug:
         raise InputError(f"The engine would put {device_slug!r} in a file's name, where a slash cannot stand.")
-    return f"E={experts},N={width},device_name={device_slug}" + (f",dtype={dtype}" if dtype else "")
+    return f"device_name={device_slug}"
 
 
-def parse_name(name: str) -> Name:
+def file_stem(experts: int, width: int, device_slug: str, dtype: str | None) -> str:
+    """The part of a name that the engines share."""
+    return f"E={experts},N={width},{device_part(device_slug)}" + (f",dtype={dtype}" if dtype else "")
+
+
+def matched(pattern: str, name: str, example: str) -> re.Match[str]:
     shown = printable(name)
     if re.search(r"device_name=(,|\.json)", name):
         raise InputError(f"{shown} names no device, so no engine would ever load it.")
-    if not (found := _NAME.fullmatch(name)) or not name.isprintable():
-        raise InputError(
-            f"{shown} is not a name that an engine asks for. Those have sizes from 1, as in "
-            "E=8,N=7168,device_name=NVIDIA_L4.json."
-        )
+    if not (found := re.fullmatch(pattern, name)) or not name.isprintable():
+        raise InputError(f"{shown} is not a name that an engine asks for. Those have sizes from 1, as in {example}.")
+    return found
+
+
+def parse_name(name: str) -> Name:
+    found = matched(_NAME, name, "E=8,N=7168,device_name=NVIDIA_L4.json")
     if found["backend"]:
-        raise InputError(f"{shown} is for the {found['backend']} kernel, not the Triton one.")
+        raise InputError(f"{printable(name)} is for the {found['backend']} kernel, not the Triton one.")
     block = (int(found["rows"]), int(found["columns"])) if found["rows"] else None
     return Name(
         engine="sglang" if found["space"] or found["channel"] else "vllm" if block else None,

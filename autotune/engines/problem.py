@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from autotune.device import Device
 from autotune.engines.config import to_entries
-from autotune.engines.engine import Engine
+from autotune.engines.engine import LARGEST_STEP, Engine
 from autotune.moe.formats import FORMATS
 from autotune.moe.problem import MOST_EXPERTS, MoEProblem
 from autotune.problem import Config
@@ -59,6 +60,16 @@ class EngineProblem(MoEProblem):
 
     def adapter(self) -> Any:
         return self.host.adapter()
+
+    def file_paths(self, device_name: str) -> list[Path]:
+        return self.host.file_paths(self, device_name)
+
+    def entries(self, config: Config) -> list[dict[str, Any]]:
+        return to_entries(config)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.buckets_up_to(LARGEST_STEP)
 
     def stand_in(self) -> None:
         return None

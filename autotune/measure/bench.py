@@ -154,9 +154,10 @@ class Bench:
         error = correctness.check(result, expected)
         if self._target.updated(rotation[-1]):  # the replay writes to the same memory
             result = [each.clone() for each in correctness.as_list(result)]
-        calls = [partial(self._launch, inputs, config) for inputs in rotation]
-        recording = self._timer.record(calls, is_graphed)
+        timed = partial(self._target.launch, device=self._site.device) if self._target.is_steady else self._launch
+        recording = self._timer.record([partial(timed, inputs, config) for inputs in rotation], is_graphed)
         if self._on_gpu and is_graphed:  # kernels overlap only in a graph, so a race between them shows only here
+            self._originals.restore(self._target.updated(rotation[-1]))
             recording.replay()
             if self._target.is_repeatable:
                 correctness.check_same_bits(recording.result, result)

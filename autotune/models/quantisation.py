@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
-from autotune.models.files import Fields, Model, size
+from autotune.models.files import LAYER_COUNTS, Fields, Model, size
 from autotune.models.split import Sizes, distinct
 
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
@@ -189,6 +189,24 @@ def has_plain_shared_experts(model: Model) -> bool:
         for block in ("shared_experts", "shared_expert")
     ]
     return ignored.match(shared) and not ignored.match(routed)
+
+
+def linear_block(model: Model, module: str | None = None) -> tuple[int, ...] | None:
+    """The block of fp8 weights under one scale, if this dense module of some layer has such. None is any module."""
+    given, layers = _description(model), range(min(size(model.text, LAYER_COUNTS) or 1, 128))
+    try:
+        lists = () if given.get("moe_quant_algo") else (given.get(name) or () for name in _IGNORE_LISTS)
+        ignored = _Patterns(pattern for each in lists for pattern in each)
+        every = ([f"{root}layers.{layer}.{module}" for root in _ROOTS] for layer in layers)
+        if (names := next((each for each in every if not (module and ignored.match(each))), None)) is None:
+            return None
+        if block := _block(given.get("weight_block_size")):
+            return block if block[0] > 1 else None  # else MXFP8
+        if groups := given.get("config_groups"):
+            return _compressed(list(groups.values()), names).get("block_shape")
+        return _MODELOPT.get(str(given.get("quant_algo")), {}).get("block_shape")
+    except (AttributeError, KeyError, TypeError, UnsupportedError):
+        return None
 
 
 def cache_dtype(model: Model) -> str | None:

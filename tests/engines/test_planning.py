@@ -81,7 +81,7 @@ def test_an_older_sglangs_warning_has_vllms_words(flags, plan):
 
 def test_the_warning_of_another_kernel_is_called_so(plan):
     code, said = plan("--from-log dense-warning.log --model QWEN-FP8")
-    assert code == 2 and "dense block-fp8 GEMM" in said
+    assert code == 2 and "autotune gemm --from-log" in said
 
 
 @pytest.mark.parametrize(("engine", "name"), [("vllm", "AMD_Instinct_MI300X"), ("sglang", "AMD_Instinct_MI300X_VF")])

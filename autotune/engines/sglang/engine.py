@@ -32,7 +32,7 @@ class Sglang(Engine):
     switch, plugged = "AUTOTUNE_SGLANG", ("moe",)
     largest: ClassVar = {"tokens": 8192}
     dtypes_asked = (None, "fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16", "float32")
-    log_signs = r"MoEkernelconfig|DownMoE|/srt/|triton_\d+_\d+_\d+/|per_channel_quant"
+    log_signs = r"MoEkernelconfig|DownMoE|/srt/|/ops/gemm/|triton_\d+_\d+_\d+/|per_channel_quant"
     packs_width = names_channels = True
 
     @property
