@@ -1,4 +1,4 @@
-"""`autotune run` on unchanged libraries, beside their own tuning.
+"""`autotune run` on unchanged libraries, beside their own tuning. It needs a GPU.
 
 pip install flash-linear-attention liger-kernel
 python benchmarks/libraries.py [--tokens 4096] [--only gated-delta-rule] [--csv FILE]
@@ -36,7 +36,7 @@ def gated_delta_rule(tokens: int, normal: Callable[..., torch.Tensor]) -> Progra
     """The prefill of a linear-attention layer of Qwen3-Next."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    heads, width = (2, 64) if devices.interpreting() else (32, 128)
+    heads, width = 32, 128
     q, k, v = normal(3, 1, tokens, heads, width)
     decay, beta = -functional.softplus(normal(1, tokens, heads).float()) / 16, normal(1, tokens, heads).sigmoid()
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
@@ -47,7 +47,7 @@ def dynamic_tanh(tokens: int, normal: Callable[..., torch.Tensor]) -> Program:
     """Liger's stand-in for a norm, forward and backward."""
     from liger_kernel.ops.dyt import liger_dyt_bwd, liger_dyt_fwd
 
-    width = 512 if devices.interpreting() else 4096
+    width = 4096
     (x, slope), weights = normal(2, tokens, width), (normal(1), normal(width), normal(width))
     return lambda: [liger_dyt_fwd(x, *weights), *liger_dyt_bwd(slope, x, *weights)]
 
@@ -57,8 +57,7 @@ PROGRAMS = {"gated-delta-rule": gated_delta_rule, "dynamic-tanh": dynamic_tanh}
 
 def program(name: str, tokens: int) -> Program:
     torch.manual_seed(0)
-    dtype = torch.float16 if devices.interpreting() else torch.bfloat16
-    return PROGRAMS[name](tokens, partial(torch.randn, dtype=dtype, device=devices.select().torch_name))
+    return PROGRAMS[name](tokens, partial(torch.randn, dtype=torch.bfloat16, device="cuda"))
 
 
 def tuners() -> dict[str, Any]:
@@ -98,7 +97,7 @@ def compared(name: str, tokens: int) -> Row:
         print(f"{name}, {way}: the first call took {each['seconds']:.1f} s, and tuned {each['timed']} kernels")
     for ours, theirs in zip(found["ours"]["results"], found["library"]["results"], strict=True):
         assert (ours - theirs).norm() <= 0.01 * theirs.norm()
-    call, timer, recordings = program(name, tokens), Timer(torch.device(devices.select().torch_name)), {}
+    call, timer, recordings = program(name, tokens), Timer(torch.device("cuda")), {}
     kernels = tuners()
     for way in ("ours", "library"):
         for kernel, chosen in found[way]["chosen"].items():

@@ -1,4 +1,4 @@
-"""The engines' real Mamba and dense kernels, on the interpreter if there is no GPU. `test_further.py` runs this apart."""
+"""The engines' real Mamba and dense kernels, on the interpreter if need be. `test_further.py` runs this apart."""
 
 import os
 
