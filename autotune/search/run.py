@@ -147,6 +147,7 @@ class Run:
         nearest = seeds.from_nearest_file(problem, plan.device, plan.config_file.search_path)
         search.suggest([*seeds.from_unfinished_runs(problem, journal.path), *nearest], most=trials // 4)
         selection_s = min(_SELECTION_S * cdiv(len(plan.buckets), runner.width), 0.4 * (self._deadline - self._started))
+        total = min(trials, plan.space.size)
         first: list[tuple[float, int]] = []  # when the first trial ended; the start-up before it is no guide
 
         def on_progress(done: int) -> None:
@@ -154,10 +155,10 @@ class Run:
             if not first and len(self._history.outcomes) > self._resumed:
                 first.append((now, done))
             if first and done > first[0][1]:
-                left = (trials - done) * (now - first[0][0]) / (done - first[0][1]) + selection_s
+                left = max(0, total - done) * (now - first[0][0]) / (done - first[0][1]) + selection_s
             if self._deadline < math.inf:
                 left = max(0.0, min(self._deadline - now, math.inf if left is None else left))
-            self._report("search", min(done, trials), trials, left)
+            self._report("search", min(done, total), total, left)
 
         search.run(trials, self._deadline - selection_s, on_progress)
 
