@@ -4,6 +4,7 @@ Its few CUDA steps are written out in PyTorch. With a GPU, nothing is changed.
 """
 
 import os
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -46,11 +47,18 @@ def plain_experts(
     output.copy_(torch.einsum("tkr,tkhr->th", rows, w2[topk_ids.long()].float()))
 
 
+@contextmanager
+def suppressing(error):
+    with suppress(error):
+        yield
+
+
 @cache
 def stand_in_for_cuda():
     os.environ.update(ENVIRONMENT)
     if HAS_GPU:
         return
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
     from vllm.platforms import current_platform
@@ -76,6 +84,8 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
+    # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.
+    FusedMoEConfig.__post_init__ = suppressing(NotImplementedError)(FusedMoEConfig.__post_init__)
     needs.obstacle = lambda: first_changed(needs.NEEDS)
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
