@@ -7,8 +7,9 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from autotune.analysis.trials import load_trials
-    from autotune.attention.op import decode_attention, mla_decode, varlen_attention
-    from autotune.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
+    from autotune.attention.op import decode_attention, mla_decode, sparse_mla, varlen_attention
+    from autotune.attention.problem import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
+    from autotune.attention.sparse import SparseMLATarget
     from autotune.attention.target import AttentionTarget
     from autotune.decorator.tuner import autotune
     from autotune.device import Device
@@ -33,8 +34,9 @@ _MODULES = {
     "analysis.trials": ("load_trials",),
     "decorator.tuner": ("autotune",),
     "device": ("Device",),
-    "attention.op": ("decode_attention", "mla_decode", "varlen_attention"),
-    "attention.problem": ("DecodeProblem", "MLAProblem", "VarlenProblem"),
+    "attention.op": ("decode_attention", "mla_decode", "sparse_mla", "varlen_attention"),
+    "attention.problem": ("DecodeProblem", "MLAProblem", "SparseMLAProblem", "VarlenProblem"),
+    "attention.sparse": ("SparseMLATarget",),
     "attention.target": ("AttentionTarget",),
     "engines.sglang.backend": ("SglangProblem",),
     "engines.target": ("EngineTarget",),

@@ -93,11 +93,6 @@ class OperationTarget(Target):
     def on(self, backend: BackendMaker) -> OperationTarget:
         """The same workload on another back end, for a comparison."""
 
-    @property
-    def compared_kinds(self) -> Sequence[str]:
-        """The kinds of batch that `on` times. A back end must win, or tie, at each."""
-        return self.timed_kinds
-
     @cached_property
     def backend(self) -> Backend:
         return self._make_backend()

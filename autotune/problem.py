@@ -108,6 +108,7 @@ class Problem:
     structures: ClassVar[tuple[type[Config], ...]]
     buckets: ClassVar[tuple[int, ...]]
     bucket_unit: ClassVar[str] = "tokens"
+    told_kinds: ClassVar[tuple[str, ...]] = ()  # of batch, which a call can tell, and which may have their own configs
 
     def default_config(self, size: int, device: Device) -> Config:
         """A config that is safe on the device, with no tuning."""

@@ -31,14 +31,24 @@ POOL_BYTES = 6 << 30
 
 
 def ours(
-    problem: AttentionProblem, longest: int, config: object, args: AttentionArguments, package: ModuleType = autotune
+    problem: AttentionProblem,
+    longest: int,
+    config: object,
+    args: AttentionArguments,
+    package: ModuleType = autotune,
+    longest_k: int = 0,
 ) -> torch.Tensor:
     shared, pages = {"scale": args.scale, "config": config}, (args.block_table, args.seq_lens)
     if isinstance(problem, MLAProblem):
         return package.mla_decode(args.q, args.k[:, :, 0], *pages, latent=problem.latent, **shared)
+    if problem.op == "sparse-mla":
+        return package.sparse_mla(args.q[:, 0], args.k[:, :, 0], args.block_table, latent=problem.latent, **shared)
     if isinstance(problem, VarlenProblem):
-        offsets = args.cu_seqlens_q, args.cu_seqlens_k, longest, longest
-        return package.varlen_attention(args.q, args.k[0], args.v[0], *offsets, causal=problem.causal, **shared)
+        k, v = (args.k, args.v) if problem.page_size else (args.k[0], args.v[0])
+        offsets = args.cu_seqlens_q, args.cu_seqlens_k, longest, longest_k or longest
+        return package.varlen_attention(
+            args.q, k, v, *offsets, causal=problem.causal, block_table=args.block_table, **shared
+        )
     return package.decode_attention(args.q, args.k, args.v, *pages, **shared)
 
 

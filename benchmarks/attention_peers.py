@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from vllm.v1.attention.ops import flashmla
 from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from autotune.attention.inputs import CAPACITY
+from autotune.attention.inputs import CAPACITY, Batch
 from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import Heads
+from autotune.problem import cdiv
 
 Peer = Callable[[AttentionArguments], Tensor]
 
@@ -27,44 +30,72 @@ def _one() -> Tensor:
     return torch.ones((), device="cuda")
 
 
-def decode_peers(heads: Heads, sample: AttentionArguments) -> dict[str, Peer]:
-    """For batches with the sample's lengths. FlashAttention's schedule is made once a step, so it is not timed."""
-    batch, _, query_heads, _ = sample.q.shape
-    offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
-    latent = heads.value_dim if heads.values_in_keys else 0
+def paged_fa3(heads: Heads, batch: Batch, sample: AttentionArguments, longest: int | None = None) -> Peer:
+    """For batches with the sample's lengths. Its schedule is made once a step, so it is not timed."""
+    queries, longest = batch.queries or [heads.queries] * len(batch.keys), longest or max(batch.keys)
+    offsets, lengths = (
+        torch.tensor(each, dtype=torch.int32, device="cuda") for each in ([0, *accumulate(queries)], batch.keys)
+    )
+    latent, columns = heads.value_dim if heads.values_in_keys else 0, cdiv(longest, heads.page_size)
+    shared = {
+        "max_seqlen_q": max(queries),
+        "max_seqlen_k": longest,
+        "cu_seqlens_q": offsets,
+        "causal": True,
+        "num_splits": 0 if batch.queries else FA3_SPLITS,  # it chooses for itself, except in a graph
+    }
     schedule = get_scheduler_metadata(
-        batch_size=batch,
-        max_seqlen_q=1,
-        max_seqlen_k=CAPACITY,
-        num_heads_q=query_heads,
+        batch_size=len(queries),
+        num_heads_q=sample.q.shape[-2],
         num_heads_kv=heads.kv_heads,
         headdim=heads.key_dim - latent,
-        cache_seqlens=sample.seq_lens,
+        cache_seqlens=lengths,
         headdim_v=heads.value_dim,
-        cu_seqlens_q=offsets,
         page_size=heads.page_size,
-        causal=True,
-        num_splits=FA3_SPLITS,
+        **shared,
     )
 
     def fa3(args: AttentionArguments) -> Tensor:
-        q = args.q[:, 0]
+        q = args.q.flatten(0, -3)
         return flash_attn_varlen_func(
             q=q[..., latent:],
             k=args.k[..., latent:],
             v=args.v,
-            max_seqlen_q=1,
-            cu_seqlens_q=offsets,
-            max_seqlen_k=CAPACITY,
-            seqused_k=args.seq_lens,
+            seqused_k=lengths,
             q_v=q[..., :latent] if latent else None,
             softmax_scale=args.scale,
-            causal=True,
-            block_table=args.block_table,
+            block_table=args.block_table[:, :columns],
             scheduler_metadata=schedule,
-            num_splits=FA3_SPLITS,
             fa_version=3,
+            **shared,
         )
+
+    return fa3
+
+
+def paged_flashmla() -> Peer:
+    """Its first call makes the schedule that later ones use."""
+    schedule = flashmla.get_mla_metadata()[0]
+    return lambda args: flashmla.flash_mla_with_kvcache(
+        args.q,
+        args.k,
+        args.block_table,
+        args.seq_lens,
+        args.v.shape[-1],
+        schedule,
+        softmax_scale=args.scale,
+        causal=True,
+    )[0]
+
+
+def sparse_flashmla(args: AttentionArguments) -> Tensor:
+    return flashmla.flash_mla_sparse_fwd(args.q[:, 0], args.k.flatten(0, 1), args.block_table[:, None], args.scale)[0]
+
+
+def decode_peers(heads: Heads, sample: AttentionArguments) -> dict[str, Peer]:
+    batch, _, query_heads, _ = sample.q.shape
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    fa3 = paged_fa3(heads, Batch(sample.seq_lens.tolist()), sample, CAPACITY)
 
     def scratch(*shape: int) -> Tensor:
         return torch.empty((batch, query_heads, *shape), device="cuda")
@@ -87,7 +118,7 @@ def decode_peers(heads: Heads, sample: AttentionArguments) -> dict[str, Peer]:
         )  # fmt: skip
         return out
 
-    return {"fa3": fa3, "split_kv": split_kv} | ({} if latent else {"unified": unified})
+    return {"fa3": fa3, "split_kv": split_kv} | ({} if heads.values_in_keys else {"unified": unified})
 
 
 def varlen_peers(heads: Heads, longest: int) -> dict[str, Peer]:

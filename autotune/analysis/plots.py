@@ -14,7 +14,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from autotune.analysis import tables
 
-_UNITS = {"decode": "requests", "mla": "requests", "moe": "tokens", "varlen": "tokens in the longest sequence"}
+_UNITS = {
+    "decode": "requests",
+    "mla": "requests",
+    "moe": "tokens",
+    "sparse-mla": "tokens",
+    "varlen": "tokens in the longest sequence",
+}
 
 
 def _plain(text: object, width: int = 40) -> str:

@@ -1,4 +1,4 @@
-"""Our portable Triton kernels as a back end of attention, and which of their configs are worth compiling."""
+"""Our kernels as a back end of attention, and which of their configs are worth compiling."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from autotune.attention.config import RaggedConfig, SplitConfig
+from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.attention.kernels.launch import AttentionArguments, launch
 from autotune.attention.problem import AttentionProblem
 from autotune.backend import Backend
@@ -41,13 +41,26 @@ class TritonAttention(Backend):
         launch(self.problem, loaded, config, device, out, lse)
         return out if lse is None else (out, lse)
 
-    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
-        assert isinstance(config, SplitConfig | RaggedConfig)
+    def _is_feasible_on_hopper(self, config: HopperConfig, device: Device) -> bool:
+        """A thread holds its share of the sums, of a tile's scores, and of the weights of the tile before."""
         heads = self.problem.geometry()
+        width = sum(piece.block for piece in heads.value_pieces) // (2 if heads.values_in_keys else 1)
+        return (
+            width / 2 + 0.75 * config.block_n <= (128 if config.block_m == 192 else 192)
+            and self.problem.shared_bytes(config, device) <= device.arch.shared_bytes
+            and config.head_group <= heads.kv_heads
+        )
+
+    def feasible(self, config: Config, bucket: int, device: Device) -> bool:
+        heads = self.problem.geometry()
+        if isinstance(config, HopperConfig):
+            return self._is_feasible_on_hopper(config, device)
+        assert isinstance(config, SplitConfig | RaggedConfig)
         width = sum(piece.block for piece in heads.value_pieces)
         registers = config.block_m * (width + config.block_n) / (32 * config.warps)
         if (
             registers > min(208, 1600 / config.warps)
+            or (device.arch.has_dependent_launch and not config.overlap)  # it saves 2 to 3 us at any size
             or self.problem.shared_bytes(config, device) > device.arch.shared_bytes
         ):
             return False
@@ -61,7 +74,6 @@ class TritonAttention(Backend):
         load_registers = config.block_n * heads.loaded_width / (32 * config.warps)  # for addresses and operands
         return (
             config.block_m <= ceil_power_of_two(heads.group * heads.queries, 16)
-            and (config.overlap or not device.arch.has_dependent_launch)  # it saves 2 to 3 us at any size
             and 16 <= load_registers <= 320
             and not (config.swap and (config.warps < 4 or not device.arch.has_wide_mma))
         )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import (
     LONGEST,
     MOST_QUERIES,
+    SCALED_COLUMNS,
     WIDEST,
     AttentionProblem,
     DecodeProblem,
     MLAProblem,
+    SparseMLAProblem,
     VarlenProblem,
 )
 from autotune.device import Device
@@ -25,15 +29,17 @@ from autotune.runtime.checks import FLOATS, FP8, HALVES, INDICES, require, requi
 _NAMES = {
     "decode": ("k_cache", "v_cache", "k_scale", "v_scale"),
     "mla": ("kv_cache", "kv_cache", "kv_scale", "kv_scale"),
+    "sparse-mla": ("kv_cache", "kv_cache", "", ""),
     "varlen": ("k", "v", "k_scale", "v_scale"),
 }
 _LARGEST_FLOAT32 = 3e38
 _MOST_REQUESTS = 1 << 20  # the plan packs a request's number into 21 bits
 _decode, _mla, _varlen = cache(DecodeProblem), cache(MLAProblem), cache(VarlenProblem)
+_sparse = cache(SparseMLAProblem)
 
 
 class Call(NamedTuple):
-    """Any of the three operations as it was called, in values that a custom op can take."""
+    """Any of the operations as it was called, in values that a custom op can take."""
 
     op: str
     q: Tensor
@@ -54,12 +60,13 @@ class Call(NamedTuple):
     window: int | None
     causal: bool
     max_seqlen_q: int
+    max_seqlen_k: int
     return_lse: bool
 
 
 def _queries(call: Call) -> Tensor:
     q = call.q
-    require("q", q, ("tokens", "heads", "head_dim") if call.op == "varlen" else None, HALVES)
+    require("q", q, ("tokens", "heads", "head_dim") if call.op in ("varlen", "sparse-mla") else None, HALVES)
     if call.op != "varlen":
         q = q.unsqueeze(1) if q.ndim == 3 else q
         if q.ndim != 4 or not 0 < q.shape[1] <= MOST_QUERIES or q.shape[0] > _MOST_REQUESTS:
@@ -67,7 +74,7 @@ def _queries(call: Call) -> Tensor:
                 f"q has shape {list(call.q.shape)}. It must be [batch, heads, head_dim], or [batch, queries, heads, "
                 f"head_dim] with 1 to {MOST_QUERIES} queries; varlen_attention takes more."
             )
-    if q.shape[-2] == 0 or not 0 < q.shape[-1] <= WIDEST + (WIDEST if call.op == "mla" else 0):
+    if q.shape[-2] == 0 or not 0 < q.shape[-1] <= WIDEST + (WIDEST if "mla" in call.op else 0):
         raise InputError(f"q has shape {list(call.q.shape)}. It needs heads, of a width from 1 to {WIDEST}.")
     if q.stride(-1) != 1 and q.shape[-1] > 1:
         raise InputError(f"q has the stride {q.stride(-1)} in its last dimension. It must be 1: use q.contiguous().")
@@ -135,10 +142,39 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def _describe_sparse(call: Call, q: Tensor, device: Device) -> tuple[AttentionProblem, AttentionArguments, int, Device]:
+    cache, indices, (tokens, _, heads, width) = call.k[:, :, 0], call.block_table, q.shape
+    latent, is_packed = call.v.shape[-1], cache.dtype == torch.uint8
+    require("kv_cache", cache, ("pages", "page_size", "bytes" if is_packed else width), (q.dtype, torch.uint8))
+    require("indices", indices, (tokens, "topk"), INDICES)
+    require_together(q=q, kv_cache=cache, indices=indices)
+    assert indices is not None
+    if not (indices.shape[1] and cache.shape[1]) or latent > min(width, WIDEST):
+        raise InputError(f"indices needs a column, a page a token, and latent must be at most {min(width, WIDEST)}.")
+    if is_packed and (q.dtype != torch.bfloat16 or latent % SCALED_COLUMNS or width % 2):
+        raise InputError(f"A packed kv_cache needs a bf16 q of even width, and a latent that {SCALED_COLUMNS} divides.")
+    shape = heads, latent, width - latent, indices.shape[1], cache.shape[1]
+    problem = _sparse(*shape, HALVES[q.dtype], "fp8" if is_packed else None)
+    if is_packed:
+        require("kv_cache", cache, ("pages", "page_size", problem.key_bytes), (torch.uint8,))
+        if cache.stride(2) != 1 or math.gcd(cache.storage_offset(), *cache.stride()[:2]) % 4:
+            raise InputError("A packed kv_cache's rows must be dense, and begin at multiples of 4 bytes. Copy it.")
+        if device.arch.fp8_dtype is None:
+            raise InputError(f"A packed kv_cache needs a GPU with fp8, which {device.name} lacks. Use a bf16 cache.")
+    return (
+        problem,
+        AttentionArguments(q, call.k, call.v, _positive("scale", call.scale), _dense(indices)),
+        tokens,
+        device,
+    )
+
+
 def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Device]:
     """The problem, the kernel's arguments, the size that chooses the config, and the device."""
     q, (k_name, v_name, k_scale_name, v_scale_name) = _queries(call), _NAMES[call.op]
     device = serving.device_of("q", q)
+    if call.op == "sparse-mla":
+        return _describe_sparse(call, q, device)
     (k, v), requests = _caches(call, q, device), _requests(call, q)
     (heads, head_dim), (page_size, kv_heads, value_dim) = q.shape[-2:], v.shape[1:]
     if call.seq_starts is not None:

@@ -29,7 +29,7 @@ class SplitConfig(Config):
 
 @dataclass(frozen=True)
 class RaggedConfig(Config):
-    """Prefill: a program takes a tile of one sequence's queries through all of its keys."""
+    """Any mix of requests: a program takes a tile of one's queries through its keys, or through a part of them."""
 
     structure: ClassVar[str] = "ragged"
 
@@ -38,3 +38,23 @@ class RaggedConfig(Config):
     warps: int = one_of(*_WARPS, default=4)
     stages: int = one_of(*_STAGES, default=2)
     head_group: int = one_of(*powers_of_two(1, 64), default=1)
+    programs: int = one_of(0, 1, 2, 3, 4, 6, 8, default=2)
+    least_tiles: int = one_of(*powers_of_two(1, 32), default=4)
+    in_page: bool = one_of(False, True, default=False)
+    overlap: bool = one_of(False, True, default=False)
+
+
+@dataclass(frozen=True)
+class HopperConfig(Config):
+    """The same work in the Gluon kernel, where some warps only load and others only multiply."""
+
+    structure: ClassVar[str] = "hopper"
+    overlap: ClassVar[bool] = True
+
+    block_m: int = one_of(64, 128, 192, default=128)
+    block_n: int = one_of(32, 64, 128, default=64)
+    stages: int = one_of(2, 3, 4, default=2)
+    turns: bool = one_of(False, True, default=False)
+    head_group: int = one_of(*powers_of_two(1, 64), default=1)
+    programs: int = one_of(0, 1, 2, 3, 4, default=1)
+    least_tiles: int = one_of(*powers_of_two(1, 32), default=4)

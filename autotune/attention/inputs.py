@@ -118,7 +118,7 @@ def pooled_inputs(
     return _assemble(problem, batch, site.kept[shape], k, v, table)
 
 
-def _far_pages(site: Site, itemsize: int) -> int:
+def far_pages(site: Site, itemsize: int) -> int:
     """Enough interleaved pages for offsets past 2^32 elements, or as many as half of the free memory holds."""
     wanted = ((1 << 32) + (1 << 28)) * itemsize
     room = (
@@ -155,10 +155,10 @@ def hostile_inputs(problem: AttentionProblem, batch: Batch, layout: str, site: S
     is_far = (
         layout == "interleaved"
         and size * token_bytes(problem) <= PAGE_STRIDE_BYTES
-        and pages <= _far_pages(site, kv_dtype.itemsize)
+        and pages <= far_pages(site, kv_dtype.itemsize)
     )
     if is_far:
-        pages = _far_pages(site, kv_dtype.itemsize)
+        pages = far_pages(site, kv_dtype.itemsize)
     k, v = _empty_cache(
         heads, pages, size, "page_first" if layout == "interleaved" and not is_far else layout, kv_dtype, site
     )

@@ -27,6 +27,8 @@ def _windows(fields: Fields) -> list[int | None]:
     window = size(fields, ("sliding_window", "sliding_window_size"))
     if fields.get("use_sliding_window") is False:
         window = None
+    if untuned.is_sparse_mla(fields):
+        return [None]
     if fields.get("compress_ratios") or (untuned.is_sparse(fields) and not _has_dense_layers(fields)):
         return []
     if kinds := untuned.layer_kinds(fields):
@@ -62,6 +64,8 @@ def _layer(model: Model, window: int | None, given: Sizes) -> Sizes:
             raise model.missing("the rotary width", ["qk_rope_head_dim"], "--rope")
         plain = size(model.text, ["qk_nope_head_dim"])
         prefill = {"kv_heads": heads, "head_dim": plain and plain + rope, "value_dim": own(("v_head_dim",))}
+        if untuned.is_sparse_mla(model.text):
+            shared["keys_chosen"] = size(model.text, ["index_topk"])
         return {**shared, "latent": latent, "rope": rope, **prefill, **given}
     head_dim = given.get("head_dim") or own(_HEAD_DIM) or (own(_HIDDEN) or 0) // heads
     if not head_dim:
@@ -72,7 +76,9 @@ def _layer(model: Model, window: int | None, given: Sizes) -> Sizes:
 
 
 def text_layers(model: Model, given: Sizes) -> list[Sizes]:
-    """Each distinct kind. One with latent attention has `latent` and `rope`, beside the sizes of its prefill."""
+    """Each distinct kind. One with latent attention has `latent` and `rope`, beside the sizes of its prefill,
+    and if it is sparse `keys_chosen`.
+    """
     return [_layer(model, window, given) for window in _windows(model.text)]
 
 

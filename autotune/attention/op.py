@@ -1,8 +1,9 @@
-"""`autotune.decode_attention`, `autotune.mla_decode` and `autotune.varlen_attention`."""
+"""`autotune.decode_attention`, `autotune.mla_decode`, `autotune.sparse_mla` and `autotune.varlen_attention`."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from autotune.attention.checks import Call, describe
 from autotune.attention.kernels.launch import launch
-from autotune.attention.problem import DecodeProblem, MLAProblem, VarlenProblem
+from autotune.attention.problem import LONG_HISTORY, DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 from autotune.errors import InputError
 from autotune.runtime import launch_cache, serving
 from autotune.runtime.checks import may_overlap, require_output
 from autotune.runtime.custom_ops import config_text, needs_custom_op
-from autotune.runtime.warmup import warmable
+from autotune.runtime.warmup import resized, warmable
 
 Scale = Tensor | float | None
 Result = Tensor | tuple[Tensor, Tensor]
@@ -82,6 +83,16 @@ def decode_attention(
     return _dispatch(call, config, out)
 
 
+def _latent_cache(kv_cache: Tensor, latent: int) -> tuple[Tensor, Tensor]:
+    """As keys and values of one head."""
+    if not isinstance(kv_cache, Tensor) or kv_cache.ndim != 3:
+        raise InputError("kv_cache must be a tensor of shape [pages, page_size, latent + rope].")
+    if not isinstance(latent, int) or not 0 < latent <= kv_cache.shape[2]:
+        raise InputError(f"latent is {latent!r}. It must be from 1 to kv_cache's width, {kv_cache.shape[2]}.")
+    keys = kv_cache.unsqueeze(2)
+    return keys, keys[..., :latent]
+
+
 @warmable(MLAProblem, *_BY_REQUEST)
 def mla_decode(
     q: Tensor,
@@ -106,16 +117,10 @@ def mla_decode(
     Returns:
         q's shape with `latent` last.
     """
-    if not isinstance(kv_cache, Tensor) or kv_cache.ndim != 3:
-        raise InputError("kv_cache must be a tensor of shape [pages, page_size, latent + rope].")
-    if not isinstance(latent, int) or not 0 < latent <= kv_cache.shape[2]:
-        raise InputError(f"latent is {latent!r}. It must be from 1 to kv_cache's width, {kv_cache.shape[2]}.")
-    keys = kv_cache.unsqueeze(2)
     call = _call(
         "mla",
         q,
-        keys,
-        keys[..., :latent],
+        *_latent_cache(kv_cache, latent),
         block_table=block_table,
         seq_lens=seq_lens,
         seq_starts=seq_starts,
@@ -127,7 +132,48 @@ def mla_decode(
     return _dispatch(call, config, out)
 
 
-@warmable(VarlenProblem, size_argument="max_seqlen_q")
+@warmable(SparseMLAProblem, "q", "indices", "out")
+def sparse_mla(
+    q: Tensor,
+    kv_cache: Tensor,
+    indices: Tensor,
+    *,
+    latent: int,
+    scale: float,
+    return_lse: bool = False,
+    config: serving.GivenConfig = None,
+    out: Tensor | None = None,
+) -> Result:
+    """MLA in which each token sees the keys that an indexer chose for it. Other arguments are as in `mla_decode`.
+
+    Args:
+        q: [tokens, heads, latent + rope], of decode steps and prompts alike.
+        kv_cache: [pages, page_size, latent + rope]; or uint8 [pages, page_size, 656], vLLM's packed fp8.
+        indices: [tokens, topk]: `page * page_size + offset`, or -1 for none, anywhere in a row. A row of none gives
+            zeros.
+
+    Returns:
+        [tokens, heads, latent], and with `return_lse` also [tokens, heads].
+    """
+    keys = _latent_cache(kv_cache, latent)
+    return _dispatch(
+        _call("sparse-mla", q, *keys, block_table=indices, scale=scale, return_lse=return_lse), config, out
+    )
+
+
+def _samples_of_each_kind(sample: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
+    """Two of the sample's tokens, in sequences that have no keys."""
+    for starts, history in (([0, 2], 0), ([0, 2], LONG_HISTORY * size), ([0, 1, 2], 0)):
+        offsets, sequences = sample["cu_seqlens_q"].new_tensor(starts), len(starts) - 1
+        changes = {"cu_seqlens_q": offsets, "max_seqlen_q": size, "max_seqlen_k": history}
+        for name, rows in (("q", 2), ("block_table", sequences)):
+            changes[name] = None if sample.get(name) is None else resized(sample[name], rows)
+        for name, rows in (("seq_lens", sequences), ("cu_seqlens_k", sequences + 1)):
+            changes[name] = None if sample.get(name) is None else sample[name].new_zeros(rows)
+        yield changes
+
+
+@warmable(VarlenProblem, samples=_samples_of_each_kind)
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -157,8 +203,8 @@ def varlen_attention(
         k, v: [keys, kv_heads, width]; with `block_table`, the paged caches.
         cu_seqlens_q, cu_seqlens_k: [sequences + 1], from 0: where each sequence starts, and the last one ends.
             Sequences may be empty. Tokens after the last come out as zeros.
-        max_seqlen_q: The most queries of a sequence. It chooses the config, and cannot change the result.
-        max_seqlen_k: Not used: lengths are read on the device. It is taken so that FlashAttention's calls fit.
+        max_seqlen_q, max_seqlen_k: The most queries, and keys, of a sequence. They choose the config, and cannot make
+            the result wrong: lengths are read on the device.
         causal: A query sees no later key. A sequence's last query stands at its last key.
         window: A query sees keys less than this far away.
         seq_lens: [sequences]: with `block_table`, the keys' lengths, in place of `cu_seqlens_k`.
@@ -183,6 +229,7 @@ def varlen_attention(
         window=window,
         causal=causal,
         max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k if isinstance(max_seqlen_k, int | torch.SymInt) else 0,
         return_lse=return_lse,
     )
     return _dispatch(call, config, out)
@@ -199,11 +246,11 @@ def _call(
     v: Tensor,
     *,
     block_table: Tensor | None,
-    seq_lens: Tensor | None,
-    k_scale: Scale,
-    v_scale: Scale,
     scale: float | None,
     return_lse: bool,
+    seq_lens: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     seq_starts: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -212,10 +259,12 @@ def _call(
     window: int | None = None,
     causal: bool = True,
     max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
 ) -> Call:
     indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
     scales = _UNSCALED if k_scale is None and v_scale is None else _parted(k_scale) + _parted(v_scale)
-    return Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
+    longest = max_seqlen_q, max_seqlen_k
+    return Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, *longest, return_lse)
 
 
 def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:
@@ -254,12 +303,14 @@ def _op(
     window: int | None,
     causal: bool,
     max_seqlen_q: int,
+    max_seqlen_k: int,
     return_lse: bool,
     config: str | None,
 ) -> tuple[Tensor, Tensor]:
     indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
     scales = k_scale, k_factor, v_scale, v_factor
-    call = Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, max_seqlen_q, return_lse)
+    longest = max_seqlen_q, max_seqlen_k
+    call = Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, *longest, return_lse)
     result, lse = _run(call, json.loads(config) if config else None, None)
     return result, q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
@@ -274,7 +325,14 @@ def _(*given: Any) -> tuple[Tensor, Tensor]:
 
 
 def _run(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
-    return launch_cache.run(call.q, (*call, config, out), lambda: _check_and_launch(call, config, out))
+    key: tuple[Any, ...] = call
+    if call.max_seqlen_k:  # it grows at every step, so the cache is told only what follows from it
+        key = (
+            *call[:-2],
+            isinstance(call.max_seqlen_q, int) and call.max_seqlen_k >= LONG_HISTORY * call.max_seqlen_q,
+            call.return_lse,
+        )
+    return launch_cache.run(call.q, (*key, config, out), lambda: _check_and_launch(call, config, out))
 
 
 def _check_and_launch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
@@ -287,5 +345,10 @@ def _check_and_launch(call: Call, config: serving.GivenConfig, out: Tensor | Non
     result = out if out is not None and out.is_contiguous() and not may_overlap(out, call) else q.new_empty(shape)
     lse = q.new_empty(shape[:-1], dtype=torch.float32) if call.return_lse else None
     if q.shape[0] > 0:
-        serving.run(problem, size, device, config, lambda chosen: launch(problem, args, chosen, device, result, lse))
+        kind = None
+        if call.cu_seqlens_q is not None:
+            kind = VarlenProblem.kind_of(len(call.cu_seqlens_q) - 1, len(q), size, call.max_seqlen_k)
+        serving.run(
+            problem, size, device, config, lambda chosen: launch(problem, args, chosen, device, result, lse), kind
+        )
     return result, lse

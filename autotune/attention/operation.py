@@ -1,13 +1,13 @@
-"""`autotune decode`, `mla` and `varlen`, and what the other commands need to know of those operations."""
+"""`autotune decode`, `mla`, `sparse-mla` and `varlen`, and what the other commands need to know of those operations."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from typer import Option
 
 from autotune.attention.model import on_one_gpu, text_layers, vision_layer
-from autotune.attention.problem import AttentionProblem, DecodeProblem, MLAProblem, VarlenProblem
+from autotune.attention.problem import AttentionProblem, DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 from autotune.device import Device
 from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import Model
@@ -20,7 +20,8 @@ from autotune.problem import Config, Problem
 if TYPE_CHECKING:
     from autotune.attention.target import AttentionTarget
 
-_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8"}  # the engines'
+_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8"}  # the engines'
+_COMMANDS = {"keys_chosen": ("has sparse", "sparse-mla"), "latent": ("has", "mla"), "heads": ("has no", "decode")}
 
 Heads = Annotated[int | None, Option(help="Query heads.")]
 KvHeads = Annotated[int | None, Option(help="Key and value heads.")]
@@ -29,6 +30,7 @@ ValueDim = Annotated[int | None, Option(help="The width of a value.  [default: -
 PageSize = Annotated[
     int | None, Option("--page-size", "--block-size", help="Tokens in a page of the cache.  [default: 16; for MLA, 64]")
 ]
+Latent = Annotated[int | None, Option(help="The width of the part of a key that is also its value.")]
 Rope = Annotated[int | None, Option(help="In MLA, the width of a key beyond its latent.  [default: 64]")]
 Window = Annotated[int | None, Option(help="The sliding window, counting the current token.")]
 Queries = Annotated[int | None, Option(help="Query tokens of a request, up to 8, for speculative decoding.")]
@@ -58,13 +60,29 @@ class MLAFlags:
     """Tune MLA decode. Sizes that you leave out are those of --model, or else of DeepSeek-V3 at TP 8."""
 
     heads: Heads = None
-    latent: Annotated[int | None, Option(help="The width of the part of a key that is also its value.")] = None
+    latent: Latent = None
     rope: Rope = None
     page_size: PageSize = None
     queries: Queries = None
     dtype: Dtype = None
     kv_dtype: KvDtype = None
     max_requests: MaxRequests = None
+
+
+@dataclass(frozen=True)
+class SparseMLAFlags:
+    """Tune sparse MLA. Sizes that you leave out are those of --model, or else of DeepSeek-V3.2 at TP 8."""
+
+    heads: Heads = None
+    latent: Latent = None
+    rope: Rope = None
+    topk: Annotated[int | None, Option(help="The keys that the indexer chooses for a token.")] = None
+    page_size: PageSize = None
+    dtype: Dtype = None
+    kv_dtype: Annotated[
+        str | None, Option("--kv-dtype", "--kv-cache-dtype", help="Of the cache: the same, or fp8 as vLLM packs it.")
+    ] = None
+    max_tokens: Annotated[int | None, Option(help="The largest bucket.  [default: 2048]")] = None
 
 
 @dataclass(frozen=True)
@@ -107,11 +125,11 @@ class _Attention(Operation):
             return
         found = text_layers(model, given)
         yield from (each for each in untuned_layers(model) if "attention" in each.what and "linear" not in each.what)
-        for layer in found:
-            if (own := self._of_model(layer, given)) is None:
-                has, command = ("has", "mla") if "latent" in layer else ("has no", "decode")
-                raise InputError(f"{model.name} {has} latent attention. Use `autotune {command}`.")
-            yield own
+        own = [sizes for layer in found if (sizes := self._of_model(layer, given))]
+        if found and not own:
+            has, command = next(each for field, each in _COMMANDS.items() if field in found[0])
+            raise InputError(f"{model.name} {has} latent attention. Use `autotune {command}`.")
+        yield from own
 
     def layers_in(self, model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
         dtype = _SPELLINGS.get(given.get("dtype", ""), given.get("dtype"))
@@ -158,11 +176,29 @@ class MLA(_Attention):
         return dict.fromkeys((MLAProblem(), *others), (8,))
 
     def _of_model(self, layer: Sizes, given: Sizes) -> Sizes | None:
-        return layer if "latent" in layer else None
+        return layer if "latent" in layer and "keys_chosen" not in layer else None
+
+
+class SparseMLA(_Attention):
+    name, function, flags, problem = "sparse-mla", "sparse_mla", SparseMLAFlags, SparseMLAProblem
+    has_run: ClassVar = {}
+    usual: ClassVar = {"heads": 16}
+
+    def samples(self) -> Mapping[Problem, Sequence[int]]:
+        return dict.fromkeys((SparseMLAProblem(), SparseMLAProblem(heads=64, kv_dtype="fp8")), (4,))
+
+    def _of_model(self, layer: Sizes, given: Sizes) -> Sizes | None:
+        return {**layer, "topk": given.get("topk", layer["keys_chosen"])} if "keys_chosen" in layer else None
+
+    def target(self, sizes: Sizes) -> "AttentionTarget":
+        from autotune.attention.sparse import SparseMLATarget
+
+        return SparseMLATarget(cast(SparseMLAProblem, self._problem(sizes)))
 
 
 class Varlen(_Attention):
     name, function, flags, problem = "varlen", "varlen_attention", VarlenFlags, VarlenProblem
+    has_run: ClassVar = {}
     usual: ClassVar = {"heads": 16}
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
@@ -170,8 +206,10 @@ class Varlen(_Attention):
         fp8 = VarlenProblem(16, 2, 128, causal=True, page_size=16, kv_dtype="fp8")
         return dict.fromkeys((VarlenProblem(head_dim=72), wide, fp8), (1024,))
 
-    def _of_model(self, layer: Sizes, given: Sizes) -> Sizes:
+    def _of_model(self, layer: Sizes, given: Sizes) -> Sizes | None:
         """A prompt's keys are not read from the cache, unless the flags say so. An engine may ask for `cache_dtype`."""
+        if "keys_chosen" in layer:
+            return None
         unpaged = {"kv_dtype": given.get("kv_dtype"), "page_size": given.get("page_size")}
         return {**layer, "causal": True, "cache_dtype": layer["kv_dtype"], **unpaged}
 

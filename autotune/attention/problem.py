@@ -5,16 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
-from autotune.attention.config import RaggedConfig, SplitConfig
+from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.compat.constants import Constants
 from autotune.device import Device
 from autotune.errors import InputError, printable
+from autotune.machine import triton_series
 from autotune.problem import Config, Problem, ceil_power_of_two
 
 MOST_QUERIES = 8
 WIDEST = 1024
 LONGEST = 1 << 29  # keys of one request
-_LARGEST = {"heads": 4096, "kv_heads": 4096, "queries": MOST_QUERIES, "page_size": LONGEST, "window": LONGEST - 1}
+LONG_HISTORY = 4  # keys for each query, from which a batch counts as cached
+SCALED_COLUMNS = 128  # of a packed cache's latent, under one scale
+_LARGEST = {
+    **dict.fromkeys(("heads", "kv_heads"), 4096),
+    **dict.fromkeys(("page_size", "topk"), LONGEST),
+    "queries": MOST_QUERIES,
+    "window": LONGEST - 1,
+}
+_HOPPER_TRITON = (3, 8)  # earlier ones cannot hand tuples of buffers to a warp group
 _Tiles = TypeVar("_Tiles", SplitConfig, RaggedConfig)
 
 
@@ -50,11 +59,38 @@ class Heads(Constants):
     window: int  # 0 for none
     causal: bool
     queries: int  # of a request, in decode
+    sparse: bool = False  # the table names keys, not pages
+    is_packed: bool = False  # a key is fp8 with its own scales, and then its rotary part in bf16
 
     @property
     def loaded_width(self) -> int:
         """Of one key and its value, in shared memory."""
         return sum(piece.block for piece in self.key_pieces + (() if self.values_in_keys else self.value_pieces))
+
+
+def _even_pieces(width: int, each: int) -> tuple[Piece, ...]:
+    return tuple(Piece(first, each, each) for first in range(0, width, each))
+
+
+def _latent_heads(problem: MLAProblem | SparseMLAProblem, latent: tuple[Piece, ...], queries: int) -> Heads:
+    return Heads(
+        kv_heads=1,
+        group=problem.heads,
+        key_dim=problem.latent + problem.rope,
+        value_dim=problem.latent,
+        key_pieces=latent + pieces(problem.rope, problem.latent),
+        value_pieces=latent,
+        values_in_keys=True,
+        page_size=problem.page_size,
+        window=0,
+        causal=True,
+        queries=queries,
+    )
+
+
+def _require_rope(rope: object) -> None:
+    if type(rope) is not int or not 0 <= rope <= WIDEST:
+        raise InputError(f"--rope {printable(rope)} is not a size. Use a whole number from 0 to {WIDEST}.")
 
 
 def _grouped_heads(problem: DecodeProblem | VarlenProblem, causal: bool, queries: int) -> Heads:
@@ -86,7 +122,7 @@ class AttentionProblem(Problem):
         return 1 if vars(self)["kv_dtype"] else 2
 
     def _settle(self, **implied: object) -> None:
-        """Checks what all three share. A field that says what is implied anyway becomes None, so has one file name."""
+        """Checks what all share. A field that says what is implied anyway becomes None, so has one file name."""
         given = vars(self)
         for name in given:
             if name not in ("dtype", "kv_dtype", "causal", "rope"):
@@ -100,9 +136,65 @@ class AttentionProblem(Problem):
         if given["heads"] % given.get("kv_heads", 1):
             raise InputError(f"--heads {given['heads']} must be a multiple of --kv-heads {given['kv_heads']}.")
 
-    def shared_bytes(self, config: SplitConfig | RaggedConfig, device: Device) -> int:
+    def hopper_geometry(self) -> Heads:
+        """There, each of two warp groups takes half of a latent's pieces."""
+        heads = self.geometry()
+        if not heads.values_in_keys or heads.is_packed:
+            return heads
+        halves = _even_pieces(heads.value_dim, heads.value_dim // 2)
+        return replace(heads, key_pieces=halves + heads.key_pieces[len(heads.value_pieces) :], value_pieces=halves)
+
+    def _hopper_obstacle(self, config: HopperConfig, device: Device) -> str | None:
+        heads = self.geometry()
+        if device.arch.name != "sm_90":
+            return f"the structure hopper needs a Hopper GPU, which {device.name} is not"
+        if tuple(map(int, triton_series().split("."))) < _HOPPER_TRITON:
+            return f"the structure hopper needs Triton {'.'.join(map(str, _HOPPER_TRITON))} or later"
+        if heads.key_dim % 8 or heads.value_dim % 8:
+            return "the structure hopper needs widths that are multiples of 8"
+        if not heads.values_in_keys:
+            is_held = config.block_m > 64 and heads.value_dim <= 256
+            return None if is_held else "the structure hopper needs a block_m of 128 or 192, and values up to 256 wide"
+        if (
+            config.block_m != 64
+            or config.turns
+            or heads.value_dim not in ((256, 512) if heads.is_packed else (128, 256, 512))
+        ):
+            return "for MLA, the structure hopper needs a block_m of 64, no turns, and a latent of 256 or 512"
+        return None
+
+    def obstacle(self, config: Config, device: Device) -> str | None:
+        if isinstance(config, HopperConfig):
+            return self._hopper_obstacle(config, device)
+        assert isinstance(config, SplitConfig | RaggedConfig)
+        heads = self.geometry()
+        if config.overlap and not device.arch.has_dependent_launch:
+            return f"overlap needs dependent launch, which {device.name} lacks"
+        if config.in_page and (heads.sparse or not heads.page_size):
+            return "in_page needs keys that follow each other in pages"
+        if config.in_page and heads.page_size % config.block_n:
+            return f"in_page needs a block_n that divides the page size, {heads.page_size}"
+        if isinstance(config, RaggedConfig):
+            return None
+        if config.prefetch and not (config.in_page and device.arch.has_tma):
+            return "prefetch needs in_page, and a GPU with TMA"
+        if config.swap and config.stages == 1:  # Triton 3.6 compiles it to wrong addresses in shared memory
+            return "swap needs at least 2 stages"
+        return None
+
+    def portable_config(self, size: int, device: Device) -> Config:
+        """The default of the kernel that takes any tensors."""
+        raise NotImplementedError
+
+    def default_config(self, size: int, device: Device) -> Config:
+        return self.portable_config(size, device)
+
+    def shared_bytes(self, config: SplitConfig | RaggedConfig | HopperConfig, device: Device) -> int:
         """About what the pipeline and the queries hold. The compiler has the last word."""
         heads = self.geometry()
+        if isinstance(config, HopperConfig):
+            rows = sum(piece.block for piece in heads.key_pieces) + config.block_n * heads.values_in_keys
+            return 2 * (config.stages * config.block_n * heads.loaded_width + config.block_m * rows) + 1024
         is_wide = device.arch.has_wide_mma and (config.block_m >= 64 or getattr(config, "swap", False))
         buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
         tile = config.block_n * heads.loaded_width
@@ -131,19 +223,7 @@ class SplitProblem(AttentionProblem):
     buckets: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     bucket_unit: ClassVar[str] = "requests"
 
-    def obstacle(self, config: Config, device: Device) -> str | None:
-        assert isinstance(config, SplitConfig)
-        if config.overlap and not device.arch.has_dependent_launch:
-            return f"overlap needs dependent launch, which {device.name} lacks"
-        if config.in_page and (page_size := self.geometry().page_size) % config.block_n:
-            return f"in_page needs a block_n that divides the page size, {page_size}"
-        if config.prefetch and not (config.in_page and device.arch.has_tma):
-            return "prefetch needs in_page, and a GPU with TMA"
-        if config.swap and config.stages == 1:  # Triton 3.6 compiles it to wrong addresses in shared memory
-            return "swap needs at least 2 stages"
-        return None
-
-    def default_config(self, size: int, device: Device) -> Config:
+    def portable_config(self, size: int, device: Device) -> Config:
         heads, arch = self.geometry(), device.arch
         is_hopper = arch.has_warpgroup_mma
         config = SplitConfig(
@@ -157,7 +237,7 @@ class SplitProblem(AttentionProblem):
             overlap=arch.has_dependent_launch,
         )
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
-        in_page = heads.page_size % config.block_n == 0
+        in_page = heads.page_size % config.block_n == 0 and not heads.sparse
         return replace(
             config,
             swap=config.swap and config.stages > 1,
@@ -195,6 +275,7 @@ class MLAProblem(SplitProblem):
     """Decode with multi-head latent attention: all heads share one key, whose latent part is also the value."""
 
     op: ClassVar[str] = "mla"
+    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig, HopperConfig)
 
     heads: int = 16
     latent: int = 512
@@ -205,25 +286,48 @@ class MLAProblem(SplitProblem):
     kv_dtype: str | None = None
 
     def __post_init__(self) -> None:
-        if type(self.rope) is not int or not 0 <= self.rope <= WIDEST:
-            raise InputError(f"--rope {printable(self.rope)} is not a size. Use a whole number from 0 to {WIDEST}.")
+        _require_rope(self.rope)
         self._settle(queries=1)
 
     def geometry(self) -> Heads:
-        latent = pieces(self.latent)
-        return Heads(
-            kv_heads=1,
-            group=self.heads,
-            key_dim=self.latent + self.rope,
-            value_dim=self.latent,
-            key_pieces=latent + pieces(self.rope, self.latent),
-            value_pieces=latent,
-            values_in_keys=True,
-            page_size=self.page_size,
-            window=0,
-            causal=True,
-            queries=self.queries or 1,
-        )
+        return _latent_heads(self, pieces(self.latent), self.queries or 1)
+
+
+@dataclass(frozen=True)
+class SparseMLAProblem(SplitProblem):
+    """MLA in which each token sees only the keys that an indexer chose for it. An fp8 cache is vLLM's packed one."""
+
+    op: ClassVar[str] = "sparse-mla"
+    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig, HopperConfig)
+    buckets: ClassVar[tuple[int, ...]] = (1, 4, 16, 32, 64, 128, 512, 2048)
+    bucket_unit: ClassVar[str] = "tokens"
+
+    heads: int = 16
+    latent: int = 512
+    rope: int = 64
+    topk: int = 2048
+    page_size: int = 64
+    dtype: str = "bf16"
+    kv_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_rope(self.rope)
+        self._settle()
+        if self.kv_dtype and (self.dtype != "bf16" or self.latent % SCALED_COLUMNS or self.rope % 2):
+            raise InputError(
+                f"A packed fp8 cache needs bf16 queries, a latent that is a multiple of {SCALED_COLUMNS}, and an even "
+                "rope. Change those, or drop --kv-dtype."
+            )
+
+    @property
+    def key_bytes(self) -> int:
+        if not self.kv_dtype:
+            return 2 * (self.latent + self.rope)
+        return self.latent + 4 * (self.latent // SCALED_COLUMNS) + 2 * self.rope
+
+    def geometry(self) -> Heads:
+        latent = _even_pieces(self.latent, SCALED_COLUMNS) if self.kv_dtype else pieces(self.latent)
+        return replace(_latent_heads(self, latent, 1), sparse=True, is_packed=bool(self.kv_dtype))
 
 
 @dataclass(frozen=True)
@@ -231,8 +335,10 @@ class VarlenProblem(AttentionProblem):
     """Attention over a ragged batch. Its buckets are of the longest sequence's queries."""
 
     op: ClassVar[str] = "varlen"
-    structures: ClassVar[tuple[type[Config], ...]] = (RaggedConfig,)
+    structures: ClassVar[tuple[type[Config], ...]] = (RaggedConfig, HopperConfig)
+    kernel_version: ClassVar[int] = 2
     buckets: ClassVar[tuple[int, ...]] = (64, 256, 1024, 4096, 16384)
+    told_kinds: ClassVar[tuple[str, ...]] = ("cached", "mixed")
 
     heads: int = 16
     kv_heads: int = 16
@@ -248,12 +354,25 @@ class VarlenProblem(AttentionProblem):
         self.require_switches("causal")
         self._settle(value_dim=self.head_dim)
 
+    @staticmethod
+    def kind_of(sequences: int, tokens: int, longest_q: int, longest_k: int) -> str | None:
+        """A prompt among decode steps, or few queries on a long history, as far as the host can tell."""
+        if sequences > 1 and tokens - longest_q <= MOST_QUERIES * (sequences - 1):
+            return "mixed"
+        return "cached" if longest_k >= LONG_HISTORY * longest_q and tokens <= 2 * longest_q else None
+
     def geometry(self) -> Heads:
         return _grouped_heads(self, causal=self.causal, queries=0)
 
-    def default_config(self, size: int, device: Device) -> Config:
+    def portable_config(self, size: int, device: Device) -> Config:
         heads = self.geometry()
         width = sum(piece.block for piece in heads.value_pieces)
         block_m = ceil_power_of_two(size * heads.group // 4, 64, 128) if width <= 256 else 32
         config = RaggedConfig(block_m, block_n=64, warps=8 if block_m * width > 8192 else 4, stages=3, head_group=4)
-        return self._shrunk(config, device, 0.75)
+        config = self._shrunk(config, device, 0.9 if device.arch.has_warpgroup_mma else 0.75)
+        return replace(
+            config,
+            programs=2 if 2 * self.shared_bytes(config, device) <= device.arch.shared_bytes else 1,  # one wave
+            in_page=heads.page_size > 0 and heads.page_size % config.block_n == 0,
+            overlap=device.arch.has_dependent_launch,
+        )

@@ -17,12 +17,14 @@ from autotune.attention.problem import AttentionProblem, SplitProblem
 from autotune.attention.reference import reference, requests, seen
 from autotune.backend import Backend, BackendMaker, OperationTarget
 from autotune.device import Device
+from autotune.errors import InputError
 from autotune.problem import Config, ceil_power_of_two
 from autotune.target import Case, Cost, Expected, Site
 
-_POOL_BYTES = 2 << 30
+POOL_BYTES = 2 << 30
 _FULL_BYTES = 256 << 20  # of cache in a full decode batch
-_PREFILL_TOKENS = 16_384  # of a timed ragged batch, as in a server's step
+_PREFILL_TOKENS = 8192  # of a timed ragged batch, as in a server's step
+_MOST_REQUESTS = 256
 _HISTORY = 32_768  # tokens of a long conversation
 _LSE_TOLERANCE = 0.002
 
@@ -36,13 +38,16 @@ def _sum_of_weights(lse: Tensor) -> Tensor:
 class AttentionTarget(OperationTarget):
     problem: AttentionProblem
     runs_on: BackendMaker = field(default=TritonAttention, kw_only=True)
-    is_compared: bool = field(default=False, kw_only=True)
 
     def on(self, backend: BackendMaker) -> AttentionTarget:
-        return replace(self, runs_on=backend, is_compared=True)
+        return replace(self, runs_on=backend)
 
     def _make_backend(self) -> Backend:
         return self.runs_on(self.problem, self.timed_kinds)
+
+    def __post_init__(self) -> None:
+        if type(self) is AttentionTarget and self.problem.geometry().sparse:
+            raise InputError("Sparse MLA has a target of its own. Use autotune.SparseMLATarget(problem).")
 
     @property
     def _is_decode(self) -> bool:
@@ -53,11 +58,7 @@ class AttentionTarget(OperationTarget):
         """A graph is captured once and replayed at any lengths, so one config must be fast at all of these."""
         if self._is_decode:
             return "short", "full", "uneven"
-        return self.compared_kinds if self.is_compared else ("full", "uneven")
-
-    @property
-    def compared_kinds(self) -> Sequence[str]:
-        return self.timed_kinds if self._is_decode else ("full", "uneven", "cached", "mixed")
+        return "full", "uneven", *(self.problem.told_kinds if self.problem.geometry().causal else ())
 
     @property
     def hard_kinds(self) -> Sequence[str]:
@@ -75,7 +76,7 @@ class AttentionTarget(OperationTarget):
         heads = self.problem.geometry()
         tokens = size * heads.queries if self._is_decode else max(size, _PREFILL_TOKENS)
         rows = tokens * heads.kv_heads * heads.group * (heads.key_dim + heads.value_dim)
-        return _POOL_BYTES + 8 * rows + (1 << 30)  # and the reference's scores
+        return POOL_BYTES + 8 * rows + (1 << 30)  # and the reference's scores
 
     def miniature(self) -> AttentionTarget:
         given, heads = vars(self.problem), self.problem.geometry()
@@ -87,19 +88,19 @@ class AttentionTarget(OperationTarget):
         rng, size, is_small = random.Random(repr((site.seed, case.size))), case.size, site.device.is_interpreter
         if not self._is_decode:
             total = size if is_small else _PREFILL_TOKENS
-            lengths = [size] * max(1, total // size)
+            lengths = [size] * max(1, min(total // size, _MOST_REQUESTS))
             history = 256 if is_small else _HISTORY
-            if case.kind == "cached":  # the next turn of a conversation
-                return Batch([history + size], [size])
+            if case.kind == "cached":  # the next turn of a conversation; a long one has less history, to stay quick
+                return Batch([min(history, history * 1024 // size) + size], [size])
             if case.kind == "mixed":  # decode steps come first, as the engines order them
                 decodes = [history, *(rng.randint(1, history // 4) for _ in range(2 if is_small else 31))]
                 return Batch([*decodes, size], [*[1] * len(decodes), size])
             if case.kind != "full":
-                lengths = [size, *(rng.randint(1, size) for _ in range(min(2 * len(lengths) - 1, 511)))]
+                lengths = [size, *(rng.randint(1, size) for _ in range(min(2 * len(lengths), _MOST_REQUESTS) - 1))]
             if case.kind in self.timed_kinds:
                 return Batch(lengths, lengths)
-            queries = [2, 3, 0, 4, min(size, 1500), 1, 0]
-            keys = [2, 3, 0, 4, queries[4] + 37, 70, 0]
+            queries = [2, 3, 0, 4, min(size, 1500), 1, 5, 0]
+            keys = [2, 3, 0, 4, queries[4] + 37, 70, history // 8 + 3, 0]
             return Batch(keys, queries, spare_tokens=5)
         short, longest = (64, 256) if is_small else (1024, 65_536)
         if case.kind == "short":
@@ -121,7 +122,7 @@ class AttentionTarget(OperationTarget):
             return with_options(self.problem, hostile_inputs(self.problem, batch, "apart", site))
         if case.kind not in self.timed_kinds:
             return hostile_inputs(self.problem, batch, case.kind, site)
-        pool_bytes = 8 << 20 if site.device.is_interpreter else _POOL_BYTES
+        pool_bytes = 8 << 20 if site.device.is_interpreter else POOL_BYTES
         if not self.problem.geometry().page_size:  # a packed batch must lie within the pool
             pool_bytes = max(pool_bytes, ceil_power_of_two(sum(batch.keys) * token_bytes(self.problem)))
         return pooled_inputs(self.problem, batch, pool_bytes, site, case)
@@ -130,9 +131,12 @@ class AttentionTarget(OperationTarget):
         result = super().launch(inputs, config, device)
         return result if isinstance(result, Tensor) else (result[0], _sum_of_weights(result[1]))
 
+    def _exact(self, args: AttentionArguments) -> tuple[Tensor, Tensor]:
+        return reference(self.problem.geometry(), args)
+
     def reference(self, inputs: Any, config: Config) -> Any:
         args = self.backend.plain(inputs)
-        result, lse = reference(self.problem.geometry(), args)
+        result, lse = self._exact(args)
         # A right kernel rounds the weights, and then the result, to the queries' type.
         expected = self.backend.allowed(Expected(result, 0.002 if args.q.dtype == torch.float16 else 0.01))
         return (expected, Expected(_sum_of_weights(lse), _LSE_TOLERANCE)) if args.return_lse else expected

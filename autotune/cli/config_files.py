@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -43,6 +43,7 @@ class Opened:
     fault: Callable[[int, str], str | None]  # what would stop a bucket on the named GPU, besides shared memory
     target: Callable[[Model | None, Sizes], Target]
     other_sizes: Sequence[int] = ()  # an engine takes the nearest bucket, however far that is
+    kinds: Mapping[int, Mapping[str, Config]] = field(default_factory=dict)  # of batch, that have their own config
 
     def served(self, sizes: Sequence[int] | None) -> dict[int, Config]:
         """At these sizes, or else at the file's buckets and at each standard one that it serves."""
@@ -59,13 +60,16 @@ def _ours(path: Path) -> Opened:
         raise InputError(f"{path} only holds times. Give the engine's file beside it.")
     if (operation := OPERATIONS.get(file.op)) is None:
         raise InputError(f"{path} is for the kernel {file.op!r}, which is not one of ours.")
-    configs, problem = {}, problem_of(file, operation.problem)
+    configs, kinds, problem = {}, {}, problem_of(file, operation.problem)
     if path.name != (name := folders.file_name(problem, file.device)):
         raise InputError(f"{path} would never be served: by its contents, its name must be {name}")
     file.require_made_for(problem, file.device)
     for bucket, entry in file.entries.items():
         try:
             configs[bucket] = problem.parse_config(entry.config)
+            kinds[bucket] = {
+                kind: problem.parse_config(entry.kinds[kind]) for kind in problem.told_kinds if kind in entry.kinds
+            }
         except InputError as error:
             raise InputError(f"{path}, bucket {bucket}: {error}") from None
     if not configs:
@@ -79,9 +83,14 @@ def _ours(path: Path) -> Opened:
         return operation.target({**problem.shape(), **changes})
 
     def fault(bucket: int, device_name: str) -> str | None:
-        return problem.obstacle(configs[bucket], devices.named(device_name)) if devices.is_known(device_name) else None
+        obstacles = (
+            problem.obstacle(each, devices.named(device_name)) for each in (configs[bucket], *kinds[bucket].values())
+        )
+        return next(filter(None, obstacles), None) if devices.is_known(device_name) else None
 
-    return Opened("autotune", file.device, configs, partial(operation.shared_bytes, problem), fault, target)
+    return Opened(
+        "autotune", file.device, configs, partial(operation.shared_bytes, problem), fault, target, kinds=kinds
+    )
 
 
 def _require_spelled_by(chosen: Engine, spelling: str | None, path: Path) -> None:
@@ -206,7 +215,8 @@ def static_faults(opened: Opened, sizes: Sequence[int], device_name: str) -> dic
     """Each bucket's estimate of shared memory, and what would stop it. An unknown device's memory is not judged."""
     device, found = devices.named(device_name), {}
     for size, config in opened.served(sizes).items():
-        needed, fault = opened.shared_bytes(config, device), opened.fault(nearest(size, opened.configs), device_name)
+        needed = max(opened.shared_bytes(each, device) for each in (config, *opened.kinds.get(size, {}).values()))
+        fault = opened.fault(nearest(size, opened.configs), device_name)
         if fault is None and devices.is_known(device_name) and needed > device.arch.shared_bytes:
             fault = f"needs more than the {device.arch.shared_bytes} bytes that a block has"
         found[size] = needed, fault

@@ -62,7 +62,7 @@ def _row(winner: Winner) -> list[str]:
         f"{timing.time_us:.1f} ± {timing.spread_us:.1f}",
         f"{winner.gain_over_served:.2f}x" if winner.gain_over_served else "-",
         f"{winner.limit_us / timing.time_us:.0%}" if winner.limit_us else "-",
-        winner.config.structure,
+        ", ".join([winner.config.structure, *(f"{kind}: {own.structure}" for kind, own in winner.kinds.items())]),
         "within noise" if winner.within_noise else "kept" if winner.source == "incumbent" else "",
     ]
 

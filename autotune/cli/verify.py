@@ -101,7 +101,7 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
         raise InputError(refusal)
     print(f"Verifying {len(configs)} buckets on {here.name}", file=sys.stderr)
     with LocalRunner(target, here, max(configs), 0, min(spare_cores(), 2 * len(configs)), Timeouts()) as runner:
-        rows = [_row(verdict) for verdict in verify_configs(target, configs, here, runner)]
+        rows = [_row(verdict) for verdict in verify_configs(target, configs, here, runner, opened.kinds)]
     where = f"run on {here.name} with Triton {triton.__version__}, {target.kernel_name or 'our kernel'}"
     return {"file": path.name, "kernel": opened.kernel, "where": where, "buckets": rows}
 

@@ -124,7 +124,7 @@ class Comparer:
         if not isinstance(lineup, Lineup):
             raise AutotuneError(f"{title} could not build {problem.in_words()}: {lineup}.")
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
-        job = _Job(target, target.compared_kinds, ours, lineup.largest_graphed)
+        job = _Job(target, target.timed_kinds, ours, lineup.largest_graphed)
         not_run, times = dict(lineup.refused), {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
         for wave in self._waves([OURS, *lineup.flags], 2 * target.memory_bytes(max(buckets))):
@@ -132,8 +132,12 @@ class Comparer:
         if not times:
             raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
         rows = {
-            bucket: Row(config.to_dict(), bucket <= job.largest_graphed, {name: times[name][bucket] for name in times})
-            for bucket, config in sorted(ours.items())
+            bucket: Row(
+                configs.serve(bucket).to_dict(),
+                bucket <= job.largest_graphed,
+                {name: times[name][bucket] for name in times},
+            )
+            for bucket in sorted(ours)
         }
         return Comparison(
             software=self._engine.software(problem),

@@ -83,7 +83,7 @@ class Choice:
         if self._is_forced:
             return "wins"
         row = self._rows.get(nearest(size, {*self.problem.buckets, *self._rows}))
-        if row is None or size > 2 * max(self._rows) or row.config != self._configs.serve(size).config.to_dict():
+        if row is None or size > 2 * max(self._rows) or row.config != self._configs.serve(size).to_dict():
             return None
         return row.standing(OURS, self._default)
 
@@ -105,7 +105,7 @@ class Choice:
     def sizes_to_warm(self, largest: int) -> list[int]:
         """The smallest size for each config that ours will run with."""
         lows = [span.low for span in self._spans if span.low <= largest and span.standing == "wins"]
-        return list({self._configs.serve(low).config: low for low in reversed(lows)}.values())
+        return list({repr(self._configs.serve(low).to_dict()): low for low in reversed(lows)}.values())
 
     def warm(self, largest: int, operation: Callable[..., Any], sample: Mapping[str, Any]) -> None:
         """Compiles all that ours will run with, once. If that fails, every step goes back to the engine."""

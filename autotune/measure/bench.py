@@ -168,11 +168,19 @@ class Bench:
     def _time(self, config: Config, bucket: int, cutoff_us: float) -> Timing:
         checked = [self._checked_recording(config, bucket, kind, 3) for kind in self._target.timed_kinds]
         recordings = [recording for recording, _ in checked]
-        samples = [geometric_mean(self._timer.sample(recordings))]
-        if self._on_gpu and samples[0] < cutoff_us:
-            more = np.reshape(self._timer.sample(recordings * 3), (3, -1))
-            samples += [geometric_mean(row) for row in more]
-        return summarise(samples, max(error for _, error in checked))
+        samples = np.array([self._timer.sample(recordings)])
+        if self._on_gpu and (geometric_mean(samples[0]) < cutoff_us):
+            samples = np.vstack([samples, np.reshape(self._timer.sample(recordings * 3), (3, -1))])
+        return self._summarise(samples, max(error for _, error in checked))
+
+    def _summarise(self, samples: np.ndarray, row_error: float) -> Timing:
+        """Of times by round and kind of batch."""
+        timing = summarise(np.exp(np.log(samples).mean(axis=1)), row_error)
+        if not self._target.problem.told_kinds:
+            return timing
+        return replace(
+            timing, kinds_us=dict(zip(self._target.timed_kinds, np.median(samples, 0).tolist(), strict=True))
+        )
 
     def measure(self, config: Config, cutoffs_us: Mapping[int, float]) -> Outcome:
         """Check and time at each bucket. A first time above the cutoff has clearly lost, and is not repeated."""
@@ -205,9 +213,9 @@ class Bench:
             samples = self._timer.head_to_head([recording for row in checked for recording, _ in row], rounds)
         except Exception as error:
             return self._diagnose(error, bucket)
-        means = np.exp(np.log(samples).reshape(rounds, len(configs), len(kinds)).mean(axis=2))
+        samples = np.reshape(samples, (rounds, len(configs), len(kinds)))
         timings = {
-            config: summarise(means[:, index], max(error for _, error in checked[index]))
+            config: self._summarise(samples[:, index], max(error for _, error in checked[index]))
             for index, config in enumerate(configs)
         }
         return HeadToHead(timings, self._roofline(bucket), self.memory_bytes())

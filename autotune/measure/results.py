@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
 from typing import Literal
 
 from autotune.problem import Config
@@ -33,10 +34,21 @@ class Timing:
     time_us: float  # the median
     spread_us: float = 0.0  # half the range of the middle half
     row_error: float | None = None  # the worst row's, beyond the reference's slack
+    kinds_us: Mapping[str, float] = field(default_factory=dict, compare=False)  # where a kind may have its own config
 
     def clearly_beats(self, other: Timing) -> bool:
         """Repeats within one head-to-head agree better than two of those do, hence the floor."""
         return other.time_us - self.time_us > max(self.spread_us + other.spread_us, 0.002 * other.time_us)
+
+
+def combined(timings: Mapping[Config, Timing], config: Config, kinds: Mapping[str, Config]) -> Timing | None:
+    """Of a config, where these kinds of batch run with others. None if one of them was not timed."""
+    if any(each not in timings for each in (config, *kinds.values())):
+        return None
+    if not kinds:
+        return timings[config]
+    kinds_us = {kind: timings[kinds.get(kind, config)].kinds_us[kind] for kind in timings[config].kinds_us}
+    return replace(timings[config], time_us=geometric_mean(kinds_us.values()), kinds_us=kinds_us)
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,18 @@ def is_sparse(fields: Fields) -> bool:
     return bool(fields.get("index_topk") or (isinstance(sparse, dict) and sparse.get("use_sparse_attention", True)))
 
 
+def is_sparse_mla(fields: Fields) -> bool:
+    """As in DeepSeek-V3.2. Later models compress their keys as well."""
+    return bool(fields.get("index_topk") and fields.get("kv_lora_rank") and not fields.get("compress_ratios"))
+
+
 def is_chunked(fields: Fields) -> bool:
     return bool(fields.get("attention_chunk_size") and not fields.get("sliding_window") and not layer_kinds(fields))
 
 
 def _kinds(fields: Fields) -> Iterator[str]:
     for kind in layer_kinds(fields):
-        if kind not in SOFTMAX_KINDS:
+        if kind not in SOFTMAX_KINDS and not ("sparse" in kind and is_sparse_mla(fields)):
             yield next(
                 (_KNOWN_KINDS[word] for word in _KNOWN_KINDS if word in kind), f"layers of type {printable(kind, 60)}"
             )
@@ -53,7 +58,7 @@ def _kinds(fields: Fields) -> Iterator[str]:
         yield "chunked attention"
     if fields.get("compress_ratios"):
         yield "compressed attention"
-    elif is_sparse(fields):
+    elif is_sparse(fields) and not is_sparse_mla(fields):
         yield "sparse attention"
     if is_sparse(fields) or fields.get("index_n_heads"):
         yield "the indexer"

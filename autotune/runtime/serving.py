@@ -147,17 +147,24 @@ def _checked(problem: Problem, given: Config | Mapping[str, Any], device: Device
     return config
 
 
-def run(problem: Problem, size: int, device: Device, given: GivenConfig, launch: Callable[[Config], None]) -> None:
+def run(
+    problem: Problem,
+    size: int,
+    device: Device,
+    given: GivenConfig,
+    launch: Callable[[Config], None],
+    kind: str | None = None,
+) -> None:
     """Launch on `device`, with the given config or else the first stored one that launches."""
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
-            return run(problem, size, device, given, launch)
+            return run(problem, size, device, given, launch, kind)
     settle_assembler(device.arch)
     if given is not None:
         return launch(_checked(problem, given, device))
     while (served := _serve(problem, size, device)).path is not None:
         try:
-            return launch(served.config)
+            return launch(served.at(kind))
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or machine_fault(error):
                 raise  # no fault of the config

@@ -14,26 +14,29 @@ from autotune.problem import LARGEST_BUCKET, Problem
 from autotune.runtime import serving
 
 F = TypeVar("F", bound=Callable[..., Any])
-_warmable: dict[Callable[..., Any], tuple[type[Problem], tuple[str, ...], str | None]] = {}
+Samples = Callable[[Mapping[str, Any], int], Iterable[Mapping[str, Any]]]
+_warmable: dict[Callable[..., Any], tuple[type[Problem], tuple[str, ...], Samples | None]] = {}
 
 
-def warmable(problem: type[Problem], *batched: str, size_argument: str | None = None) -> Callable[[F], F]:
+def warmable(problem: type[Problem], *batched: str, samples: Samples | None = None) -> Callable[[F], F]:
     """Lets `warmup` take an operation's function.
 
     Args:
         batched: Its arguments that have a row for each token or request.
-        size_argument: Or else the one that chooses the config.
+        samples: Or else, from a sample and a size, the changed arguments of each call that reaches a config there.
     """
 
     def register(function: F) -> F:
-        _warmable[function] = problem, batched, size_argument
+        _warmable[function] = problem, batched, samples
         return function
 
     return register
 
 
-def _resized(sample: Tensor, size: int) -> Tensor:
+def resized(sample: Tensor, size: int) -> Tensor:
     """The sample's rows over and over, with its strides, on which compiled code depends."""
+    if len(sample) == 0:
+        raise InputError("The sample call is empty. It needs at least one row.")
     rows = sample[torch.arange(size, device=sample.device) % len(sample)]
     strides = sample.stride()
     if strides[0] < max(strides) or 0 in strides:
@@ -47,7 +50,7 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
     The sample call may have any size from 1. One layer warms all layers of its shape, and no argument is written to.
 
     Args:
-        operation: `fused_moe`, `decode_attention`, `mla_decode` or `varlen_attention`.
+        operation: `fused_moe`, `decode_attention`, `mla_decode`, `sparse_mla` or `varlen_attention`.
         up_to: The most tokens (for decode, requests) in a call. By default, the largest standard or tuned bucket.
     """
     if not callable(operation) or operation not in _warmable:
@@ -61,10 +64,10 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
 
 def warm_sizes(operation: Callable[..., Any], sizes: Iterable[int], sample: Mapping[str, Any]) -> None:
     """Calls the operation at each of these sizes, with the sample's named arguments."""
-    _, names, size_argument = _warmable[operation]
+    _, names, samples = _warmable[operation]
     batched = {name: sample[name] for name in names if sample.get(name) is not None}
-    if any(len(tensor) == 0 for tensor in batched.values()):
-        raise InputError(f"{names[0]} is empty. The sample call needs at least one row.")
     for size in sizes:
-        resized: dict[str, Any] = {name: _resized(tensor, size) for name, tensor in batched.items()}
-        operation(**{**sample, "out": None, **({size_argument: size} if size_argument else resized)})
+        for changes in (
+            samples(sample, size) if samples else [{name: resized(each, size) for name, each in batched.items()}]
+        ):
+            operation(**{**sample, "out": None, **changes})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from autotune.errors import MachineError
-from autotune.measure.results import Outcome
+from autotune.measure.results import Outcome, Timing
 from autotune.problem import Config
 
 
@@ -25,6 +25,7 @@ class History:
     ) -> None:
         self.outcomes: list[Outcome] = []
         self.times_us: dict[int, dict[Config, float]] = {bucket: {} for bucket in buckets}
+        self.timings: dict[int, dict[Config, Timing]] = {bucket: {} for bucket in buckets}
         self.sent: dict[Config, set[int]] = {}  # finished or not, with the buckets at which it was to be timed
         self.failed: set[Config] = set()
         self.feasible_at, self._tuned = feasible_at, tuned
@@ -55,6 +56,7 @@ class History:
         self.note_sent(outcome.config, list(outcome.timings))
         for bucket, timing in outcome.timings.items():
             self.times_us[bucket][outcome.config] = timing.time_us
+            self.timings[bucket][outcome.config] = timing
         if outcome.failure:
             self.failed.add(outcome.config)
             for times in self.times_us.values():

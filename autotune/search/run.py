@@ -77,7 +77,10 @@ class Run:
         self._finals: list[Outcome] = []
         self._defaults = {bucket: problem.default_config(bucket, device) for bucket in plan.buckets}
         self._incumbents = plan.config_file.incumbents(plan.buckets)
-        tuned = set(self._incumbents.values()) - set(self._defaults.values())
+        self._kind_incumbents = plan.config_file.kind_incumbents(plan.buckets)
+        self._served = [*self._incumbents.items()]
+        self._served += [(bucket, config) for bucket, own in self._kind_incumbents.items() for config in own.values()]
+        tuned = {config for _, config in self._served} - set(self._defaults.values())
         self._history, self._resumed = History(plan.buckets, plan.feasible_at, tuned), len(journal.outcomes)
         for outcome in journal.outcomes:
             self._history.add(outcome)
@@ -141,7 +144,7 @@ class Run:
         sampler, journal = make_sampler(sampler, plan.space, self._history, seed, tries_all), self._journal
         search = Search(plan.space, self._history, sampler, runner, journal.study.add_trial, journal.trials)
         required: dict[Config, list[int]] = {}
-        for bucket, config in (*self._defaults.items(), *self._incumbents.items()):
+        for bucket, config in (*self._defaults.items(), *self._served):
             required.setdefault(config, []).append(bucket)
         search.require(required)
         nearest = seeds.from_nearest_file(problem, plan.device, plan.config_file.search_path)
@@ -164,7 +167,8 @@ class Run:
 
     def _select(self, runner: Runner) -> list[Winner]:
         plan, winners = self._plan, dict[int, Winner | None]()
-        selection, began = Selection(runner, self._history, self._finals.append), runner.now()
+        told, began = plan.target.problem.told_kinds, runner.now()
+        selection = Selection(runner, self._history, self._finals.append, set(), told, self._kind_incumbents)
 
         def seconds_left() -> float:
             each_s = (runner.now() - began) / len(winners) if winners else _SELECTION_S / runner.width
@@ -184,4 +188,5 @@ class Run:
     def _entry(self, winner: Winner) -> schema.Entry:
         times = winner.timing.time_us, winner.timing.spread_us, winner.default_us, winner.limit_us
         time_us, spread_us, default_us, limit_us = (None if each is None else round(each, 2) for each in times)
-        return schema.Entry(winner.config.to_dict(), time_us, spread_us, default_us, limit_us, self._provenance)
+        kinds = {kind: config.to_dict() for kind, config in winner.kinds.items()}
+        return schema.Entry(winner.config.to_dict(), time_us, spread_us, default_us, limit_us, self._provenance, kinds)

@@ -47,8 +47,8 @@ def from_nearest_file(problem: Problem, device: Device, search_path: Sequence[Pa
         key=lambda file: (file.device != device.name) + distance(shape, file.shape),
         default=None,
     )
-    configs = []
+    configs: list[Config] = []
     for entry in nearest.entries.values() if nearest else ():
         with suppress(InputError):
-            configs.append(problem.parse_config(entry.config))
+            configs += map(problem.parse_config, (entry.config, *entry.kinds.values()))
     return configs

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache, partial
 from statistics import median
 from typing import Literal
 
 from autotune.errors import MachineError
-from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Timing
+from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Timing, combined
 from autotune.problem import Config
+from autotune.search import kinds
 from autotune.search.history import History
 from autotune.target import Case, Target
 from autotune.workers.runner import Runner
@@ -29,6 +31,7 @@ class Winner:
     limit: Roofline | None
     source: Source
     served: Timing | None = None  # what was served before this run; None if that failed
+    kinds: Mapping[str, Config] = field(default_factory=dict)  # of batch, that have a config of their own
 
     @property
     def limit_us(self) -> float | None:
@@ -64,6 +67,8 @@ class Selection:
     history: History
     record: Callable[[Outcome], None]
     failed: set[Config] = field(default_factory=set)  # here, at any bucket
+    told_kinds: Sequence[str] = ()
+    kind_incumbents: Mapping[int, Mapping[str, Config]] = field(default_factory=dict)
 
     def _fail(self, config: Config, failure: Failure, bucket: int) -> None:
         self.history.require_fair(outcome := Outcome(config, failure=Failure(failure.status, failure.cause, bucket)))
@@ -85,6 +90,11 @@ class Selection:
             self.record(Outcome(config, {bucket: timing}, memory_bytes=result.memory_bytes))
         return result
 
+    def _is_right(self, bucket: int, cases: Sequence[Case], config: Config) -> bool:
+        if failure := self.runner.verify(config, cases):
+            self._fail(config, failure, bucket)
+        return failure is None
+
     def decide(
         self, bucket: int, default: Config, incumbent: Config | None, cases: Sequence[Case], finalists: int
     ) -> Winner | None:
@@ -94,23 +104,29 @@ class Selection:
         ]
         holders = [config for config in dict.fromkeys((incumbent, default)) if config in ranked]
         challengers = [config for config in ranked if config not in holders]
+        own = self.kind_incumbents.get(bucket, {})
+        searched = {config: self.history.timings[bucket][config] for config in ranked}
+        others = [*(config for config in own.values() if config in ranked), *kinds.finalists(self.told_kinds, searched)]
+        is_right = cache(partial(self._is_right, bucket, cases))
         while holders or challengers:
             entrants, challengers = challengers[:finalists], challengers[finalists:]
-            result = self._head_to_head(bucket, [*holders, *entrants])
+            result = self._head_to_head(bucket, list(dict.fromkeys([*holders, *entrants, *others])))
             standing = dict(result.timings) if result else {}
             while result and standing:
-                config = _choose(standing, default, incumbent)
-                if (failure := self.runner.verify(config, cases)) is None:
-                    source: Source = (
-                        "default" if config == default else "incumbent" if config == incumbent else "search"
-                    )
-                    served = standing.get(incumbent or default)
-                    return Winner(
-                        bucket, config, standing[config], standing.get(default), result.roofline, source, served
-                    )
-                self._fail(config, failure, bucket)
-                del standing[config]
-            holders = []
+                if not is_right(best := _choose(standing, default, incumbent)):
+                    del standing[best]
+                    continue
+                config, by_kind = kinds.divide(
+                    self.told_kinds, standing, best, lambda kind: own.get(kind or "", incumbent or default), is_right
+                )
+                is_kept = (config, by_kind) == (incumbent, own)
+                source: Source = (
+                    "default" if config == default and not by_kind else "incumbent" if is_kept else "search"
+                )
+                timing, served = combined(standing, config, by_kind), combined(standing, incumbent or default, own)
+                assert timing is not None
+                return Winner(bucket, config, timing, standing.get(default), result.roofline, source, served, by_kind)
+            holders, others = [], []
         return None
 
     def decide_all(
@@ -122,7 +138,11 @@ class Selection:
             for bucket, winner in zip(buckets, side_by_side(decide, buckets, self.runner.width), strict=True):
                 winners[bucket] = winner
                 yield winners
-            buckets = [bucket for bucket, winner in winners.items() if winner and winner.config in self.failed]
+            buckets = [
+                bucket
+                for bucket, winner in winners.items()
+                if winner and self.failed & {winner.config, *winner.kinds.values()}
+            ]
 
 
 def side_by_side(decide: Callable[[int], Winner | None], buckets: Sequence[int], width: int) -> Iterator[Winner | None]:
@@ -139,7 +159,8 @@ def side_by_side(decide: Callable[[int], Winner | None], buckets: Sequence[int],
 
 def drift(winners: Sequence[Winner], history: History) -> str | None:
     """A warning, if the same configs took other times in the final selection than in the search, or none steadily."""
-    changes = [each.timing.time_us / history.times_us[each.bucket][each.config] - 1 for each in winners]
+    before = (combined(history.timings[each.bucket], each.config, each.kinds) or each.timing for each in winners)
+    changes = [each.timing.time_us / then.time_us - 1 for each, then in zip(winners, before, strict=True)]
     change, spread = median(changes), median(each.timing.spread_us / each.timing.time_us for each in winners)
     if max(abs(change), spread) <= _DRIFT:
         return None

@@ -37,7 +37,7 @@ def _source_digest(target: Target) -> str:
     files = {
         getattr(sys.modules.get(each.__module__), "__file__", None) for each in classes if each not in (object, ABC)
     }
-    kernels = Path(__file__).parents[1].glob("*/kernels/*.py") if target.problem.is_ours else ()
+    kernels = Path(__file__).parents[1].glob("*/kernels/**/*.py") if target.problem.is_ours else ()
     sources = sorted(Path(file).read_bytes() for file in (*files, *kernels) if file and os.path.isfile(file))
     sources += sorted("".join(lines).encode() for lines in (pack(target).cells or {}).values())
     return hashlib.sha256(b"".join(sources)).hexdigest()

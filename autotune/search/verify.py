@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from autotune.device import Device
-from autotune.measure.results import Failure, Timing
+from autotune.measure.results import Failure, Timing, combined
 from autotune.problem import Config
 from autotune.search.selection import edge_cases
 from autotune.store.loader import served_range
@@ -51,27 +51,44 @@ def build_all(runner: Runner, entrants: Iterable[tuple[int, Config]]) -> dict[Co
     return unbuilt
 
 
-def verify(target: Target, configs: Mapping[int, Config], device: Device, runner: Runner) -> list[Verdict]:
-    problem = target.problem
+def verify(
+    target: Target,
+    configs: Mapping[int, Config],
+    device: Device,
+    runner: Runner,
+    kinds: Mapping[int, Mapping[str, Config]] | None = None,
+) -> list[Verdict]:
+    """`kinds` has, by bucket, the configs of the kinds of batch that have their own."""
+    problem, shelf = target.problem, target.shelf(device, None)
     defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
-    today = {**defaults, **target.shelf(device, None).incumbents(list(configs))}
-    entrants = *configs.items(), *defaults.items(), *today.items()
-    unbuilt = build_all(runner, [(at, config) for at, config in entrants if not problem.obstacle(config, device)])
+    today, kinds_today = {**defaults, **shelf.incumbents(list(configs))}, shelf.kind_incumbents(list(configs))
+
+    def sides(bucket: int) -> list[tuple[Config, Mapping[str, Config]]]:
+        """The file's, the default, and what is served today."""
+        own = (kinds or {}).get(bucket, {})
+        return [(configs[bucket], own), (defaults[bucket], {}), (today[bucket], kinds_today.get(bucket, {}))]
+
+    def members(some: Iterable[tuple[Config, Mapping[str, Config]]]) -> list[Config]:
+        return list(dict.fromkeys(each for config, own in some for each in (config, *own.values())))
+
+    entrants = [(bucket, config) for bucket in configs for config in members(sides(bucket))]
+    obstacles = {config: cause for _, config in entrants if (cause := problem.obstacle(config, device))}
+    unbuilt = build_all(runner, [(bucket, config) for bucket, config in entrants if config not in obstacles])
+    unbuilt |= {config: Failure("launch_error", cause) for config, cause in obstacles.items()}
     runner.abandon()
 
-    def judge(bucket: int, config: Config, default: Config) -> Verdict:
-        if obstacle := problem.obstacle(config, device):
-            return Verdict(bucket, Failure("launch_error", obstacle))
-        if config in unbuilt:
-            return Verdict(bucket, unbuilt[config])
-        others = [each for each in (default, today[bucket]) if each not in unbuilt]
-        result = runner.head_to_head(bucket, list(dict.fromkeys([config, *others])))
+    def judge(bucket: int) -> Verdict:
+        mine = members(sides(bucket)[:1])
+        if failures := [unbuilt[config] for config in mine if config in unbuilt]:
+            return Verdict(bucket, failures[0])
+        result = runner.head_to_head(bucket, [config for config in members(sides(bucket)) if config not in unbuilt])
         if isinstance(result, Failure):
-            result = runner.head_to_head(bucket, [config])
+            result = runner.head_to_head(bucket, mine)
         if isinstance(result, Failure):
             return Verdict(bucket, result)
         low, high = served_range(bucket, configs)
-        failure = runner.verify(config, edge_cases(target, bucket, low, high if bucket < max(configs) else bucket))
-        return Verdict(bucket, failure, *map(result.timings.get, (config, default, today[bucket])))
+        cases = edge_cases(target, bucket, low, high if bucket < max(configs) else bucket)
+        failure = next(filter(None, (runner.verify(config, cases) for config in mine)), None)
+        return Verdict(bucket, failure, *(combined(result.timings, *side) for side in sides(bucket)))
 
-    return [judge(bucket, configs[bucket], defaults[bucket]) for bucket in sorted(configs, reverse=True)][::-1]
+    return [judge(bucket) for bucket in sorted(configs, reverse=True)][::-1]

@@ -35,6 +35,13 @@ class ConfigFile:
         loader = Loader(self.problem, self.device, self.search_path)
         return {bucket: now.config for bucket in buckets if (now := loader.serve(bucket)).path}
 
+    def kind_incumbents(self, buckets: Sequence[int]) -> dict[int, Mapping[str, Config]]:
+        """By bucket: the configs of the kinds of batch that have their own."""
+        if not self.problem.told_kinds:
+            return {}
+        loader = Loader(self.problem, self.device, self.search_path, quiet=True)
+        return {bucket: loader.serve(bucket).kinds for bucket in buckets}
+
     def write(self, entries: Mapping[int, schema.Entry]) -> Path | None:
         """Returns the place to which an unusable file was moved, if one was."""
         return schema.merge(self.folder, self.problem, self.device.name, entries)[1]

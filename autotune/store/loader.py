@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,15 @@ class Served:
     path: Path | None = None  # None for the default
     entry: schema.Entry | None = None
     is_tuned: bool = False  # for this very problem, and not for its stand-in, and under this Triton series
+    kinds: Mapping[str, Config] = field(default_factory=dict)  # of batch, that have a config of their own
+
+    def at(self, kind: str | None) -> Config:
+        return self.kinds.get(kind or "", self.config)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that is served here, as a comparison records it."""
+        kinds = {kind: config.to_dict() for kind, config in self.kinds.items()}
+        return {**self.config.to_dict(), **({"kinds": kinds} if kinds else {})}
 
 
 def nearest(size: int, buckets: Iterable[int]) -> int:
@@ -70,6 +79,12 @@ class Loader:
                 if os.path.lexists(path):
                     self._add(path, tuned_for)
 
+    def _parse(self, values: Mapping[str, Any]) -> Config:
+        config = self.problem.parse_config(values)
+        if obstacle := self.problem.obstacle(config, self.device):
+            raise InputError(f"{obstacle}.")
+        return config
+
     def _add(self, path: Path, tuned_for: Problem) -> None:
         try:
             found = schema.read(path)
@@ -79,14 +94,15 @@ class Loader:
             return
         for bucket, entry in found.entries_for(triton_series()).items():
             try:
-                config = self.problem.parse_config(entry.config)
-                if obstacle := self.problem.obstacle(config, self.device):
-                    raise InputError(f"{obstacle}.")
+                config = self._parse(entry.config)
+                kinds = {
+                    kind: self._parse(entry.kinds[kind]) for kind in self.problem.told_kinds if kind in entry.kinds
+                }
             except InputError as error:
                 self._warn(path, f"{path}, bucket {bucket}: {error}")
             else:
                 is_tuned = tuned_for is self.problem and entry.suits(triton_series())
-                self._offers.setdefault(bucket, []).append(Served(config, bucket, path, entry, is_tuned))
+                self._offers.setdefault(bucket, []).append(Served(config, bucket, path, entry, is_tuned, kinds))
 
     def _warn(self, path: Path, fault: str) -> None:
         if path not in self.faults and not self._quiet:

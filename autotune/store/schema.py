@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ class Entry:
     default_us: float | None = None
     limit_us: float | None = None
     provenance: Provenance = Provenance()
+    kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the configs of those that have their own
 
     def suits(self, triton_series: str) -> bool:
         """An entry that names no Triton was written by hand, and is taken at its word."""
@@ -90,8 +91,11 @@ def _entry(path: Path, key: str, raw: Any) -> Entry:
     origin = raw.get("provenance", {})
     if not isinstance(origin, dict) or any(not isinstance(time, int | float | None) for time in times.values()):
         raise InputError(f"{path} has a damaged time or provenance under bucket {key}.")
-    provenance = Provenance(**{field.name: origin.get(field.name) for field in fields(Provenance)})
-    return Entry(raw["config"], provenance=provenance, **times)
+    kinds = raw.get("kinds", {})
+    if not isinstance(kinds, dict) or not all(isinstance(config, dict) for config in kinds.values()):
+        raise InputError(f"{path} is damaged: the kinds under bucket {key} are not configs by name.")
+    provenance = Provenance(**{each.name: origin.get(each.name) for each in fields(Provenance)})
+    return Entry(raw["config"], provenance=provenance, kinds=kinds, **times)
 
 
 def _bucket(path: Path, key: str, raw: Any) -> tuple[int, list[Entry]]:
@@ -181,7 +185,7 @@ def _succeeded(old: Mapping[str, Any] | None, entry: Entry) -> dict[str, Any]:
     earlier = [{key: old[key] for key in old if key != "others"}, *old.get("others", [])] if old else []
     mine = series(entry.provenance.triton)
     others = [each for each in earlier if series(each.get("provenance", {}).get("triton")) not in (None, mine)]
-    return {**asdict(entry), **({"others": others} if others else {})}
+    return {key: value for key, value in {**asdict(entry), "others": others}.items() if value not in ({}, [])}
 
 
 def merge(
@@ -199,6 +203,6 @@ def merge(
         old = document["buckets"]
         buckets = {**old, **{str(bucket): _succeeded(old.get(str(bucket)), entry) for bucket, entry in entries.items()}}
         document["buckets"] = dict(sorted(buckets.items(), key=lambda item: int(item[0])))
-        document["format"] = 2 if any("others" in bucket for bucket in buckets.values()) else 1
+        document["format"] = 2 if any("others" in bucket or "kinds" in bucket for bucket in buckets.values()) else 1
 
     return rewrite(folder, problem, device_name, change)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autotune
-from tests.attention.test_op import CALLS, decode_call, varlen_call
+from tests.attention.test_op import CALLS, decode_call, mla_call, sparse_call, varlen_call
 from tests.support import HERE
 
 GUARD = 1 << 15
@@ -49,7 +49,7 @@ def paged_varlen_call():
     return ragged | pages | {"seq_lens": given["seq_lens"], "cu_seqlens_k": None}
 
 
-PAGED = CALLS | {"varlen_attention": paged_varlen_call}
+PAGED = {"decode_attention": decode_call, "mla_decode": mla_call, "varlen_attention": paged_varlen_call}
 
 
 @pytest.mark.parametrize("name", PAGED)
@@ -71,6 +71,14 @@ def test_lengths_beyond_the_table(name, lengths):
 @pytest.mark.parametrize("starts", [[-100, 10**6], [2**31 - 1, -(2**31)]], ids=str)
 def test_starts_outside_the_request(starts):
     assert_stays_inside("decode_attention", decode_call(), seq_starts=torch.tensor(starts, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("beyond", [0, 1, 2**30, 2**32, -(2**31)])
+def test_indices_beyond_the_cache(beyond):
+    given = sparse_call()
+    indices = given["indices"].to(torch.int64 if beyond == 2**32 else torch.int32).clone()
+    indices[0, 5] = indices[1] = given["kv_cache"].shape[:2].numel() + beyond
+    assert_stays_inside("sparse_mla", given, indices=indices)
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])

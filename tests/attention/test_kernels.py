@@ -1,4 +1,4 @@
-"""The three kernels against the float32 reference. Unused pages and slots hold NaN in every test."""
+"""The portable kernels against the float32 reference. Unused pages and slots hold NaN in every test."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from autotune.target import Expected
 from tests.support import DEVICE, H100, HERE, site
 
 FINE = SplitConfig(block_n=16, programs=8)
-RAGGED = RaggedConfig(block_m=16, block_n=16, warps=1, head_group=2)
+RAGGED = RaggedConfig(block_m=16, block_n=16, warps=1, head_group=2, programs=8, least_tiles=1)
 IN_PAGE = replace(FINE, in_page=True)
 each_split = pytest.mark.parametrize("config", [None, FINE, IN_PAGE], ids=["default", "fine", "in-page"])
 each_ragged = pytest.mark.parametrize("config", [None, RAGGED], ids=["default", "small"])
@@ -250,7 +250,7 @@ def test_any_shape_lengths_and_tiling(data):
     else:
         problem = VarlenProblem(**{**shape, "page_size": pick(None, 7)}, causal=pick(False, True))
         batch = Batch(keys, [draw(st.integers(0, 40)) for _ in keys], spare_tokens=1)
-        config = RaggedConfig(pick(16, 64), pick(16, 64), head_group=pick(1, 4))
+        config = RaggedConfig(pick(16, 64), pick(16, 64), 4, 2, pick(1, 4), pick(0, 1, 8), pick(1, 4))
     assert_right(problem, batch, config, pick(*LAYOUTS[:3]), sinks=pick(None, sinks(problem)))
 
 

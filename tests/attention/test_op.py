@@ -4,7 +4,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 import autotune
-from autotune.attention import op
+from autotune.attention import op, sparse
 from autotune.attention.config import SplitConfig
 from autotune.attention.inputs import Batch, hostile_inputs
 from autotune.measure import correctness
@@ -30,13 +30,30 @@ def mla_call():
     return {"kv_cache": given.pop("k_cache")[:, :, 0], "latent": given.pop("v_cache").shape[-1], "scale": 0.1, **given}
 
 
-def varlen_call():
-    args = hostile_inputs(autotune.VarlenProblem(4, 2, 32), Batch([20, 7], [20, 7]), "apart", site())
+def sparse_call():
+    args = sparse.hostile_inputs(autotune.SparseMLAProblem(4, 32, 16, 40, 16), 3, False, site())
+    return {"q": args.q[:, 0], "kv_cache": args.k[:, :, 0], "indices": args.block_table, "latent": 32, "scale": 0.1}
+
+
+def varlen_call(keys=(20, 7), queries=(20, 7)):
+    args = hostile_inputs(autotune.VarlenProblem(4, 2, 32), Batch(keys, queries), "apart", site())
     offsets = {"cu_seqlens_q": args.cu_seqlens_q, "cu_seqlens_k": args.cu_seqlens_k}
-    return {"q": args.q, "k": args.k[0], "v": args.v[0], **offsets, "max_seqlen_q": 20, "max_seqlen_k": 20}
+    return {
+        "q": args.q,
+        "k": args.k[0],
+        "v": args.v[0],
+        **offsets,
+        "max_seqlen_q": max(queries),
+        "max_seqlen_k": max(keys),
+    }
 
 
-CALLS = {"decode_attention": decode_call, "mla_decode": mla_call, "varlen_attention": varlen_call}
+CALLS = {
+    "decode_attention": decode_call,
+    "mla_decode": mla_call,
+    "sparse_mla": sparse_call,
+    "varlen_attention": varlen_call,
+}
 
 
 @pytest.fixture
@@ -89,7 +106,7 @@ def test_an_empty_batch_launches_nothing(launched):
     assert not launched
 
 
-def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_context(home, launched):
+def allocated_bytes(function, given):
     class Allocations(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
@@ -97,14 +114,21 @@ def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_
                 sizes.append(result.nbytes)
             return result
 
-    config, totals = SplitConfig(block_n=64), []
-    store(home, DECODE, {2: config})
-    for lengths in ((3, 3), (2000, 1000)):
-        given, sizes = decode_call(lengths), []
-        with Allocations():
-            autotune.decode_attention(**given)
-        totals.append(sum(sizes))
+    sizes = []
+    with Allocations():
+        function(**given)
+    return sum(sizes)
+
+
+def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_context(home, launched):
+    store(home, DECODE, {2: (config := SplitConfig(block_n=64))})
+    totals = [allocated_bytes(autotune.decode_attention, decode_call(lengths)) for lengths in ((3, 3), (2000, 1000))]
     assert launched == [config, config] and totals[0] == totals[1] > 0
+
+
+def test_the_scratch_of_a_ragged_batch_does_not_grow_with_context():
+    totals = [allocated_bytes(autotune.varlen_attention, varlen_call(keys)) for keys in ((20, 7), (2000, 1000))]
+    assert totals[0] == totals[1] > 0
 
 
 @pytest.mark.parametrize(
@@ -131,6 +155,14 @@ def test_the_config_goes_by_the_batch_size_alone_and_scratch_does_not_grow_with_
         ("mla_decode", "kv_cache", lambda cache: cache[:, :, None]),
         ("mla_decode", "latent", lambda latent: 49),
         ("mla_decode", "scale", lambda scale: None),
+        ("sparse_mla", "q", lambda q: q[:, None]),
+        ("sparse_mla", "kv_cache", lambda cache: cache[..., :40]),
+        ("sparse_mla", "kv_cache", lambda cache: cache.view(torch.uint8)),
+        ("sparse_mla", "kv_cache", lambda cache: cache.to(torch.float8_e4m3fn)),
+        ("sparse_mla", "indices", lambda indices: indices[:2]),
+        ("sparse_mla", "indices", lambda indices: indices[:, :0]),
+        ("sparse_mla", "indices", lambda indices: indices.float()),
+        ("sparse_mla", "scale", lambda scale: None),
         ("varlen_attention", "k", lambda k: k[None]),
         ("varlen_attention", "cu_seqlens_k", lambda offsets: offsets[:2]),
         ("varlen_attention", "max_seqlen_q", lambda longest: torch.tensor(longest)),

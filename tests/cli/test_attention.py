@@ -3,12 +3,17 @@ import json
 import pytest
 
 import autotune
-from autotune import DecodeProblem, MLAProblem, VarlenProblem
+from autotune import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 
 
 @pytest.mark.parametrize(
     "problem",
-    [DecodeProblem(4, 2, 64, window=100, kv_dtype="fp8"), MLAProblem(4, 64, 32), VarlenProblem(2, 2, 72, causal=True)],
+    [
+        DecodeProblem(4, 2, 64, window=100, kv_dtype="fp8"),
+        MLAProblem(4, 64, 32),
+        SparseMLAProblem(4, 128, 32, 64, kv_dtype="fp8"),
+        VarlenProblem(1, 1, 72, causal=True),
+    ],
     ids=lambda problem: problem.op,
 )
 def test_each_command_writes_a_file_that_is_then_served(problem, run):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from autotune.cli import support
-from tests.support import ROOT, python
+from tests.attention.test_schedule import HOPPER
+from tests.support import H100, ROOT, python
 
 SHARED_BYTES = {
     "sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448,
@@ -18,8 +19,24 @@ def test_default_configs_compile_and_fit_shared_memory(arch, run):
     kernels = json.loads(printed)["kernels"]
     assert [kernel for kernel in kernels if kernel["fault"]] == [] and code == 0
     assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[arch]
-    assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "varlen"}
+    assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "sparse-mla", "varlen"}
     assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["128", "fp8", "mla"])
+def test_the_hopper_kernel_compiles_and_takes_the_shared_memory_that_the_search_expects(name):
+    problem, config = HOPPER[name]
+    if obstacle := problem.obstacle(config, H100):
+        pytest.skip(obstacle)
+    program = f"""
+from autotune import AttentionTarget, MLAProblem, VarlenProblem, device
+from autotune.attention.config import HopperConfig
+from autotune.workers.compiler import Compiler
+outcome = Compiler(AttentionTarget({problem}), device.named("sm_90")).compile({config}, [64])
+print(outcome.failure or outcome.shared_bytes)
+"""
+    assert 0 <= problem.shared_bytes(config, H100) - int(python("-c", program).stdout) < 1024
 
 
 def test_kernels_compile_while_a_hook_is_set_as_in_vllm():

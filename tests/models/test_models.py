@@ -46,7 +46,12 @@ REAL = {
     "deepseek-ai--DeepSeek-V3": Planned(
         f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}", ["64,latent=512,rope=64"]
     ),
-    "deepseek-ai--DeepSeek-V3.2": Planned(f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}", [], None, SPARSE),
+    "deepseek-ai--DeepSeek-V3.2": Planned(
+        f"256,hidden=7168,intermediate=1024,topk=8,{BLOCKS}",
+        ["sparse-mla,heads=64,latent=512,rope=64,topk=2048"],
+        None,
+        SPARSE[1:],
+    ),
     "deepseek-ai--DeepSeek-V4-Flash": Planned(None, [], None, ["MXFP4 experts", *COMPRESSED]),
     "google--gemma-4-26B-A4B": Planned(
         "128,hidden=2816,intermediate=352,topk=8,dtype=bf16,activation=gelu_tanh", ["window=1024", "1,head_dim=512"], 72
@@ -73,7 +78,12 @@ REAL = {
     "openai--gpt-oss-20b": Planned(None, ["head_dim=64,page_size=16,window=128", DECODE], None, ["MXFP4 experts"]),
     "sgl-project--DeepSeek-V4-Flash-FP8": Planned(None, [], None, ["experts in fp8 or MXFP4", *COMPRESSED]),
     "stepfun-ai--Step-3.7-Flash": Planned("288,hidden=4096,intermediate=640,topk=8,dtype=bf16", [DECODE, "window=512"]),
-    "zai-org--GLM-5": Planned("256,hidden=6144,intermediate=1024,topk=8,dtype=bf16", [], None, SPARSE),
+    "zai-org--GLM-5": Planned(
+        "256,hidden=6144,intermediate=1024,topk=8,dtype=bf16",
+        ["sparse-mla,heads=32,latent=512,rope=64,topk=2048"],
+        None,
+        SPARSE[1:],
+    ),
 }
 PLAIN = {
     "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 2,
@@ -97,9 +107,10 @@ def test_each_real_model(name, run):
     experts, layers, tower, left_out = REAL[name]
     code, printed, _ = run(f"model {shared('models') / name} --tp 2 {PLAN}")
     files = [problem["file"] for problem in json.loads(printed)["problems"]]
-    assert code == 0 and len(set(files)) == len(files) == bool(experts) + 2 * len(layers) + bool(tower)
+    attention = sum(1 if words.startswith("sparse") else 2 for words in layers)  # one operation serves its prompts too
+    assert code == 0 and len(set(files)) == len(files) == bool(experts) + attention + bool(tower)
     assert any(file.startswith(f"moe,experts={experts}") for file in files) == bool(experts)
-    decodes = [file for file in files if file.startswith(("decode", "mla"))]
+    decodes = [file for file in files if file.startswith(("decode", "mla", "sparse-mla"))]
     assert all(words in file for words, file in zip(layers, decodes, strict=True))
     assert sum(f"head_dim={tower}," in file and "causal" not in file for file in files) == bool(tower)
     assert [each["what"] for each in json.loads(printed)["left_out"]] == left_out
@@ -112,6 +123,29 @@ def test_gpt_oss_in_bf16_keeps_its_activation_and_biases(run):
         "problems"
     ]
     assert {"activation": "swigluoai", "swiglu_limit": 7, "bias": True}.items() <= problem.items()
+
+
+SPARSE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_topk": 1024}
+
+
+def test_sparse_mla_is_read_from_a_config_and_the_experts_topk_is_not_its_own(plan):
+    moe, sparse = plan("--topk 2 --kv-cache-dtype fp8_ds_mla --engine vllm", "model", **SPARSE_MLA)[-2:]
+    assert (moe["topk"], sparse["op"], sparse["topk"], sparse["kv_dtype"]) == (2, "sparse-mla", 1024, "fp8")
+    assert plan("--topk 256 --tp 2", "sparse-mla --model", **SPARSE_MLA)[0].items() >= {"topk": 256, "heads": 8}.items()
+
+
+@pytest.mark.parametrize(
+    ("command", "fields", "instead"),
+    [
+        ("mla", SPARSE_MLA, "sparse-mla"),
+        ("varlen", SPARSE_MLA, "sparse-mla"),
+        ("sparse-mla", {}, "decode"),
+        ("sparse-mla", SPARSE_MLA | {"index_topk": None}, "mla"),
+    ],
+)
+def test_the_command_for_another_kind_of_attention_names_the_right_one(command, fields, instead, plan):
+    code, said = plan(command=f"{command} --model", **fields)
+    assert code == 2 and f"`autotune {instead}`" in said
 
 
 def test_an_activation_that_we_lack_is_left_out_and_the_rest_is_planned(plan):

@@ -20,12 +20,21 @@ def test_every_config_that_a_size_can_be_served_is_launched(home, monkeypatch):
     assert launched == {autotune.lookup(SMALL, size) for size in range(1, 9001)} and out.eq(1).all()
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("decode_attention", 9), ("mla_decode", 9), ("varlen_attention", 5)])
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("decode_attention", 9), ("mla_decode", 9), ("sparse_mla", 8), ("varlen_attention", 5)]
+)
 def test_attention_is_warmed_at_each_bucket(name, sizes, monkeypatch):
     seen = set()
     monkeypatch.setattr(attention.serving, "run", lambda problem, size, *rest: seen.add(size))
     autotune.warmup(getattr(autotune, name), **CALLS[name]())
-    assert len(seen - {20}) == sizes
+    assert len(seen - {3, 20}) == sizes
+
+
+def test_each_kind_of_ragged_batch_is_warmed(monkeypatch):
+    seen = set()
+    monkeypatch.setattr(attention.serving, "run", lambda problem, size, *rest: seen.add((size, rest[-1])))
+    autotune.warmup(autotune.varlen_attention, **CALLS["varlen_attention"](), up_to=256)
+    assert seen >= {(size, kind) for size in (64, 256) for kind in (None, "cached", "mixed")}
 
 
 @pytest.mark.gpu

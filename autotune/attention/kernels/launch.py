@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autotune.attention.config import RaggedConfig, SplitConfig
-from autotune.attention.kernels import merge, ragged, split
+from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
+from autotune.attention.kernels import merge, ragged, schedule, split
 from autotune.attention.kernels.softmax import Tiling
 from autotune.attention.problem import LONGEST, AttentionProblem, Heads
 from autotune.compat.kernel_steps import suits_tma
@@ -29,7 +29,7 @@ class AttentionArguments(NamedTuple):
     k: Tensor  # [pages, page_size, kv_heads, key_dim]; packed: [1, keys, kv_heads, key_dim]
     v: Tensor
     scale: float
-    block_table: Tensor | None = None
+    block_table: Tensor | None = None  # for sparse MLA, the indices of each token's keys
     seq_lens: Tensor | None = None
     seq_starts: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
@@ -47,6 +47,11 @@ def _geometry(problem: AttentionProblem) -> Heads:
     return problem.geometry()
 
 
+@cache
+def _hopper_geometry(problem: AttentionProblem) -> Heads:
+    return problem.hopper_geometry()
+
+
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     """All but the last, as three. That of a dimension of size 1 is never used, and could spoil the alignment."""
     strides = [stride * (size > 1) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
@@ -60,7 +65,7 @@ def _can_prefetch(cache: Tensor, device: Device) -> bool:
 
 
 def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: bool = False) -> Tiling:
-    return Tiling(
+    tiling = Tiling(
         block_m=config.block_m,
         block_n=config.block_n,
         swap=swap,
@@ -70,10 +75,22 @@ def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: 
         k_stride_d=args.k.stride(3),
         v_stride_d=args.v.stride(3),
     )
+    if config.in_page:
+        return replace(tiling, in_page=True, k_stride_token=_strides(args.k)[1], v_stride_token=_strides(args.v)[1])
+    return tiling
 
 
-def _shared(args: AttentionArguments, out: Tensor, lse: Tensor | None) -> dict[str, Any]:
-    """The arguments that both kernels take."""
+def _suits_hopper(args: AttentionArguments) -> bool:
+    """It copies 16 bytes at a time."""
+    return all(
+        each.stride(-1) == 1
+        and not math.gcd(each.data_ptr(), *(each.element_size() * by for by in _strides(each))) % 16
+        for each in (args.q, args.k, args.v)
+    )
+
+
+def _shared(heads: Heads, args: AttentionArguments, out: Tensor, lse: Tensor | None) -> dict[str, Any]:
+    """The arguments that all attending kernels take."""
     return {
         "q": args.q,
         "k": args.k,
@@ -94,23 +111,41 @@ def _shared(args: AttentionArguments, out: Tensor, lse: Tensor | None) -> dict[s
         "out_scale": args.out_scale,
         "cap": args.softcap or 1.0,
         "table_stride": 0 if args.block_table is None else args.block_table.stride(0),
-        "pages": min(args.k.shape[0], _MOST_PAGES),
+        "pages": min(args.k.shape[0] * (heads.page_size if heads.sparse else 1), _MOST_PAGES),
     }
 
 
-def _capacity(args: AttentionArguments) -> int:
-    return min(args.k.shape[1] * (1 if args.block_table is None else args.block_table.shape[1]), LONGEST)
+def _capacity(heads: Heads, args: AttentionArguments) -> int:
+    entries = 1 if args.block_table is None else args.block_table.shape[1]
+    return min(entries * (1 if heads.sparse else args.k.shape[1]), LONGEST)
+
+
+def _parts(heads: Heads, out: Tensor, slots: int, rows: int) -> dict[str, Tensor]:
+    return {
+        "part_out": scratch(out, (slots, rows, heads.value_dim), torch.float32),
+        "part_lse": scratch(out, (slots, rows), torch.float32),
+    }
+
+
+def _start_merge(kernel: Any, heads: Heads, slots: int, rows: int, overlap: bool, **named: Any) -> None:
+    tile = ceil_power_of_two(rows * heads.value_dim / merge.DEPTH.value, 512, 2048)
+    mergers = 2 * cdiv(rows * heads.value_dim, tile * merge.DEPTH.value)
+    span = ceil_power_of_two(heads.value_dim, 16)
+    start(kernel, slots * mergers, **named, mergers=mergers, TILE=tile, SPAN=span, warps=4, overlap=overlap)
 
 
 def launch(
     problem: AttentionProblem, args: AttentionArguments, config: Config, device: Device, out: Tensor, lse: Tensor | None
 ) -> None:
     """`out` and `lse` are contiguous."""
+    if isinstance(config, HopperConfig) and not _suits_hopper(args):
+        config = problem.portable_config(len(args.q), device)
     if isinstance(config, SplitConfig):
         _launch_split(_geometry(problem), args, config, device, out, lse)
     else:
-        assert isinstance(config, RaggedConfig)
-        _launch_ragged(_geometry(problem), args, config, out, lse)
+        assert isinstance(config, RaggedConfig | HopperConfig)
+        heads = _hopper_geometry(problem) if isinstance(config, HopperConfig) else _geometry(problem)
+        _launch_scheduled(heads, args, config, device, out, lse)
 
 
 @cacheable
@@ -120,74 +155,113 @@ def _launch_split(
     batch, rows = args.q.shape[0], heads.queries * heads.kv_heads * heads.group
     programs_a_slot = heads.kv_heads * cdiv(heads.queries * heads.group, config.block_m)
     aim = max(1, config.programs * device.processors // programs_a_slot)
-    slots = aim + batch
-    part_out = scratch(out, (slots, rows, heads.value_dim), torch.float32)
-    part_lse = scratch(out, (slots, rows), torch.float32)
+    slots = max(aim, batch) if heads.sparse else aim + batch
+    may_split = not heads.sparse or aim >= 2 * batch
     tiling = _tiling(args, config, config.swap)
-    if config.in_page:
-        tiling = replace(tiling, in_page=True, k_stride_token=_strides(args.k)[1], v_stride_token=_strides(args.v)[1])
     if config.prefetch and _can_prefetch(args.k, device):
         tiling = replace(tiling, prefetch=True)
 
     plan: dict[str, Any] = {
         "starts": args.seq_starts,
         "batch": batch,
-        "capacity": _capacity(args),
+        "capacity": _capacity(heads, args),
         "aim": aim,
         "least_tiles": config.least_tiles,
-        "part_out": part_out,
-        "part_lse": part_lse,
+        **_parts(heads, out, slots if may_split else 1, rows),
         "H": heads,
         "OVERLAP": config.overlap,
     }
     start(
         split.attend_parts,
         slots * programs_a_slot,
-        **_shared(args, out, lse),
+        **_shared(heads, args, out, lse),
         **plan,
         T=tiling,
         warps=config.warps,
         stages=config.stages,
         overlap=config.overlap,
     )
-    tile = ceil_power_of_two(rows * heads.value_dim / merge.DEPTH.value, 512, 2048)
-    mergers = 2 * cdiv(rows * heads.value_dim, tile * merge.DEPTH.value)
-    start(
-        merge.merge_parts,
-        slots * mergers,
-        **plan,
-        lengths=args.seq_lens,
-        out=out,
-        lse=lse,
-        mergers=mergers,
-        BLOCK_N=config.block_n,
-        TILE=tile,
-        SPAN=ceil_power_of_two(heads.value_dim, 16),
-        warps=4,
-        overlap=config.overlap,
+    if may_split:
+        results = {"lengths": args.seq_lens, "out": out, "lse": lse}
+        _start_merge(merge.merge_parts, heads, slots, rows, config.overlap, **plan, **results, BLOCK_N=config.block_n)
+
+
+def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> tuple[Any, Any]:
+    """The kernel, and its constants. Importing Gluon takes a while, so only those do it who need it."""
+    from autotune.attention.kernels.hopper.channels import Pipeline
+    from autotune.attention.kernels.hopper.kernel import attend_on_hopper
+
+    groups, widens = max(2, config.block_m // 64), args.k.element_size() == 1
+    run = math.gcd(heads.page_size, config.block_n)
+    run = 0 if heads.sparse or run < 16 else run
+    loader_registers = 32 if groups == 3 else (120 if heads.values_in_keys else 88) if widens else 56
+    return attend_on_hopper, Pipeline(
+        block_m=config.block_m,
+        block_n=config.block_n,
+        stages=config.stages,
+        groups=groups,
+        turns=config.turns,
+        capped=args.softcap is not None,
+        align=run if run and heads.page_size else 1,
+        run=run,
+        k_stride_token=_strides(args.k)[1],
+        v_stride_token=_strides(args.v)[1],
+        widens=widens,
+        loader_registers=loader_registers,
+        registers=(512 // (groups + 1) // 8 * 8 * (groups + 1) - loader_registers) // groups // 8 * 8,
     )
 
 
 @cacheable
-def _launch_ragged(
-    heads: Heads, args: AttentionArguments, config: RaggedConfig, out: Tensor, lse: Tensor | None
+def _launch_scheduled(
+    heads: Heads,
+    args: AttentionArguments,
+    config: RaggedConfig | HopperConfig,
+    device: Device,
+    out: Tensor,
+    lse: Tensor | None,
 ) -> None:
-    assert args.cu_seqlens_q is not None
-    tokens, sequences = args.q.shape[0], args.cu_seqlens_q.shape[0] - 1
-    tiles = tokens * heads.group // config.block_m + sequences + 1
+    tokens = args.q.shape[:-2].numel()
+    if args.cu_seqlens_q is None:
+        sequences = requests = len(args.q)
+        tiles = sequences * cdiv(heads.queries * heads.group, config.block_m)
+    else:
+        sequences, requests = len(args.cu_seqlens_q) - 1, len(args.cu_seqlens_q)
+        tiles = tokens * heads.group // config.block_m + requests
+    aim = config.programs * device.processors / heads.kv_heads
+    most_split = int(aim) + 1  # one more, for rounding
+    most_slots, rows = tiles + most_split, config.block_m * heads.kv_heads
+    if isinstance(config, HopperConfig):
+        (kernel, tiling), programs, options = _on_hopper(heads, args, config), device.processors, {"warps": 4}
+    else:
+        kernel, tiling, programs = ragged.attend_ragged, _tiling(args, config), most_slots * heads.kv_heads
+        options = {"warps": config.warps, "stages": config.stages}
+    named: dict[str, Any] = {
+        **_shared(heads, args, out, lse),
+        **_parts(heads, out, most_split, rows),
+        "schedule": scratch(out, (1 + most_slots + most_split, schedule.RECORD.value), torch.int32),
+        "sequences": sequences,
+        "most_slots": most_slots,
+        "H": heads,
+        "OVERLAP": config.overlap,
+    }
     start(
-        ragged.attend_ragged,
-        tiles * heads.kv_heads,
-        **_shared(args, out, lse),
+        schedule.make_schedule,
+        requests,
+        **named,
         q_offsets=args.cu_seqlens_q,
         k_offsets=args.cu_seqlens_k,
-        sequences=sequences,
+        starts=args.seq_starts,
         tokens=tokens,
-        capacity=_capacity(args),
-        tiles=tiles,
-        head_group=math.gcd(config.head_group, heads.kv_heads),
-        H=heads,
-        T=_tiling(args, config),
-        warps=config.warps,
-        stages=config.stages,
+        capacity=_capacity(heads, args),
+        aim=aim,
+        least_tiles=config.least_tiles,
+        most_split=most_split,
+        T=schedule.Tile(config.block_m, config.block_n),
+        warps=1,
+        overlap=config.overlap,
     )
+    head_group = math.gcd(config.head_group, heads.kv_heads)
+    start(kernel, programs, **named, head_group=head_group, T=tiling, **options, overlap=config.overlap)
+    if config.programs:
+        _start_merge(merge.merge_scheduled, heads, most_split, rows, config.overlap, **named, BLOCK_M=config.block_m)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find
+from autotune.attention.kernels.schedule import SPLIT_SLOTS, read_record
 from autotune.attention.kernels.softmax import LOG2_E
 from autotune.compat.kernel_steps import admit_next, await_previous
 
@@ -21,19 +22,29 @@ def _relative(score: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _merge_chunks(
-    tensors: tl.tuple, share: tl.tuple, LANES: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, H: tl.constexpr
+    tensors: tl.tuple,
+    share: tl.tuple,
+    LANES: tl.constexpr,
+    TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    H: tl.constexpr,
 ) -> None:
-    """In tiles of [lanes, rows, columns]. A lane keeps its own running sum, so only the end needs a reduction."""
-    ROWS: tl.constexpr = H.queries * H.kv_heads * H.group
+    """In tiles of [lanes, rows, columns]. A lane keeps its own running sum, so only the end needs a reduction.
+
+    A slot holds a whole request, or with `BLOCK_M` that many of its rows for each KV head.
+    """
+    ROWS: tl.constexpr = (BLOCK_M if BLOCK_M > 0 else H.queries * H.group) * H.kv_heads
     COLUMNS: tl.constexpr = SPAN if SPAN < TILE // LANES else TILE // LANES
     BLOCK_ROWS: tl.constexpr = TILE // LANES // COLUMNS
     ACROSS: tl.constexpr = (H.value_dim + COLUMNS - 1) // COLUMNS
     out, lse, part_out, part_lse = tensors
-    request, first_slot, parts, me, sharers = share
-    for chunk in range(me, (ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS, sharers):
+    first_token, first_row, live_rows, first_slot, parts, me, sharers = share
+    rows = live_rows * H.kv_heads if BLOCK_M > 0 else ROWS
+    for chunk in range(me, (rows + BLOCK_ROWS - 1) // BLOCK_ROWS * ACROSS, sharers):
         row = chunk // ACROSS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[None, :, None]
         column = chunk % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-        inside = (row < ROWS) & (column < H.value_dim)
+        inside = (row < rows) & (column < H.value_dim)
         row_max = tl.full((LANES, BLOCK_ROWS, 1), -float("inf"), tl.float32)
         row_sum = tl.zeros((LANES, BLOCK_ROWS, 1), tl.float32)
         sums = tl.zeros((LANES, BLOCK_ROWS, COLUMNS), tl.float32)
@@ -42,7 +53,7 @@ def _merge_chunks(
             for step in tl.static_range(DEPTH):
                 part = first + step * LANES + tl.arange(0, LANES)[:, None, None]
                 place = (first_slot + part).to(tl.int64) * ROWS + row
-                log_sum = tl.load(part_lse + place, mask=(part < parts) & (row < ROWS), other=-float("inf"))
+                log_sum = tl.load(part_lse + place, mask=(part < parts) & (row < rows), other=-float("inf"))
                 values = tl.load(part_out + place * H.value_dim + column, mask=(part < parts) & inside, other=0.0)
                 loaded = loaded + ((log_sum, values),)
             new_max = row_max
@@ -57,10 +68,29 @@ def _merge_chunks(
         shares = _relative(row_max, best)
         total = tl.sum(row_sum * shares, 0, keep_dims=True)
         result = tl.sum(sums * shares, 0, keep_dims=True) * tl.where(total == 0, 0.0, 1 / total)
-        target = request.to(tl.int64) * ROWS + row
+        own = row
+        if BLOCK_M > 0:
+            own = first_row + row // H.kv_heads
+            own = (own // H.group * H.kv_heads + row % H.kv_heads) * H.group + own % H.group
+        target = first_token.to(tl.int64) * (H.kv_heads * H.group) + own
         tl.store(out + target * H.value_dim + column, result.to(out.dtype.element_ty), mask=inside)
         if lse is not None:
-            tl.store(lse + target, (best + tl.log2(total)) / LOG2_E, mask=(row < ROWS) & (chunk % ACROSS == 0))
+            tl.store(lse + target, (best + tl.log2(total)) / LOG2_E, mask=(row < rows) & (chunk % ACROSS == 0))
+
+
+@triton.jit
+def _merge(
+    tensors: tl.tuple, share: tl.tuple, TILE: tl.constexpr, SPAN: tl.constexpr, BLOCK_M: tl.constexpr, H: tl.constexpr
+) -> None:
+    parts = share[4]
+    if parts <= DEPTH:
+        _merge_chunks(tensors, share, 1, TILE, SPAN, BLOCK_M, H)
+    elif parts <= 4 * DEPTH:
+        _merge_chunks(tensors, share, 4, TILE, SPAN, BLOCK_M, H)
+    elif parts <= 16 * DEPTH:
+        _merge_chunks(tensors, share, 16, TILE, SPAN, BLOCK_M, H)
+    else:
+        _merge_chunks(tensors, share, 64, TILE, SPAN, BLOCK_M, H)
 
 
 @triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "mergers"])
@@ -87,15 +117,38 @@ def merge_parts(
     request, first_slot, parts = find(lengths, starts, plan, tl.program_id(0) // mergers, H, BLOCK_N)
     if parts > 1:
         await_previous(OVERLAP)
-        tensors = (out, lse, part_out, part_lse)
-        share = (request, first_slot, parts, tl.program_id(0) - first_slot * mergers, parts * mergers)
-        if parts <= DEPTH:
-            _merge_chunks(tensors, share, 1, TILE, SPAN, H)
-        elif parts <= 4 * DEPTH:
-            _merge_chunks(tensors, share, 4, TILE, SPAN, H)
-        elif parts <= 16 * DEPTH:
-            _merge_chunks(tensors, share, 16, TILE, SPAN, H)
-        else:
-            _merge_chunks(tensors, share, 64, TILE, SPAN, H)
+        me = tl.program_id(0) - first_slot * mergers
+        share = (request * H.queries, 0, 0, first_slot, parts, me, parts * mergers)
+        _merge((out, lse, part_out, part_lse), share, TILE, SPAN, 0, H)
     elif tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(OVERLAP)  # whoever waits for this kernel takes the one before it for finished too
+
+
+@triton.jit(do_not_specialize=["most_slots", "mergers"])
+def merge_scheduled(
+    schedule: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    most_slots: tl.tensor,
+    mergers: tl.tensor,
+    H: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The same for the parts of a schedule."""
+    admit_next(OVERLAP)
+    slot = tl.program_id(0) // mergers
+    if slot < tl.load(schedule + SPLIT_SLOTS):
+        first_token, count, _, _, _, _, parts, first_split = read_record(schedule, most_slots + slot)
+        tile = (slot - first_split) // parts
+        first_slot, rows = first_split + tile * parts, tl.minimum(count * H.group - tile * BLOCK_M, BLOCK_M)
+        me = tl.program_id(0) - first_slot * mergers
+        await_previous(OVERLAP)
+        share = (first_token, tile * BLOCK_M, rows, first_slot, parts, me, parts * mergers)
+        _merge((out, lse, part_out, part_lse), share, TILE, SPAN, BLOCK_M, H)
+    elif tl.program_id(0) == tl.num_programs(0) - 1:
+        await_previous(OVERLAP)

@@ -22,7 +22,7 @@ def key_range(
     lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The keys that any of a request's queries sees."""
-    end = within(tl.load(lengths + request, mask=live, other=0), capacity)
+    end = capacity if H.sparse else within(tl.load(lengths + request, mask=live, other=0), capacity)
     begin = end * 0
     if starts is not None:
         begin = within(tl.load(starts + request, mask=live, other=0), end)
@@ -49,6 +49,20 @@ def _parts_a_tile(slots: tl.tensor, tiles: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find(
+    lengths: tl.tensor, starts: tl.tensor, plan: tl.tuple, wanted: tl.tensor, H: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request that has the wanted slot, its first slot, and its parts: 0 if the slot is spare."""
+    if H.sparse:  # all requests are alike
+        batch, capacity, aim, least_tiles = plan
+        parts = tl.maximum(tl.minimum(aim // batch, tl.cdiv(capacity, BLOCK_N * least_tiles)), 1)
+        found = wanted // parts, wanted // parts * parts, tl.where(wanted // parts < batch, parts, 0)
+    else:
+        found = _find_by_length(lengths, starts, plan, wanted, H, BLOCK_N)
+    return found
+
+
+@triton.jit
+def _find_by_length(
     lengths: tl.tensor,
     starts: tl.tensor,
     plan: tl.tuple,
@@ -56,10 +70,7 @@ def find(
     H: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The request that has the wanted slot, its first slot, and its parts: 0 if the slot is spare.
-
-    A request has no more parts than its share of the aim, or else one, so `aim + batch` slots always suffice.
-    """
+    """A request has no more parts than its share of the aim, or else one, so `aim + batch` slots always suffice."""
     batch, _, aim, least_tiles = plan
     total = 0
     for first in range(0, batch, PLAN_BLOCK):

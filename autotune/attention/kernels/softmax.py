@@ -1,4 +1,4 @@
-"""The online softmax that all three attention kernels run: a tile of query rows against a range of keys.
+"""The online softmax that the portable attention kernels run: a tile of query rows against a range of keys.
 
 The rows of a tile are (query, head) pairs of one KV head, so that a group of heads reads its keys once. A head's
 columns come in pieces (see `problem.pieces`), so queries and sums are tuples of tiles. Scores are in base 2.
@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from autotune.attention.problem import SCALED_COLUMNS
 from autotune.compat.constants import Constants
 
+SCALED = tl.constexpr(SCALED_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -31,7 +33,7 @@ class Tiling(Constants):
 
 
 @triton.jit
-def _aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+def aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     return tl.cast(stride, tl.int64) // UNIT * UNIT
 
 
@@ -73,6 +75,22 @@ def _load_pieces(
 
 
 @triton.jit
+def _load_packed(rows: tl.tensor, live: tl.tensor, H: tl.constexpr) -> tl.tuple:
+    """A row's bytes are its latent in fp8, a float32 scale for each piece of that, and its rotary part in bf16."""
+    tiles = ()  # type: tuple
+    for at in tl.static_range(len(H.value_pieces)):
+        codes = _load_piece(rows, live, 1, at * SCALED, SCALED, SCALED).to(tl.float8e4nv, bitcast=True)
+        scale = tl.load((rows + (H.value_dim + 4 * at)).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
+        tiles = tiles + ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
+    ropes = (rows + (H.value_dim + 4 * len(H.value_pieces))).to(tl.pointer_type(tl.bfloat16))
+    for at in tl.static_range(len(H.value_pieces), len(H.key_pieces)):
+        tiles = tiles + (
+            _load_piece(ropes, live, 1, H.key_pieces[at][0] - H.value_dim, H.key_pieces[at][1], H.key_pieces[at][2]),
+        )
+    return tiles
+
+
+@triton.jit
 def load_queries(
     q: tl.tensor,
     strides: tl.tuple,
@@ -83,9 +101,9 @@ def load_queries(
     H: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tuple:
-    q += request * _aligned(strides[0], T.q_unit)
+    q += request * aligned(strides[0], T.q_unit)
     return _load_pieces(
-        q + query * _aligned(strides[1], T.q_unit) + head * _aligned(strides[2], T.q_unit), live, 1, True, H
+        q + query * aligned(strides[1], T.q_unit) + head * aligned(strides[2], T.q_unit), live, 1, True, H
     )
 
 
@@ -107,16 +125,26 @@ def tile_origin(begin: tl.tensor, T: tl.constexpr) -> tl.tensor:
 def _pages(
     table: tl.tensor, start: tl.tensor, position: tl.tensor, end: tl.tensor, H: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
-    """Of the tile that begins at `start`: one for each key, or one for all."""
+    """Of the tile that begins at `start`: one for each key, or one for all. A sparse table names keys, not pages."""
     key = start if T.in_page else position
-    return tl.load(table + key // H.page_size, mask=key < end, other=-1)
+    return tl.load(table + (key if H.sparse else key // H.page_size), mask=key < end, other=-1)
 
 
 @triton.jit
-def _is_in_pool(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
+def is_in_pool(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
     """Compared as unsigned, so that one instruction refuses both -1 and an id beyond the cache."""
     UNSIGNED: tl.constexpr = tl.uint64 if page.dtype == tl.int64 else tl.uint32
     return page.to(UNSIGNED, bitcast=True) < pages.to(UNSIGNED)
+
+
+@triton.jit
+def last_chosen(table: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The end of this range of a sparse table, less the padding that a short context leaves there."""
+    last = tl.zeros((512,), tl.int32)
+    for first in range(begin, end, 512):
+        at = first + tl.arange(0, 512)
+        last = tl.where(tl.load(table + at, mask=at < end, other=-1) >= 0, at + 1, last)
+    return tl.max(last)
 
 
 @triton.jit
@@ -130,7 +158,7 @@ def _first_row(
     T: tl.constexpr,
 ) -> tl.tensor:
     """Of a tile that lies within one page."""
-    return cache + (page * _aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+    return cache + (page * aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
 
 
 @triton.jit
@@ -149,11 +177,11 @@ def _locate(
         rows = _first_row(cache, strides, page, start, TOKEN, H, T)
         rows += tl.arange(0, T.block_n).to(tl.int64) * TOKEN
     elif H.page_size > 0:
-        rows = cache + (
-            page * _aligned(strides[0], T.kv_unit) + position % H.page_size * _aligned(strides[1], T.kv_unit)
-        )
+        if H.sparse:
+            page, position = page // H.page_size, page
+        rows = cache + (page * aligned(strides[0], T.kv_unit) + position % H.page_size * aligned(strides[1], T.kv_unit))
     else:
-        rows = cache + position * _aligned(strides[1], T.kv_unit)
+        rows = cache + position * aligned(strides[1], T.kv_unit)
     return rows
 
 
@@ -170,7 +198,7 @@ def _prefetch(
     """One thread asks for the whole tile."""
     first = _first_row(k, strides, page, start, T.k_stride_token, H, T)
     size = tl.where(
-        _is_in_pool(page, pages), T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
+        is_in_pool(page, pages), T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
     )
     tl.inline_asm_elementwise(
         "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
@@ -218,7 +246,7 @@ def attend(
     k_strides: tl.tuple,  # page, token, head
     v_strides: tl.tuple,
     table: tl.tensor,  # this request's pages; None for packed keys
-    pages: tl.tensor,  # in the cache; a page outside it is not read
+    pages: tl.tensor,  # in the cache, or with a sparse table its keys; one outside it is not read
     kv_head: tl.tensor,
     begin: tl.tensor,  # keys from begin up to end are read
     end: tl.tensor,
@@ -234,8 +262,8 @@ def attend(
 ) -> tuple[tl.tuple, tl.tensor]:
     """Returns the rows' results, in pieces of [rows, columns], and their log-sum-exp. A row that sees nothing is 0."""
     KEY_AXIS: tl.constexpr = 0 if T.swap else 1
-    k += kv_head * _aligned(k_strides[2], T.kv_unit)
-    v += kv_head * _aligned(v_strides[2], T.kv_unit)
+    k += kv_head * aligned(k_strides[2], T.kv_unit)
+    v += kv_head * aligned(v_strides[2], T.kv_unit)
     sums = ()  # type: tuple
     for at in tl.static_range(len(H.value_pieces)):
         sums = sums + (_zeros(T.block_m, H.value_pieces[at][2], T),)
@@ -258,11 +286,11 @@ def attend(
             _prefetch(k, k_strides, next_page, pages, start + T.block_n, H, T)
             next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
         position = start + tl.arange(0, T.block_n)
-        live = _is_in_pool(page, pages) if H.page_size > 0 else position < end
+        live = is_in_pool(page, pages) if H.page_size > 0 else position < end
         if T.in_page:
             live &= (position >= begin) & (position < end)
         rows = _locate(k, k_strides, page, start, position, T.k_stride_token, H, T)
-        keys = _load_pieces(rows, live, T.k_stride_d, True, H)
+        keys = _load_packed(rows, live, H) if H.is_packed else _load_pieces(rows, live, T.k_stride_d, True, H)
         if H.values_in_keys:
             values = keys
         else:
@@ -274,7 +302,9 @@ def attend(
         scores = _scores(queries, keys, T)
         if T.capped:
             scores = 2 * tl.sigmoid(scores * (2 * scale / cap)) - 1  # tanh
-        if (start < clear_begin) | (start + T.block_n > clear_end):
+        if H.sparse:
+            scores = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), scores, -float("inf"))
+        elif (start < clear_begin) | (start + T.block_n > clear_end):
             key = tl.expand_dims(position, 1 - KEY_AXIS)
             scores = tl.where((key >= _by_row(row_begin, T)) & (key < _by_row(row_end, T)), scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, KEY_AXIS) * to_base_2)

@@ -12,6 +12,7 @@ from autotune.attention.kernels.softmax import (
     LOG2_E,
     attend,
     head_scale,
+    last_chosen,
     load_queries,
     load_sinks,
     store_rows,
@@ -72,6 +73,9 @@ def attend_parts(
         end = tl.minimum(begin + span, last)
         if T.in_page:
             begin = tl.maximum(begin, first)
+        table += request.to(tl.int64) * table_stride
+        if H.sparse:
+            end = last_chosen(table, begin, end)
         row_end = last - (H.queries - 1) + query
         row_begin = row_end - H.window if H.window > 0 else row_end * 0
         results, log_sum = attend(
@@ -80,7 +84,7 @@ def attend_parts(
             v=v,
             k_strides=k_strides,
             v_strides=v_strides,
-            table=table + request.to(tl.int64) * table_stride,
+            table=table,
             pages=pages,
             kv_head=kv_head,
             begin=begin,

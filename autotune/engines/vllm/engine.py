@@ -37,7 +37,7 @@ _AMD_NAMES = {
 
 class Vllm(Engine):
     name, title, oldest, variable = "vllm", "vLLM", "0.35", "VLLM_TUNED_CONFIG_FOLDER"
-    switch, plugged = "AUTOTUNE_VLLM", ("moe", "decode", "mla", "varlen")
+    switch, plugged = "AUTOTUNE_VLLM", ("moe", "decode", "mla", "sparse-mla", "varlen")
     largest: ClassVar = {"tokens": 8192, "requests": 512}  # its steps reach twice these, as a bucket does
     dtypes_asked = (None, "fp8_w8a8", "fp8_w8a16", "int8_w8a16", "int4_w4a16", "float32")
     other_keys = ("triton_version",)
@@ -80,7 +80,7 @@ class Vllm(Engine):
         cached = {**layer, "kv_dtype": layer.get("cache_dtype", layer["kv_dtype"])}  # its prompts read the cache too
         paged = {**cached, "page_size": page_size(cached, server)}
         # A draft model's steps, and those without a draft, have one query.
-        counts = [1] if operation.name == "varlen" else sorted({1, server.queries})
+        counts = [1] if operation.name in ("varlen", "sparse-mla") else sorted({1, server.queries})
         shares = (operation.on_each_gpu({**paged, "queries": count}, server.split) for count in counts)
         return [(operation.name, sizes) for share in shares for sizes in share]
 

@@ -11,7 +11,7 @@ import torch
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
-from autotune import DecodeProblem, MLAProblem, MoEProblem, MoETarget, VarlenProblem, lookup
+from autotune import DecodeProblem, MLAProblem, MoEProblem, MoETarget, SparseMLAProblem, VarlenProblem, lookup
 from autotune.engines.choosing import Choice, Switch
 from autotune.engines.layer import load_experts
 from autotune.engines.vllm.engine import VLLM
@@ -30,6 +30,7 @@ EACH_KIND = [
     DecodeProblem(2, 1, 64, page_size=64, queries=2),
     VarlenProblem(4, 2, 64, causal=True, page_size=64, window=40),
     MLAProblem(16, queries=2),
+    SparseMLAProblem(16, topk=128),
 ]
 OTHERS = [
     MoEProblem(4, 256, 128, 2, "fp8"),

@@ -69,7 +69,9 @@ def stand_in_for_cuda():
     from autotune.engines.vllm.plugin import needs
 
     def backend(asked):
-        return AttentionBackendEnum["TRITON_MLA" if asked.use_mla else "TRITON_ATTN"]
+        return AttentionBackendEnum[
+            "XPU_MLA_SPARSE" if asked.use_sparse else "TRITON_MLA" if asked.use_mla else "TRITON_ATTN"
+        ]
 
     platform = type(current_platform)
     platform.get_attn_backend_cls = staticmethod(

@@ -10,12 +10,12 @@ from autotune.backend import Backend
 from autotune.engines.choosing import Switch
 from autotune.engines.engine import Lineup
 from autotune.engines.vllm.engine import VLLM
-from autotune.engines.vllm.layers import attention, moe
+from autotune.engines.vllm.layers import attention, moe, sparse
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
 from autotune.store.comparisons import OURS
 
-_MODULES = {"moe": moe, "decode": attention, "mla": attention, "varlen": attention}
+_MODULES = {"moe": moe, "decode": attention, "mla": attention, "sparse-mla": sparse, "varlen": attention}
 
 
 def lineup(problem: Problem) -> Lineup:

@@ -31,12 +31,14 @@ _PROMPT_WIDTH = 128  # of MLA's expanded heads, which no decode step sees
 _SCALES = {"q": 0.5, "k": 0.8, "v": 1.25}  # beside an fp8 cache
 
 
-def _start(p: Any, **limits: int) -> Any:
+def start(p: Any, **limits: int) -> Any:
     heads = p.geometry()
     fields = {"num_attention_heads": p.heads, "hidden_size": p.heads * heads.key_dim}
-    if isinstance(p, MLAProblem):
+    if heads.values_in_keys:
         fields |= {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
         fields |= {"kv_lora_rank": p.latent, "qk_rope_head_dim": p.rope, "num_key_value_heads": p.heads}
+        if heads.sparse:
+            fields |= {"index_topk": p.topk, "qk_nope_head_dim": _PROMPT_WIDTH, "v_head_dim": _PROMPT_WIDTH}
     else:
         fields |= {"num_key_value_heads": p.kv_heads, "head_dim": p.head_dim}
     drafts = {"method": "ngram", "num_speculative_tokens": heads.queries - 1} if heads.queries > 1 else None
@@ -47,27 +49,30 @@ def _start(p: Any, **limits: int) -> Any:
 
 
 def lineup(p: Any) -> Lineup:
-    config, heads, is_mla = _start(p), p.geometry(), isinstance(p, MLAProblem)
+    config, heads, is_mla = start(p), p.geometry(), p.geometry().values_in_keys
     asked = AttentionSelectorConfig(
         head_size=heads.key_dim,
         dtype=config.model_config.dtype,
         kv_cache_dtype=config.cache_config.cache_dtype,
         block_size=None,
         use_mla=is_mla,
+        use_sparse=heads.sparse,
         has_sliding_window=heads.window > 0,
     )
     valid, invalid = current_platform.get_valid_backends(current_platform.get_device_capability(), asked, p.heads)
     flags = {each.backend.name: f"--attention-backend {each.backend.name}" for each in valid}
-    refused = {each.name: ", ".join(why) for each, (_, why) in invalid.items() if "SPARSE" not in each.name}
+    refused = {
+        each.name: ", ".join(why) for each, (_, why) in invalid.items() if ("SPARSE" in each.name) == heads.sparse
+    }
     alternating = [name for name in flags if is_mla or name in ALTERNATING]
     # Only decode steps are captured whole. In the others, attention runs between the graph's pieces.
     graphed = server.largest_graphed(config) // heads.queries if isinstance(p, SplitProblem) else 0
     return Lineup(next(iter(flags)), flags, refused, alternating, graphed)
 
 
-def _build(p: Any, config: Any, scale: float) -> Any:
+def build(p: Any, config: Any, scale: float, **more: Any) -> Any:
     shared = {"num_heads": p.heads, "scale": scale, "cache_config": config.cache_config, "prefix": _NAME}
-    if not isinstance(p, MLAProblem):
+    if not p.geometry().values_in_keys:
         return Attention(head_size=p.head_dim, num_kv_heads=p.kv_heads, per_layer_sliding_window=p.window, **shared)
     return MLAAttention(
         qk_nope_head_dim=_PROMPT_WIDTH,
@@ -77,6 +82,7 @@ def _build(p: Any, config: Any, scale: float) -> Any:
         kv_lora_rank=p.latent,
         kv_b_proj=ColumnParallelLinear(p.latent, 2 * p.heads * _PROMPT_WIDTH, bias=False),
         **shared,
+        **more,
     )
 
 
@@ -102,6 +108,13 @@ def _common(args: AttentionArguments) -> Any:
     )
 
 
+def step_metadata(config: Any, layer: Any, args: AttentionArguments) -> Any:
+    builder_class, spec = layer.attn_backend.get_builder_cls(), layer.get_kv_cache_config(config).spec
+    width = {"block_table_width": args.block_table.shape[1]} if builder_class.requires_block_table_width else {}  # type: ignore[union-attr]
+    # A builder of its own, since a step's metadata lies in its builder's buffers.
+    return builder_class(spec, [_NAME], config, args.q.device, **width).build(0, _common(args))
+
+
 @dataclass(frozen=True)
 class Layer(EngineLayer):
     problem: AttentionProblem
@@ -110,11 +123,11 @@ class Layer(EngineLayer):
         """The settings, the layer, and our keys and values in the layout that its back end prefers."""
         # The layer is built once. A ragged batch of a later bucket may have some more tokens, or a request for each.
         room = 1 if args.cu_seqlens_q is None else 2
-        config = _start(self.problem, tokens=room * args.q.shape[:-2].numel(), requests=room * len(args.q))
+        config = start(self.problem, tokens=room * args.q.shape[:-2].numel(), requests=room * len(args.q))
         config.cache_config.num_gpu_blocks = len(args.k)
         config.attention_config.backend = None if self.name == OURS else AttentionBackendEnum[self.name]
         with server.building(config):
-            layer = _build(self.problem, config, args.scale)
+            layer = build(self.problem, config, args.scale)
         layout = get_supported_kv_cache_layouts([layer.attn_backend])[0]
         config.cache_config.kv_cache_layout = layout.name
         raw = torch.uint8 if self.problem.cache_bytes == 1 else args.k.dtype
@@ -126,12 +139,6 @@ class Layer(EngineLayer):
         order = layout.layer_view_order
         halves = [each.view(raw).transpose(1, 2).permute(order) for each in (args.k, args.v)]
         return config, layer, torch.cat(halves, -1).contiguous().permute([order.index(axis) for axis in range(4)])
-
-    def _metadata(self, config: Any, layer: Any, args: AttentionArguments) -> Any:
-        builder_class, spec = layer.attn_backend.get_builder_cls(), layer.get_kv_cache_config(config).spec
-        width = {"block_table_width": args.block_table.shape[1]} if builder_class.requires_block_table_width else {}  # type: ignore[union-attr]
-        # A builder of its own, since a step's metadata lies in its builder's buffers.
-        return builder_class(spec, [_NAME], config, args.q.device, **width).build(0, _common(args))
 
     def load(self, args: AttentionArguments, site: Site) -> Step:
         if self not in site.kept:
@@ -146,7 +153,7 @@ class Layer(EngineLayer):
                 q=exact, k_scale=k_scale.expand(args.k.shape[2]), v_scale=v_scale.expand(args.k.shape[2])
             )
             q = rounded if layer.impl.supports_quant_query_input else exact.flatten(0, -3)
-        metadata, shape = self._metadata(config, layer, args), (*args.q.shape[:-1], -1)
+        metadata, shape = step_metadata(config, layer, args), (*args.q.shape[:-1], -1)
         if is_mla:
             latent = layer.kv_lora_rank
             given = q if q.element_size() == 1 else (q[..., :latent].contiguous(), q[..., latent:])

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
 from autotune.engines.choosing import Switch
-from autotune.engines.vllm.plugin import attention, mla, moe
+from autotune.engines.vllm.plugin import attention, mla, moe, sparse
 from autotune.store.comparisons import OURS
 
 
@@ -39,3 +39,5 @@ def install(switch: Switch) -> None:
         _wrap(FlashAttentionMetadataBuilder, "build", attention.build_metadata)
     if switch.covers("mla"):
         _wrap(MLAAttention, "__init__", mla.build_layer, switch)
+    if switch.covers("sparse-mla"):
+        _wrap(MLAAttention, "__init__", sparse.build_layer, switch)

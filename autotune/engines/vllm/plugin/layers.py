@@ -1,4 +1,4 @@
-"""What the plugin's three kinds of layer share."""
+"""What the plugin's kinds of layer share."""
 
 from __future__ import annotations
 

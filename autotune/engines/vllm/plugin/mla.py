@@ -20,6 +20,10 @@ _LAYER = "An MLA layer"
 Queries = Tensor | tuple[Tensor, Tensor]  # whole, or the latent and the rotary part
 
 
+def joined(q: Queries) -> Tensor:
+    return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+
+
 class Steps:
     """Stands in for one layer's `impl.forward_mqa`."""
 
@@ -34,7 +38,7 @@ class Steps:
         self._is_settled, layer, found = True, self._layer, {}
         with or_else_theirs(_LAYER, "vLLM"):
             require_none({"its graphs may meet any mix of queries": not layers.has_true_counts(self._config)})
-            rows, largest = self._joined(q), self._config.scheduler_config.max_num_seqs
+            rows, largest = joined(q), self._config.scheduler_config.max_num_seqs
             # With its context split over GPUs, a GPU has all heads, and only some of the keys before a further query.
             for queries in layers.decode_queries(self._config) if layer.impl.dcp_world_size == 1 else [1]:
                 problem = MLAProblem(
@@ -53,10 +57,6 @@ class Steps:
                     table, lengths = batch.block_table[:1], batch.seq_lens.new_zeros(1)
                     choice.warm(largest, mla_decode, self._arguments(sample, cache, table, lengths))
             self.choices = found
-
-    @staticmethod
-    def _joined(q: Queries) -> Tensor:
-        return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
 
     def _arguments(self, rows: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> dict[str, Any]:
         layer = self._layer
@@ -82,18 +82,19 @@ class Steps:
         choice = self.choices.get(queries) if tokens == requests * queries else None
         if not (choice and choice.is_ours(requests) and (queries == 1 or attn_metadata.causal)):
             return self._theirs(q, cache, attn_metadata, layer)
-        result = mla_decode(**self._arguments(self._joined(q), cache, batch.block_table, batch.seq_lens))
+        result = mla_decode(**self._arguments(joined(q), cache, batch.block_table, batch.seq_lens))
         return (result.flatten(0, 1), None) if isinstance(result, Tensor) else [each.flatten(0, 1) for each in result]
 
 
 def build_layer(build: Callable[..., None], switch: Switch, layer: Any, *args: Any, **named: Any) -> None:
     build(layer, *args, **named)
+    if layer.impl.is_sparse:
+        return
     with or_else_theirs(_LAYER, "vLLM"):
         config, impl = get_current_vllm_config(), layer.impl
         require_none(
             {
                 layers.NAMED: config.attention_config.backend or config.attention_config.backend_per_kind,
-                "it is sparse": impl.is_sparse,
                 "it has a window or sinks": layer.sliding_window or named.get("sinks") is not None,
                 f"it is {layer.act_dtype}": layer.act_dtype not in HALVES,
                 f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype not in layers.CACHES,

@@ -33,6 +33,15 @@ NEEDS = (
     Need(f"{_LAYERS}.mla_attention:MLACommonImpl.forward_mqa", "q kv_c_and_k_pe_cache attn_metadata layer"),
     Need(f"{_LAYERS}.mla_attention:MLACommonMetadata", members="decode causal num_decodes"),
     Need(f"{_LAYERS}.mla_attention:MLACommonDecodeMetadata", members="block_table seq_lens"),
+    Need(
+        f"{_LAYERS}.sparse_mla_attention:SparseMLACommonImpl._convert_logical_to_physical_topk",
+        "logical_topk_indices attn_metadata block_stride_rows return_valid_counts",
+    ),
+    Need(
+        f"{_LAYERS}.sparse_mla_attention:SparseMLACommonMetadata",
+        members="block_table req_id_per_token block_size num_decode_tokens",
+    ),
+    Need(f"{_BACKENDS}.mla.sparse_utils:triton_convert_req_index_to_global_index"),
     Need(f"{_BACKENDS}.flash_attn:FlashAttentionImpl.forward", _STEP),
     Need(f"{_BACKENDS}.flash_attn:FlashAttentionMetadata", members=_BATCH),
     Need(
