@@ -17,6 +17,7 @@ from autotune.search.run import Progress, TuneResult
 from autotune.search.selection import Winner
 
 _LOG_EVERY_S = 10
+_LOG_WIDTH = 160  # a file or a pipe would get 80 columns, and wrapped cells
 _PHASES = {"search": "search", "race": "final selection"}
 
 
@@ -91,7 +92,7 @@ def print_result(result: TuneResult, function: str) -> None:
     table.add_column("")
     for winner in result.winners:
         table.add_row(*_row(winner))
-    Console().print(table)
+    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(table)
     if all(winner.within_noise for winner in result.winners):
         print("The gain is within the noise: the default was as fast as anything tried.")
     elif gains := [winner.gain for winner in result.winners if winner.gain]:

@@ -185,7 +185,8 @@ def _succeeded(old: Mapping[str, Any] | None, entry: Entry) -> dict[str, Any]:
     earlier = [{key: old[key] for key in old if key != "others"}, *old.get("others", [])] if old else []
     mine = series(entry.provenance.triton)
     others = [each for each in earlier if series(each.get("provenance", {}).get("triton")) not in (None, mine)]
-    return {key: value for key, value in {**asdict(entry), "others": others}.items() if value not in ({}, [])}
+    facts = {**asdict(entry), "others": others}
+    return {key: value for key, value in facts.items() if value or key not in ("kinds", "others")}
 
 
 def merge(
