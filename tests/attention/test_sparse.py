@@ -6,11 +6,10 @@ import torch
 import autotune
 from autotune import SparseMLAProblem
 from autotune.attention import sparse
-from autotune.attention.config import HopperConfig, SplitConfig
+from autotune.attention.config import SplitConfig
 from autotune.measure import correctness
 from autotune.target import Expected
 from tests.attention.test_op import sdpa
-from tests.attention.test_schedule import on_hopper
 from tests.support import HERE, site
 
 FINE = SplitConfig(block_n=16, programs=32)
@@ -66,10 +65,7 @@ def test_its_problem_names_the_target_that_takes_it():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "config", [None, pytest.param(HopperConfig(64, 64), marks=on_hopper)], ids=["default", "hopper"]
-)
 @pytest.mark.parametrize("kv_dtype", [None, "fp8"])
-def test_whole_rows(kv_dtype, config):
+def test_whole_rows(kv_dtype):
     for tokens in (1, 7, 300):
-        assert_right(SparseMLAProblem(64, kv_dtype=kv_dtype), tokens, config, is_interleaved=tokens == 7)
+        assert_right(SparseMLAProblem(64, kv_dtype=kv_dtype), tokens, is_interleaved=tokens == 7)

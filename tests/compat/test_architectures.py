@@ -3,7 +3,7 @@ import json
 import pytest
 
 from autotune.cli import support
-from tests.attention.test_schedule import HOPPER
+from tests.attention.test_hopper import HOPPER
 from tests.support import H100, ROOT, python
 
 SHARED_BYTES = {

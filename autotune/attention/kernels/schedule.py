@@ -152,7 +152,7 @@ def make_schedule(
     extent = _extent(batch, request, H)
     tiles, length = _work(batch, request, H, T)
     if H.sparse:  # all requests are alike
-        parts = tl.maximum(tl.minimum(aim.to(tl.int32) // (tiles * sequences), length // least_tiles), 1)
+        parts = tl.maximum(tl.minimum(tl.cast(aim, tl.int32) // (tiles * sequences), length // least_tiles), 1)
         first_slot, slots = request * tiles * parts, sequences * tiles * parts
         first_split, split_slots = first_slot, tl.where(parts > 1, slots, 0)
     else:

@@ -1,0 +1,171 @@
+"""As much of Gluon as the Hopper kernel uses, on Triton's interpreter. It checks the kernel's logic, not its layouts.
+
+Warp groups are threads, of which one runs at a time, until it has to wait. A product is worked out only when it is
+awaited, so a buffer that is given back too early gives a wrong result. Shared memory begins as NaN.
+"""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+_baton = threading.Condition()
+_waiting = {}  # by warp group: what it waits for, or None while it can run
+_named_barriers = {}
+
+
+def _plain(value):
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _tensor(array, dtype):
+    return tl.tensor(TensorHandle(np.array(array), dtype), tl.block_type(dtype, list(array.shape)))
+
+
+def _wait_until(is_ready):
+    _waiting[threading.get_ident()] = is_ready
+    _baton.notify_all()
+    while not is_ready():
+        assert any(ready is None or ready() for ready in _waiting.values()), "deadlock"
+        _baton.wait()
+    _waiting[threading.get_ident()] = None
+
+
+def warp_specialize(partitions, warps, registers):
+    together = threading.Barrier(len(partitions))
+
+    def run(partition):
+        _waiting[threading.get_ident()] = None
+        together.wait()
+        with _baton:
+            try:
+                partition[0](*partition[1])
+            finally:
+                del _waiting[threading.get_ident()]
+                _baton.notify_all()
+
+    _named_barriers.clear()
+    with ThreadPoolExecutor(len(partitions)) as threads:
+        errors = [error for each in [threads.submit(run, one) for one in partitions] if (error := each.exception())]
+    if errors:
+        raise min(errors, key=lambda error: "deadlock" in str(error))
+
+
+class Shared:
+    def __init__(self, array, dtype):
+        self.array, self.dtype, self.shape = array, dtype, array.shape
+
+    @classmethod
+    def allocate(cls, dtype, shape, layout):
+        shape = [_plain(size) for size in shape]
+        if dtype == tl.int64:
+            return cls(np.frompyfunc(lambda _: Barrier(), 1, 1)(np.empty(shape)), dtype)
+        array = np.empty(shape, tl.zeros([1], dtype).handle.data.dtype)
+        array.view(np.uint8).fill(255)
+        return cls(array, dtype)
+
+    def index(self, at):
+        return Shared(self.array[at.__index__()], self.dtype)
+
+    def slice(self, start, length):
+        return Shared(self.array[start : start + length], self.dtype)
+
+    def permute(self, order):
+        return Shared(self.array.transpose(order), self.dtype)
+
+    def store(self, values):
+        assert values.dtype == self.dtype
+        self.array[...] = values.handle.data
+
+    def load(self, layout=None):
+        return _tensor(self.array, self.dtype)
+
+
+class Barrier:
+    def __init__(self, count=0):
+        self.count, self.arrived, self.phase = _plain(count), 0, 0
+
+    def arrive(self, count=1):
+        self.arrived += count
+        assert self.arrived <= self.count
+        if self.arrived == self.count:
+            self.arrived, self.phase = 0, self.phase + 1
+
+    def wait(self, parity):
+        _wait_until(lambda: self.phase % 2 != parity)
+
+
+def _named_barrier(text, *args, **named):
+    verb, number = re.match(r"bar\.(\w+) (\d+), 256", text).groups()
+    barrier = _named_barriers.setdefault(number, Barrier(2))
+    phase = barrier.phase
+    barrier.arrive()
+    if verb == "sync":
+        barrier.wait(phase % 2)
+
+
+def _awaited(value):
+    return value() if callable(value) else value
+
+
+def warpgroup_mma(left, right, sums, use_acc=True, is_async=False):
+    def product():
+        operands = (each.load() if isinstance(each, Shared) else each for each in (left, right))
+        return tl.dot(*operands, _awaited(sums) if use_acc else None)
+
+    return product
+
+
+def warpgroup_mma_wait(outstanding, deps):
+    results = tuple(map(_awaited, deps))
+    return results if len(results) > 1 else results[0]
+
+
+class _Language:
+    """What is not named here is Triton's own."""
+
+    allocate_shared_memory, warp_specialize = Shared.allocate, staticmethod(warp_specialize)
+    inline_asm_elementwise, static_range = staticmethod(_named_barrier), range
+    shared_memory_descriptor = Shared
+    arange = staticmethod(lambda start, end, layout: tl.arange(start, _plain(end)))
+    zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    full = staticmethod(lambda shape, value, dtype, layout: tl.full(shape, 0, dtype) + value)
+    to_tensor = staticmethod(lambda value: tl.full([], value, tl.int32))
+    convert_layout = staticmethod(lambda values, layout, assert_trivial=False: values)
+
+    def __getattr__(self, name):
+        return Mock() if name.endswith("Layout") else getattr(tl, name)
+
+
+def jit(function=None, **options):
+    """Only the kernel itself has options. The interpreter wants to find its language among the kernel's names."""
+
+    def kernel(function):
+        function.__globals__["tl"] = tl
+        return triton.jit(function, **options)
+
+    return function or kernel
+
+
+GLUON = SimpleNamespace(
+    gl=_Language(),
+    jit=jit,
+    constexpr_function=lambda function: lambda *args: function(*map(_plain, args)),
+    async_load=lambda into, addresses, mask: into.store(tl.load(addresses, mask=mask, other=0.0)),
+    async_copy=SimpleNamespace(mbarrier_arrive=lambda barrier, increment_count: barrier.array[0].arrive(128)),
+    hopper=SimpleNamespace(
+        warpgroup_mma=warpgroup_mma, warpgroup_mma_wait=warpgroup_mma_wait, fence_async_shared=lambda: None
+    ),
+    mbarrier=SimpleNamespace(
+        MBarrierLayout=Mock,
+        init=lambda barrier, count: barrier.array.fill(Barrier(count)),
+        arrive=lambda barrier: barrier.array[0].arrive(),
+        wait=lambda barrier, parity: barrier.array[0].wait(parity.__index__()),
+    ),
+)

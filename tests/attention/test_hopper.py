@@ -1,0 +1,101 @@
+"""The Gluon kernel: on a Hopper GPU, or else in `gluon_on_cpu.py`, with smaller batches."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import triton.language as tl
+
+from autotune import MLAProblem, SparseMLAProblem, VarlenProblem, lookup
+from autotune.attention import sparse
+from autotune.attention.config import HopperConfig, RaggedConfig
+from autotune.attention.inputs import Batch, hostile_inputs, with_options
+from autotune.attention.kernels.launch import launch
+from autotune.attention.reference import reference
+from autotune.measure import correctness
+from autotune.target import Expected
+from tests.support import DEVICE, H100, site, store
+
+HOPPER = {
+    "128": (VarlenProblem(8, 2, 128, causal=True, page_size=64), HopperConfig(128, 128, turns=True)),
+    "64-window": (VarlenProblem(8, 1, 64, causal=True, window=200, page_size=16), HopperConfig(192, 128, turns=True)),
+    "256": (VarlenProblem(3, 1, 256, causal=True, page_size=576), HopperConfig(128, 64)),
+    "192-128": (VarlenProblem(1, 1, 192, 128, causal=True), HopperConfig(128, 128)),
+    "72": (VarlenProblem(2, 2, 72), HopperConfig(128, 128, 3, head_group=4)),
+    "pages-of-7": (VarlenProblem(2, 1, 128, page_size=7, dtype="fp16"), HopperConfig(128, 64, 3)),
+    "fp8": (VarlenProblem(4, 1, 128, causal=True, page_size=64, kv_dtype="fp8"), HopperConfig(128, 128, turns=True)),
+    "mla": (MLAProblem(128), HopperConfig(64, 64)),
+    "mla-256": (MLAProblem(20, 256, queries=3, page_size=16), HopperConfig(64, 64, 3)),
+    "mla-fp8": (MLAProblem(64, kv_dtype="fp8"), HopperConfig(64, 32, 3)),
+}
+
+
+@pytest.fixture
+def device(monkeypatch):
+    if obstacle := VarlenProblem().obstacle(HopperConfig(), H100 if DEVICE.is_interpreter else DEVICE):
+        pytest.skip(obstacle)
+    if not DEVICE.is_interpreter:
+        return DEVICE
+    from tests.attention.gluon_on_cpu import GLUON
+
+    monkeypatch.setitem(sys.modules, "autotune.compat.gluon", GLUON)
+    monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
+    return replace(DEVICE, processors=6)
+
+
+def assert_right(problem, args, config, device, expected):
+    result = args.q.new_empty(expected[0].shape).fill_(torch.nan)
+    lse = torch.full_like(expected[1], torch.nan)
+    with correctness.Poison():
+        launch(problem, args, replace(config, least_tiles=1), device, result, lse)
+    correctness.check(result, Expected(expected[0], 0.002 if problem.dtype == "fp16" else 0.01))
+    torch.testing.assert_close(lse, expected[1], rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(("problem", "config"), HOPPER.values(), ids=HOPPER)
+def test_a_mixed_batch_with_all_options(problem, config, device):
+    requests = [(1, 900), (0, 0), (9, 5), (2, 0), (70, 270)]
+    if not device.is_interpreter:
+        requests += [(1, 9000), *[(3, 700)] * 150, (1400, 1500)]
+    queries, keys = zip(*requests, strict=True)
+    batch = Batch(keys, queries, spare_tokens=4) if problem.op == "varlen" else Batch(keys)
+    inputs = [with_options(problem, hostile_inputs(problem, batch, "head_major", site()))]
+    if not device.is_interpreter:
+        inputs += [hostile_inputs(problem, batch, layout, site()) for layout in ("apart", "interleaved")]
+    for args in inputs:
+        assert_right(problem, args, config, device, reference(problem.geometry(), args))
+
+
+@pytest.mark.parametrize("kv_dtype", [None, "fp8"])
+def test_sparse_rows(kv_dtype, device):
+    problem = SparseMLAProblem(24, topk=200 if device.is_interpreter else 2048, kv_dtype=kv_dtype)
+    for tokens in (1, 4) if device.is_interpreter else (1, 7, 300):
+        args = sparse.hostile_inputs(problem, tokens, tokens == 1, site())
+        assert_right(problem, args, HopperConfig(64, 64), device, sparse.reference(problem, args))
+
+
+def test_tensors_that_it_cannot_copy_go_to_the_portable_kernel(device):
+    problem = VarlenProblem(1, 1, 64)
+    args = hostile_inputs(problem, Batch([20], [20]), "apart", site())
+    args = args._replace(q=torch.cat([args.q[..., :1], args.q], -1)[..., 1:])
+    assert_right(problem, args, HopperConfig(), device, reference(problem.geometry(), args))
+
+
+@pytest.mark.parametrize(
+    ("problem", "words"),
+    [
+        (VarlenProblem(head_dim=512), "up to 256 wide"),
+        (VarlenProblem(head_dim=100), "multiples of 8"),
+        (MLAProblem(), "block_m of 64"),
+    ],
+)
+def test_what_it_cannot_hold_is_refused(problem, words, monkeypatch):
+    monkeypatch.setattr("autotune.attention.problem.triton_series", lambda: "3.8")
+    assert words in problem.obstacle(HopperConfig(), H100)
+
+
+def test_an_older_triton_is_served_the_portable_kernel(home, monkeypatch):
+    monkeypatch.setattr("autotune.attention.problem.triton_series", lambda: "3.6")
+    store(home, VarlenProblem(), {64: HopperConfig()}, H100)
+    assert isinstance(lookup(VarlenProblem(), 64, H100), RaggedConfig)
