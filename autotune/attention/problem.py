@@ -231,9 +231,10 @@ class SplitProblem(AttentionProblem):
                 heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))
             ),
             block_n=64,
+            warps=8 if heads.is_packed else 4,  # unpacking takes many registers, and more when swapped
             stages=3,
             # With tensor memory, Triton 3.6 gives swapped tiles about twice the shared memory, and MLA's would not fit.
-            swap=is_hopper and heads.value_dim >= 64,
+            swap=is_hopper and heads.value_dim >= 64 and not heads.is_packed,
             overlap=arch.has_dependent_launch,
         )
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)

@@ -134,6 +134,10 @@ def test_sparse_mla_is_read_from_a_config_and_the_experts_topk_is_not_its_own(pl
     assert plan("--topk 256 --tp 2", "sparse-mla --model", **SPARSE_MLA)[0].items() >= {"topk": 256, "heads": 8}.items()
 
 
+def test_transformers_is_not_planned_a_dense_layer_for_a_sparse_one(plan):
+    assert [problem["op"] for problem in plan("--engine transformers", "model", **SPARSE_MLA)] == ["moe"]
+
+
 @pytest.mark.parametrize(
     ("command", "fields", "instead"),
     [

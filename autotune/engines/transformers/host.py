@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from autotune.attention.model import on_one_gpu
 from autotune.engines.host import Host, Server
+from autotune.errors import UnsupportedError
 from autotune.models.split import Sizes, SplitError
 from autotune.operation import Operation
 
@@ -18,6 +19,8 @@ class Transformers(Host):
             raise SplitError("transformers keeps its own kernels for layers that are split over GPUs")
         if operation.name == "moe":
             return [("moe", sizes) for sizes in operation.on_each_gpu(layer, server.split)]
+        if operation.name == "sparse-mla":
+            raise UnsupportedError("sparse attention", "transformers keeps its own kernel for it.")
         # Its cache is dense, of the model's own type, and holds latent attention's keys expanded.
         sizes = {**on_one_gpu(layer, server.split), "page_size": 1, "kv_dtype": None, "queries": None}
         if operation.name == "varlen":
