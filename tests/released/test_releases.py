@@ -13,6 +13,7 @@ from pyarrow import parquet
 
 import autotune
 from autotune.analysis import tables
+from autotune.machine import triton_series
 from tests.released.interface import interface
 from tests.support import HERE
 
@@ -25,6 +26,12 @@ STORED = {
     "mla": autotune.MLAProblem(4, 64, 32),
     "varlen": autotune.VarlenProblem(2, 2, 72, causal=True),
 }
+
+
+def assert_quiet(caplog):
+    """The files were tuned under Triton 3.9. Under another series, one line says so."""
+    notices = [] if triton_series() == "3.9" else [True]
+    assert ["using one that was tuned under Triton 3.9" in text for text in caplog.messages] == notices
 
 
 @pytest.fixture
@@ -68,7 +75,7 @@ def test_a_config_of_each_operation_is_served(start, old_home, caplog):
     (path,) = old_home.glob(f"{start},*.json")
     for bucket, entry in json.loads(path.read_text())["buckets"].items():
         assert entry["config"].items() <= autotune.lookup(STORED[start], int(bucket), device="cpu").to_dict().items()
-    assert not caplog.records
+    assert_quiet(caplog)
 
 
 def test_every_file_is_listed_as_served_and_passes_the_static_check(old_home, run):
@@ -116,7 +123,8 @@ def test_notes_of_missing_shapes_are_listed(old_home, run):
 def test_a_users_kernel_is_served_its_config(old_home, own_kernel, caplog):
     stored = json.loads(next(old_home.glob("rms_norm,*.json")).read_text())["buckets"]["1"]["config"]
     assert autotune.lookup(own_kernel.RmsNorm(256), 1).to_dict() == stored
-    assert own_kernel.rms_norm(torch.full((1, 256), 5.0, device=HERE)).round().eq(1).all() and not caplog.records
+    assert own_kernel.rms_norm(torch.full((1, 256), 5.0, device=HERE)).round().eq(1).all()
+    assert_quiet(caplog)
 
 
 @pytest.mark.interpreter
