@@ -7,6 +7,7 @@ with numpy 2.4) on loops with a run-time bound.
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -93,8 +94,14 @@ def _mend_calls() -> None:
     interpreter.GridExecutor.__call__ = launch_afresh
 
 
+def _spare_work(builder: Any) -> None:
+    """Each integer sum is repeated in 64 bits, for an assertion that is made only when debugging."""
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 @cache
 def mend() -> None:
     _mend_arithmetic(interpreter.InterpreterBuilder)
     _mend_calls()
+    _spare_work(interpreter.interpreter_builder)
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # launches are serial here
