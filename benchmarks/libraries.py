@@ -21,13 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import Row, announce, times, write_csv
+from timing import Row, announce, timed, times, write_csv
 from torch.nn import functional
 
 from autotune import device as devices
 from autotune.compat.kernels import innermost
 from autotune.compat.tuner import Autotuner
-from autotune.measure.timer import Timer, summarise
+from autotune.measure.timer import Timer
 
 Program = Callable[[], list[torch.Tensor]]
 
@@ -74,8 +74,8 @@ def first_call(name: str, tokens: int, record: Path) -> None:
         for kernel, tuner in kernels.items()
         if tuner.cache
     }
-    timed = sum(hasattr(tuner, "configs_timings") for tuner in kernels.values())
-    record.write_bytes(pickle.dumps({"seconds": seconds, "results": results, "chosen": chosen, "timed": timed}))
+    tuned = sum(hasattr(tuner, "configs_timings") for tuner in kernels.values())
+    record.write_bytes(pickle.dumps({"seconds": seconds, "results": results, "chosen": chosen, "timed": tuned}))
 
 
 def three_processes(name: str, tokens: int, folder: Path) -> dict[str, Any]:
@@ -104,8 +104,7 @@ def compared(name: str, tokens: int) -> Row:
             kernels[kernel].cache = {key: kernels[kernel].configs[at] for key, at in chosen.items()}
         call()
         recordings[way] = timer.record([call] * 4)
-    for way, samples in zip(recordings, timer.head_to_head(list(recordings.values()), 31).T, strict=True):
-        row[f"{way}_us"], row[f"{way}_spread_us"] = summarise(samples).time_us, summarise(samples).spread_us
+    row |= timed(timer, recordings, 31)
     print(f"{name}: {times(row)}", flush=True)
     return row
 

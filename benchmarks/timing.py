@@ -12,7 +12,7 @@ import torch
 import triton
 
 from autotune.device import Device
-from autotune.measure.timer import Timer, summarise
+from autotune.measure.timer import Recording, Timer, summarise
 
 Row = dict[str, Any]
 
@@ -27,9 +27,13 @@ def head_to_head(
     timer: Timer, entrants: Mapping[str, Callable[[Any], Any]], draws: Sequence[Any], rounds: int = 15
 ) -> Row:
     """Each entrant's time and spread, on the same draws. All must have run before."""
-    recordings = [timer.record([partial(entrant, draw) for draw in draws]) for entrant in entrants.values()]
+    recordings = {name: timer.record([partial(entrant, draw) for draw in draws]) for name, entrant in entrants.items()}
+    return timed(timer, recordings, rounds)
+
+
+def timed(timer: Timer, recordings: Mapping[str, Recording], rounds: int) -> Row:
     row = {}
-    for name, samples in zip(entrants, timer.head_to_head(recordings, rounds).T, strict=True):
+    for name, samples in zip(recordings, timer.head_to_head(list(recordings.values()), rounds).T, strict=True):
         timing = summarise(samples)
         row[f"{name}_us"], row[f"{name}_spread_us"] = timing.time_us, timing.spread_us
     return row

@@ -29,7 +29,6 @@ from autotune.runtime.checks import FLOATS, FP8, HALVES, INDICES, require, requi
 _NAMES = {
     "decode": ("k_cache", "v_cache", "k_scale", "v_scale"),
     "mla": ("kv_cache", "kv_cache", "kv_scale", "kv_scale"),
-    "sparse-mla": ("kv_cache", "kv_cache", "", ""),
     "varlen": ("k", "v", "k_scale", "v_scale"),
 }
 _LARGEST_FLOAT32 = 3e38
@@ -171,10 +170,11 @@ def _describe_sparse(call: Call, q: Tensor, device: Device) -> tuple[AttentionPr
 
 def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Device]:
     """The problem, the kernel's arguments, the size that chooses the config, and the device."""
-    q, (k_name, v_name, k_scale_name, v_scale_name) = _queries(call), _NAMES[call.op]
+    q = _queries(call)
     device = serving.device_of("q", q)
     if call.op == "sparse-mla":
         return _describe_sparse(call, q, device)
+    k_name, v_name, k_scale_name, v_scale_name = _NAMES[call.op]
     (k, v), requests = _caches(call, q, device), _requests(call, q)
     (heads, head_dim), (page_size, kv_heads, value_dim) = q.shape[-2:], v.shape[1:]
     if call.seq_starts is not None:

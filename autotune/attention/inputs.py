@@ -14,6 +14,7 @@ from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import AttentionProblem, Heads
 from autotune.attention.reference import seen
 from autotune.problem import cdiv
+from autotune.runtime.checks import DTYPES
 from autotune.target import Site
 
 CAPACITY = 131_072  # tokens in a timed request's block table, as a server captures it
@@ -29,7 +30,7 @@ class Batch:
 
 
 def _dtypes(problem: AttentionProblem, site: Site) -> tuple[torch.dtype, torch.dtype]:
-    half = torch.float16 if vars(problem)["dtype"] == "fp16" else torch.bfloat16
+    half = DTYPES[vars(problem)["dtype"]]
     return half, half if problem.cache_bytes == 2 else getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn")
 
 

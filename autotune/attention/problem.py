@@ -167,13 +167,14 @@ class AttentionProblem(Problem):
         if isinstance(config, HopperConfig):
             return self._hopper_obstacle(config, device)
         assert isinstance(config, SplitConfig | RaggedConfig)
-        heads = self.geometry()
         if config.overlap and not device.arch.has_dependent_launch:
             return f"overlap needs dependent launch, which {device.name} lacks"
-        if config.in_page and (heads.sparse or not heads.page_size):
-            return "in_page needs keys that follow each other in pages"
-        if config.in_page and heads.page_size % config.block_n:
-            return f"in_page needs a block_n that divides the page size, {heads.page_size}"
+        if config.in_page:
+            heads = self.geometry()
+            if heads.sparse or not heads.page_size:
+                return "in_page needs keys that follow each other in pages"
+            if heads.page_size % config.block_n:
+                return f"in_page needs a block_n that divides the page size, {heads.page_size}"
         if isinstance(config, RaggedConfig):
             return None
         if config.prefetch and not (config.in_page and device.arch.has_tma):

@@ -14,6 +14,7 @@ from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import SCALED_COLUMNS, SparseMLAProblem
 from autotune.attention.target import POOL_BYTES, AttentionTarget
 from autotune.problem import cdiv
+from autotune.runtime.checks import DTYPES
 from autotune.target import Case, Cost, Site
 
 MOST_DECODES = 256  # a timed batch with more tokens is a chunk of one prompt
@@ -21,15 +22,11 @@ _CONTEXT = 32_768  # tokens of a request, among which the indexer chooses
 _ELEMENTS = 1 << 25  # of keys in float32, at one time
 
 
-def _dtype(problem: SparseMLAProblem) -> torch.dtype:
-    return torch.float16 if problem.dtype == "fp16" else torch.bfloat16
-
-
 def _random_keys(problem: SparseMLAProblem, count: int, site: Site, generator: torch.Generator | None) -> Tensor:
     """As rows of bytes."""
     rows = torch.randn((count, problem.latent + problem.rope), device=site.tensors, generator=generator)
     if not problem.kv_dtype:
-        return rows.to(_dtype(problem)).view(torch.uint8)
+        return rows.to(DTYPES[problem.dtype]).view(torch.uint8)
     scales = 0.5 + torch.rand((count, problem.latent // SCALED_COLUMNS), device=site.tensors, generator=generator)
     parts = (32 * rows[:, : problem.latent]).to(torch.float8_e4m3fn), scales / 32, rows[:, problem.latent :].bfloat16()
     return torch.cat([part.view(torch.uint8) for part in parts if part.numel()], -1)
@@ -48,8 +45,8 @@ def _unpacked(problem: SparseMLAProblem, rows: Tensor) -> Tensor:
 def _assemble(problem: SparseMLAProblem, cache: Tensor, indices: Tensor, site: Site) -> AttentionArguments:
     shape = len(indices), 1, problem.heads, problem.latent + problem.rope
     if shape not in site.kept:
-        site.kept[shape] = site.randn(*shape, dtype=_dtype(problem))
-    keys = (cache if problem.kv_dtype else cache.view(_dtype(problem))).unsqueeze(2)
+        site.kept[shape] = site.randn(*shape, dtype=DTYPES[problem.dtype])
+    keys = (cache if problem.kv_dtype else cache.view(DTYPES[problem.dtype])).unsqueeze(2)
     return AttentionArguments(site.kept[shape], keys, keys[..., : problem.latent], 2 * shape[-1] ** -0.5, indices.int())
 
 

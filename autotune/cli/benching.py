@@ -15,12 +15,12 @@ from statistics import geometric_mean
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from autotune import device as devices
 from autotune import machine
 from autotune.cli.comparing import environment_of
+from autotune.cli.display import print_table
 from autotune.cli.model_plan import ModelPlan, plan_model
 from autotune.cli.options import Shared
 from autotune.comparing import advice, loads, servers
@@ -108,7 +108,7 @@ def _print(answer: dict[str, Any]) -> None:
         )
         table.add_row(row["load"], *rates, f"{row['gain']:.2f}x", *firsts, "slower" if row["is_slower"] else "")
     print(*answer["plugin"], sep="\n")
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    print_table(table)
     room, check = answer["kv_cache_tokens"], answer["log_probabilities"]
     print(f"Gain over the engine as it comes: {answer['gain']:.2f}x (geometric mean).")
     print(f"Room in the KV cache: {room['without']:,} tokens {WITHOUT}, {room['with']:,} {WITH}.")

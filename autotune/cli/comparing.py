@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from autotune.backend import OperationTarget
+from autotune.cli.display import print_table
 from autotune.cli.layers import planned_devices
 from autotune.cli.model_plan import ModelPlan
 from autotune.cli.options import Shared
@@ -72,7 +72,7 @@ def _table(problem: Problem, comparison: Comparison) -> Table:
 def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path) -> None:
     default = comparison.default
     print(f"\n{problem.in_words()}: {engine.title} {comparison.software.version} runs {default} by default.")
-    Console(width=None if sys.stdout.isatty() else 200, markup=False).print(_table(problem, comparison))
+    print_table(_table(problem, comparison), markup=False)
     if not all(row.is_graphed for row in comparison.rows.values()):
         print("* The engine runs these outside a CUDA graph, so the host's time counts too.")
     for name, why in comparison.not_run.items():

@@ -60,16 +60,14 @@ def _ours(path: Path) -> Opened:
         raise InputError(f"{path} only holds times. Give the engine's file beside it.")
     if (operation := OPERATIONS.get(file.op)) is None:
         raise InputError(f"{path} is for the kernel {file.op!r}, which is not one of ours.")
-    configs, kinds, problem = {}, {}, problem_of(file, operation.problem)
+    problem = problem_of(file, operation.problem)
+    configs, kinds = dict[int, Config](), dict[int, Mapping[str, Config]]()
     if path.name != (name := folders.file_name(problem, file.device)):
         raise InputError(f"{path} would never be served: by its contents, its name must be {name}")
     file.require_made_for(problem, file.device)
     for bucket, entry in file.entries.items():
         try:
-            configs[bucket] = problem.parse_config(entry.config)
-            kinds[bucket] = {
-                kind: problem.parse_config(entry.kinds[kind]) for kind in problem.told_kinds if kind in entry.kinds
-            }
+            configs[bucket], kinds[bucket] = entry.configs(problem)
         except InputError as error:
             raise InputError(f"{path}, bucket {bucket}: {error}") from None
     if not configs:

@@ -17,7 +17,6 @@ from autotune.search.run import Progress, TuneResult
 from autotune.search.selection import Winner
 
 _LOG_EVERY_S = 10
-_LOG_WIDTH = 160  # a file or a pipe would get 80 columns, and wrapped cells
 _PHASES = {"search": "search", "race": "final selection"}
 
 
@@ -52,6 +51,11 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
             print(f"{_PHASES[state.phase]}: {_status(state)}", file=sys.stderr, flush=True)
 
     yield log
+
+
+def print_table(table: Table, markup: bool = True) -> None:
+    """A file or a pipe would otherwise get 80 columns, and wrapped cells."""
+    Console(width=None if sys.stdout.isatty() else 200, markup=markup).print(table)
 
 
 def _row(winner: Winner) -> list[str]:
@@ -92,7 +96,7 @@ def print_result(result: TuneResult, function: str) -> None:
     table.add_column("")
     for winner in result.winners:
         table.add_row(*_row(winner))
-    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(table)
+    print_table(table)
     if all(winner.within_noise for winner in result.winners):
         print("The gain is within the noise: the default was as fast as anything tried.")
     elif gains := [winner.gain for winner in result.winners if winner.gain]:

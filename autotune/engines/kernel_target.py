@@ -15,6 +15,8 @@ from autotune.problem import Config, Problem
 from autotune.store.folders import shipped
 from autotune.target import Target
 
+UNCACHED_BYTES = 512 << 20  # several times any L2
+
 
 @dataclass(frozen=True)
 class EngineKernelProblem(Problem):

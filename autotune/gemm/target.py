@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from autotune.device import Device
-from autotune.engines.kernel_target import EngineKernelTarget
+from autotune.engines.kernel_target import UNCACHED_BYTES, EngineKernelTarget
 from autotune.gemm.config_file import DenseFile
 from autotune.gemm.problem import GemmConfig, GemmProblem, SglangGemmConfig
 from autotune.moe.formats.base import staggered_scales
 from autotune.problem import Config, cdiv, ceil_power_of_two
+from autotune.runtime.checks import DTYPES
 from autotune.target import Case, Cost, Expected, Site
 
 _DEVIATION = 32.0
-_UNCACHED_BYTES = 512 << 20  # several times any L2
 _MOST_SPLIT_TOKENS = 64  # SGLang compiles the sum of the parts anew for each count of tokens
 _PIECE = 64  # outputs that are judged together
 
@@ -71,7 +71,7 @@ class GemmTarget(EngineKernelTarget):
 
     def memory_bytes(self, size: int) -> int:
         p = self.problem
-        return _UNCACHED_BYTES + 11 * p.n * p.k + size * (24 * p.k + 16 * p.n)  # most of it for the reference
+        return UNCACHED_BYTES + 11 * p.n * p.k + size * (24 * p.k + 16 * p.n)  # most of it for the reference
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         assert isinstance(config, GemmConfig)
@@ -92,7 +92,7 @@ class GemmTarget(EngineKernelTarget):
     def inputs(self, case: Case, site: Site) -> Operands:
         """A model reads each layer's weights once in a step, so the draws take turns with copies of them."""
         p = self.problem
-        if (name := ("weights", case.draw % cdiv(_UNCACHED_BYTES, p.n * p.k))) not in site.kept:
+        if (name := ("weights", case.draw % cdiv(UNCACHED_BYTES, p.n * p.k))) not in site.kept:
             site.kept[name] = _quantised((p.n, p.k), p.block_shape, site, name)
         (x, x_scales), (weights, scales) = (
             _quantised((case.size, p.k), (1, p.block_shape[1]), site, case),
@@ -102,8 +102,7 @@ class GemmTarget(EngineKernelTarget):
 
     def launch(self, inputs: Operands, config: Config, device: Device) -> Tensor:
         p = self.problem
-        dtype = torch.bfloat16 if p.dtype == "bf16" else torch.float16
-        return p.adapter().multiply((*inputs, list(p.block_shape), dtype), *p.entries(config))
+        return p.adapter().multiply((*inputs, list(p.block_shape), DTYPES[p.dtype]), *p.entries(config))
 
     def reference(self, inputs: Operands, config: Config) -> Expected:
         p = self.problem

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from autotune.device import Device
-from autotune.engines.kernel_target import EngineKernelTarget
+from autotune.engines.kernel_target import UNCACHED_BYTES, EngineKernelTarget
 from autotune.mamba.problem import MambaConfig, MambaProblem
 from autotune.problem import Config, cdiv, ceil_power_of_two
+from autotune.runtime.checks import DTYPES
 from autotune.target import Case, Cost, Expected, Site
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TOLERANCES = {"fp32": 1e-4, "bf16": 8e-3, "fp16": 1e-3}
-_UNCACHED_BYTES = 512 << 20  # several times any L2
 _CHECKED_SLOTS = 17
 _CHUNK = 32  # requests
 
@@ -45,11 +44,11 @@ class MambaTarget(EngineKernelTarget):
     @property
     def _slot_bytes(self) -> int:
         p = self.problem
-        return p.heads * p.head_dim * p.state * _DTYPES[p.cache_dtype].itemsize
+        return p.heads * p.head_dim * p.state * DTYPES[p.cache_dtype].itemsize
 
     def memory_bytes(self, size: int) -> int:
         """The checked cache, its first values, the other draws' cache, and the smaller ones that they outgrew."""
-        return (5 * cdiv(size, self.problem.heads) + 4 * _CHUNK) * self._slot_bytes + _UNCACHED_BYTES
+        return (5 * cdiv(size, self.problem.heads) + 4 * _CHUNK) * self._slot_bytes + UNCACHED_BYTES
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         assert isinstance(config, MambaConfig)
@@ -59,14 +58,14 @@ class MambaTarget(EngineKernelTarget):
     def _cache(self, slots: int, draw: int, site: Site) -> Tensor:
         """Draws that are only timed take turns in a cache of their own."""
         p, name = self.problem, ("cache", self.problem.heads, draw == 0)
-        wanted = max(slots, _UNCACHED_BYTES // self._slot_bytes) if draw else slots
+        wanted = max(slots, UNCACHED_BYTES // self._slot_bytes) if draw else slots
         if len(site.kept.get(name, ())) < wanted:
-            site.kept[name] = site.randn(wanted, p.heads, p.head_dim, p.state, dtype=_DTYPES[p.cache_dtype])
+            site.kept[name] = site.randn(wanted, p.heads, p.head_dim, p.state, dtype=DTYPES[p.cache_dtype])
         first = draw * slots % (len(site.kept[name]) - slots + 1)
         return site.kept[name][first : first + slots]
 
     def inputs(self, case: Case, site: Site) -> Step:
-        p, dtype = self.problem, _DTYPES[self.problem.dtype]
+        p, dtype = self.problem, DTYPES[self.problem.dtype]
         if case.size < p.heads:  # a key for a model with fewer
             return replace(self, problem=replace(p, heads=case.size, groups=1)).inputs(case, site)
         requests = cdiv(case.size, p.heads)

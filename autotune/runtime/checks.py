@@ -8,7 +8,8 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.errors import InputError
 
-HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+HALVES = {DTYPES[name]: name for name in ("bf16", "fp16")}
 FLOATS = (torch.float32, *HALVES)
 INDICES = (torch.int32, torch.int64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)

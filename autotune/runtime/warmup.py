@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from autotune.runtime import serving
 
 F = TypeVar("F", bound=Callable[..., Any])
 Samples = Callable[[Mapping[str, Any], int], Iterable[Mapping[str, Any]]]
-_warmable: dict[Callable[..., Any], tuple[type[Problem], tuple[str, ...], Samples | None]] = {}
+_warmable: dict[Callable[..., Any], tuple[type[Problem], Samples]] = {}
 
 
 def warmable(problem: type[Problem], *batched: str, samples: Samples | None = None) -> Callable[[F], F]:
@@ -27,7 +28,7 @@ def warmable(problem: type[Problem], *batched: str, samples: Samples | None = No
     """
 
     def register(function: F) -> F:
-        _warmable[function] = problem, batched, samples
+        _warmable[function] = problem, samples or partial(_resized_batch, batched)
         return function
 
     return register
@@ -42,6 +43,10 @@ def resized(sample: Tensor, size: int) -> Tensor:
     if strides[0] < max(strides) or 0 in strides:
         return rows
     return sample.new_empty_strided(rows.shape, strides).copy_(rows)
+
+
+def _resized_batch(names: Iterable[str], sample: Mapping[str, Any], size: int) -> list[dict[str, Tensor]]:
+    return [{name: resized(sample[name], size) for name in names if sample.get(name) is not None}]
 
 
 def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = None, **kwargs: Any) -> None:
@@ -64,10 +69,7 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
 
 def warm_sizes(operation: Callable[..., Any], sizes: Iterable[int], sample: Mapping[str, Any]) -> None:
     """Calls the operation at each of these sizes, with the sample's named arguments."""
-    _, names, samples = _warmable[operation]
-    batched = {name: sample[name] for name in names if sample.get(name) is not None}
+    _, samples = _warmable[operation]
     for size in sizes:
-        for changes in (
-            samples(sample, size) if samples else [{name: resized(each, size) for name, each in batched.items()}]
-        ):
+        for changes in samples(sample, size):
             operation(**{**sample, "out": None, **changes})

@@ -25,7 +25,6 @@ class History:
     ) -> None:
         self.outcomes: list[Outcome] = []
         self.times_us: dict[int, dict[Config, float]] = {bucket: {} for bucket in buckets}
-        self.timings: dict[int, dict[Config, Timing]] = {bucket: {} for bucket in buckets}
         self.sent: dict[Config, set[int]] = {}  # finished or not, with the buckets at which it was to be timed
         self.failed: set[Config] = set()
         self.feasible_at, self._tuned = feasible_at, tuned
@@ -56,11 +55,14 @@ class History:
         self.note_sent(outcome.config, list(outcome.timings))
         for bucket, timing in outcome.timings.items():
             self.times_us[bucket][outcome.config] = timing.time_us
-            self.timings[bucket][outcome.config] = timing
         if outcome.failure:
             self.failed.add(outcome.config)
             for times in self.times_us.values():
                 times.pop(outcome.config, None)
+
+    def timings(self, bucket: int) -> dict[Config, Timing]:
+        """Each config's latest, whether or not it has failed since."""
+        return {outcome.config: outcome.timings[bucket] for outcome in self.outcomes if bucket in outcome.timings}
 
     def best(self, bucket: int, count: int) -> list[Config]:
         times = self.times_us[bucket]

@@ -105,7 +105,8 @@ class Selection:
         holders = [config for config in dict.fromkeys((incumbent, default)) if config in ranked]
         challengers = [config for config in ranked if config not in holders]
         own = self.kind_incumbents.get(bucket, {})
-        searched = {config: self.history.timings[bucket][config] for config in ranked}
+        timings = self.history.timings(bucket)
+        searched = {config: timings[config] for config in ranked}
         others = [*(config for config in own.values() if config in ranked), *kinds.finalists(self.told_kinds, searched)]
         is_right = cache(partial(self._is_right, bucket, cases))
         while holders or challengers:
@@ -159,7 +160,7 @@ def side_by_side(decide: Callable[[int], Winner | None], buckets: Sequence[int],
 
 def drift(winners: Sequence[Winner], history: History) -> str | None:
     """A warning, if the same configs took other times in the final selection than in the search, or none steadily."""
-    before = (combined(history.timings[each.bucket], each.config, each.kinds) or each.timing for each in winners)
+    before = (combined(history.timings(each.bucket), each.config, each.kinds) or each.timing for each in winners)
     changes = [each.timing.time_us / then.time_us - 1 for each, then in zip(winners, before, strict=True)]
     change, spread = median(changes), median(each.timing.spread_us / each.timing.time_us for each in winners)
     if max(abs(change), spread) <= _DRIFT:

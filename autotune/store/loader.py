@@ -79,12 +79,6 @@ class Loader:
                 if os.path.lexists(path):
                     self._add(path, tuned_for)
 
-    def _parse(self, values: Mapping[str, Any]) -> Config:
-        config = self.problem.parse_config(values)
-        if obstacle := self.problem.obstacle(config, self.device):
-            raise InputError(f"{obstacle}.")
-        return config
-
     def _add(self, path: Path, tuned_for: Problem) -> None:
         try:
             found = schema.read(path)
@@ -94,10 +88,10 @@ class Loader:
             return
         for bucket, entry in found.entries_for(triton_series()).items():
             try:
-                config = self._parse(entry.config)
-                kinds = {
-                    kind: self._parse(entry.kinds[kind]) for kind in self.problem.told_kinds if kind in entry.kinds
-                }
+                config, kinds = entry.configs(self.problem)
+                for each in (config, *kinds.values()):
+                    if obstacle := self.problem.obstacle(each, self.device):
+                        raise InputError(f"{obstacle}.")
             except InputError as error:
                 self._warn(path, f"{path}, bucket {bucket}: {error}")
             else:

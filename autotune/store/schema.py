@@ -14,7 +14,7 @@ from filelock import FileLock
 from autotune.device import named
 from autotune.errors import InputError
 from autotune.machine import series
-from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.problem import LARGEST_BUCKET, Config, Problem
 from autotune.store import kept
 from autotune.store.files import read_json, replacing
 from autotune.store.folders import device_slug, file_name
@@ -49,6 +49,11 @@ class Entry:
     limit_us: float | None = None
     provenance: Provenance = Provenance()
     kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the configs of those that have their own
+
+    def configs(self, problem: Problem) -> tuple[Config, dict[str, Config]]:
+        """Its own, and those of the kinds of batch that the problem knows."""
+        config, known = problem.parse_config(self.config), (kind for kind in problem.told_kinds if kind in self.kinds)
+        return config, {kind: problem.parse_config(self.kinds[kind]) for kind in known}
 
     def suits(self, triton_series: str) -> bool:
         """An entry that names no Triton was written by hand, and is taken at its word."""

@@ -16,6 +16,7 @@ from autotune.errors import InputError
 from autotune.models.split import Sizes, SplitError
 from autotune.moe.kernels.layout import MoEArguments, Quantised
 from autotune.problem import cdiv
+from autotune.runtime.checks import DTYPES
 
 if TYPE_CHECKING:
     from autotune.moe.problem import MoEProblem
@@ -75,7 +76,7 @@ class WeightFormat(ABC):
         return None
 
     def input_dtype(self, problem: MoEProblem) -> torch.dtype:
-        return torch.float16 if problem.input_dtype == "fp16" else torch.bfloat16
+        return DTYPES[problem.input_dtype or "bf16"]
 
     def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
         """Those of w1 and of w2. None if scales are not in blocks."""

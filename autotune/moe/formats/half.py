@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autotune.errors import InputError
 from autotune.moe.formats.base import Block, WeightFormat, normal_weights
+from autotune.runtime.checks import DTYPES
 
 if TYPE_CHECKING:
     from autotune.moe.problem import MoEProblem
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class Half(WeightFormat):
     @property
     def _dtype(self) -> torch.dtype:
-        return torch.float16 if self.name == "fp16" else torch.bfloat16
+        return DTYPES[self.name]
 
     @property
     def engine_name(self) -> None:

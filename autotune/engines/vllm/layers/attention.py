@@ -23,6 +23,7 @@ from autotune.engines.engine import Lineup
 from autotune.engines.layer import EngineLayer, Step
 from autotune.engines.vllm.layers import server
 from autotune.engines.vllm.plugin.attention import ALTERNATING
+from autotune.runtime.checks import DTYPES
 from autotune.store.comparisons import OURS
 from autotune.target import Site
 
@@ -42,20 +43,21 @@ def start(p: Any, **limits: int) -> Any:
     else:
         fields |= {"num_key_value_heads": p.kv_heads, "head_dim": p.head_dim}
     drafts = {"method": "ngram", "num_speculative_tokens": heads.queries - 1} if heads.queries > 1 else None
-    dtype = torch.float16 if p.dtype == "fp16" else torch.bfloat16
-    config = server.start(dtype, fields, kv_cache_dtype=p.kv_dtype or "auto", speculative_config=drafts, **limits)
+    config = server.start(
+        DTYPES[p.dtype], fields, kv_cache_dtype=p.kv_dtype or "auto", speculative_config=drafts, **limits
+    )
     config.cache_config.block_size = p.page_size
     return config
 
 
 def lineup(p: Any) -> Lineup:
-    config, heads, is_mla = start(p), p.geometry(), p.geometry().values_in_keys
+    config, heads = start(p), p.geometry()
     asked = AttentionSelectorConfig(
         head_size=heads.key_dim,
         dtype=config.model_config.dtype,
         kv_cache_dtype=config.cache_config.cache_dtype,
         block_size=None,
-        use_mla=is_mla,
+        use_mla=heads.values_in_keys,
         use_sparse=heads.sparse,
         has_sliding_window=heads.window > 0,
     )
@@ -64,7 +66,7 @@ def lineup(p: Any) -> Lineup:
     refused = {
         each.name: ", ".join(why) for each, (_, why) in invalid.items() if ("SPARSE" in each.name) == heads.sparse
     }
-    alternating = [name for name in flags if is_mla or name in ALTERNATING]
+    alternating = [name for name in flags if heads.values_in_keys or name in ALTERNATING]
     # Only decode steps are captured whole. In the others, attention runs between the graph's pieces.
     graphed = server.largest_graphed(config) // heads.queries if isinstance(p, SplitProblem) else 0
     return Lineup(next(iter(flags)), flags, refused, alternating, graphed)
