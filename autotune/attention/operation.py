@@ -181,7 +181,6 @@ class MLA(_Attention):
 
 class SparseMLA(_Attention):
     name, function, flags, problem = "sparse-mla", "sparse_mla", SparseMLAFlags, SparseMLAProblem
-    has_run: ClassVar = {}
     usual: ClassVar = {"heads": 16}
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
@@ -198,7 +197,6 @@ class SparseMLA(_Attention):
 
 class Varlen(_Attention):
     name, function, flags, problem = "varlen", "varlen_attention", VarlenFlags, VarlenProblem
-    has_run: ClassVar = {}
     usual: ClassVar = {"heads": 16}
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -157,10 +158,10 @@ class AttentionProblem(Problem):
             return None if is_held else "the structure hopper needs a block_m of 128 or 192, and values up to 256 wide"
         if (
             config.block_m != 64
-            or config.turns
+            or config.rescale_late
             or heads.value_dim not in ((256, 512) if heads.is_packed else (128, 256, 512))
         ):
-            return "for MLA, the structure hopper needs a block_m of 64, no turns, and a latent of 256 or 512"
+            return "for MLA, the structure hopper needs a block_m of 64, no rescale_late, and a latent of 256 or 512"
         return None
 
     def obstacle(self, config: Config, device: Device) -> str | None:
@@ -188,7 +189,17 @@ class AttentionProblem(Problem):
         raise NotImplementedError
 
     def default_config(self, size: int, device: Device) -> Config:
-        return self.portable_config(size, device)
+        config = self._hopper_default(size, device)
+        return config if config and not self.obstacle(config, device) else self.portable_config(size, device)
+
+    def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        """None where the portable kernel is as fast."""
+        return None
+
+    def _deepest(self, configs: Iterable[HopperConfig], device: Device) -> HopperConfig | None:
+        """The first of these that fits, with as many stages as do."""
+        deep = (replace(config, stages=stages) for config in configs for stages in (4, 3, 2))
+        return next((each for each in deep if self.shared_bytes(each, device) <= device.arch.shared_bytes), None)
 
     def shared_bytes(self, config: SplitConfig | RaggedConfig | HopperConfig, device: Device) -> int:
         """About what the pipeline and the queries hold. The compiler has the last word."""
@@ -227,15 +238,18 @@ class SplitProblem(AttentionProblem):
     def portable_config(self, size: int, device: Device) -> Config:
         heads, arch = self.geometry(), device.arch
         is_hopper = arch.has_warpgroup_mma
+        # A tile's sums stay in registers, and its queries in shared memory.
+        is_roomy = arch.shared_bytes >= 160 << 10
+        most_rows = max(16, min(64, (32768 if is_roomy else 16384) // heads.value_pieces[0].block))
+        block_m = ceil_power_of_two(heads.group * heads.queries, 16, most_rows)
         config = SplitConfig(
-            block_m=ceil_power_of_two(
-                heads.group * heads.queries, 16, max(16, min(64, 16384 // heads.value_pieces[0].block))
-            ),
+            block_m=block_m,
             block_n=64,
-            warps=8 if heads.is_packed else 4,  # unpacking takes many registers, and more when swapped
+            # Unpacking takes many registers, and more when swapped.
+            warps=8 if heads.is_packed or block_m * heads.value_dim > 16384 else 4,
             stages=3,
             # With tensor memory, Triton 3.6 gives swapped tiles about twice the shared memory, and MLA's would not fit.
-            swap=is_hopper and heads.value_dim >= 64 and not heads.is_packed,
+            swap=is_hopper and heads.value_dim >= 64 and block_m < 64 and not heads.is_packed,
             overlap=arch.has_dependent_launch,
         )
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
@@ -294,6 +308,10 @@ class MLAProblem(SplitProblem):
     def geometry(self) -> Heads:
         return _latent_heads(self, pieces(self.latent), self.queries or 1)
 
+    def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        has_many_rows = self.heads * (self.queries or 1) > 32
+        return self._deepest([HopperConfig(64, 64, least_tiles=2)], device) if has_many_rows else None
+
 
 @dataclass(frozen=True)
 class SparseMLAProblem(SplitProblem):
@@ -331,6 +349,9 @@ class SparseMLAProblem(SplitProblem):
         latent = _even_pieces(self.latent, SCALED_COLUMNS) if self.kv_dtype else pieces(self.latent)
         return replace(_latent_heads(self, latent, 1), sparse=True, is_packed=bool(self.kv_dtype))
 
+    def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        return self._deepest([HopperConfig(64, 64, least_tiles=1)], device) if self.heads > 32 or size >= 16 else None
+
 
 @dataclass(frozen=True)
 class VarlenProblem(AttentionProblem):
@@ -365,6 +386,12 @@ class VarlenProblem(AttentionProblem):
 
     def geometry(self) -> Heads:
         return _grouped_heads(self, causal=self.causal, queries=0)
+
+    def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        """Widening an fp8 cache holds its loader up, so there only the search may choose it."""
+        late = self.geometry().loaded_width != 256  # as measured at widths 64, 128 and 256
+        configs = (HopperConfig(128, block_n, rescale_late=late, head_group=4) for block_n in (128, 64))
+        return None if self.kv_dtype else self._deepest(configs, device)
 
     def portable_config(self, size: int, device: Device) -> Config:
         heads = self.geometry()

@@ -5,6 +5,36 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-__all__ = ["async_copy", "async_load", "constexpr_function", "gl", "hopper", "jit", "mbarrier"]
+__all__ = [
+    "async_copy",
+    "async_load",
+    "constexpr_function",
+    "gl",
+    "hopper",
+    "jit",
+    "mbarrier",
+    "pack_pairs",
+    "pinned",
+    "unpack_pairs",
+]
 
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@jit
+def pack_pairs(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Rounds float32 to 16 bits, two to a word. Carried through a loop as 16-bit values, they would be packed twice."""
+    TO_BF16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2; mov.b32 $1, 0;"
+    TEXT: gl.constexpr = TO_BF16 if like.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r,r", [values], dtype=gl.int32, is_pure=True, pack=2)
+
+
+@jit
+def unpack_pairs(words: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], dtype=like.dtype, is_pure=True, pack=2)
+
+
+@jit
+def pinned(number: gl.tensor) -> gl.tensor:
+    """The same int32. What is worked out from it cannot be moved out of a loop, where it would hold registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], dtype=gl.int32, is_pure=False, pack=1)

@@ -4,7 +4,6 @@ Warp groups are threads, of which one runs at a time, until it has to wait. A pr
 awaited, so a buffer that is given back too early gives a wrong result. Shared memory begins as NaN.
 """
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,7 +16,6 @@ from triton.runtime.interpreter import TensorHandle
 
 _baton = threading.Condition()
 _waiting = {}  # by warp group: what it waits for, or None while it can run
-_named_barriers = {}
 
 
 def _plain(value):
@@ -50,7 +48,6 @@ def warp_specialize(partitions, warps, registers):
                 del _waiting[threading.get_ident()]
                 _baton.notify_all()
 
-    _named_barriers.clear()
     with ThreadPoolExecutor(len(partitions)) as threads:
         errors = [error for each in [threads.submit(run, one) for one in partitions] if (error := each.exception())]
     if errors:
@@ -101,15 +98,6 @@ class Barrier:
         _wait_until(lambda: self.phase % 2 != parity)
 
 
-def _named_barrier(text, *args, **named):
-    verb, number = re.match(r"bar\.(\w+) (\d+), 256", text).groups()
-    barrier = _named_barriers.setdefault(number, Barrier(2))
-    phase = barrier.phase
-    barrier.arrive()
-    if verb == "sync":
-        barrier.wait(phase % 2)
-
-
 def _awaited(value):
     return value() if callable(value) else value
 
@@ -131,11 +119,11 @@ class _Language:
     """What is not named here is Triton's own."""
 
     allocate_shared_memory, warp_specialize = Shared.allocate, staticmethod(warp_specialize)
-    inline_asm_elementwise, static_range = staticmethod(_named_barrier), range
+    static_range = range
     shared_memory_descriptor = Shared
     arange = staticmethod(lambda start, end, layout: tl.arange(start, _plain(end)))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
-    full = staticmethod(lambda shape, value, dtype, layout: tl.full(shape, 0, dtype) + value)
+    full = staticmethod(lambda shape, value, dtype, layout: tl.full(shape, value, dtype))
     to_tensor = staticmethod(lambda value: tl.full([], value, tl.int32))
     convert_layout = staticmethod(lambda values, layout, assert_trivial=False: values)
 
@@ -157,7 +145,10 @@ GLUON = SimpleNamespace(
     gl=_Language(),
     jit=jit,
     constexpr_function=lambda function: lambda *args: function(*map(_plain, args)),
-    async_load=lambda into, addresses, mask: into.store(tl.load(addresses, mask=mask, other=0.0)),
+    async_load=lambda into, addresses, mask: into.store(tl.load(addresses, mask, None if mask is None else 0.0)),
+    pinned=lambda number: number,
+    pack_pairs=lambda values, like: values.to(like.dtype),
+    unpack_pairs=lambda pairs, like: pairs,
     async_copy=SimpleNamespace(mbarrier_arrive=lambda barrier, increment_count: barrier.array[0].arrive(128)),
     hopper=SimpleNamespace(
         warpgroup_mma=warpgroup_mma, warpgroup_mma_wait=warpgroup_mma_wait, fence_async_shared=lambda: None

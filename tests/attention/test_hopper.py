@@ -18,13 +18,19 @@ from autotune.target import Expected
 from tests.support import DEVICE, H100, site, store
 
 HOPPER = {
-    "128": (VarlenProblem(8, 2, 128, causal=True, page_size=64), HopperConfig(128, 128, turns=True)),
-    "64-window": (VarlenProblem(8, 1, 64, causal=True, window=200, page_size=16), HopperConfig(192, 128, turns=True)),
+    "128": (VarlenProblem(8, 2, 128, causal=True, page_size=64), HopperConfig(128, 128, rescale_late=True)),
+    "64-window": (
+        VarlenProblem(8, 1, 64, causal=True, window=200, page_size=16),
+        HopperConfig(192, 128, rescale_late=True),
+    ),
     "256": (VarlenProblem(3, 1, 256, causal=True, page_size=576), HopperConfig(128, 64)),
     "192-128": (VarlenProblem(1, 1, 192, 128, causal=True), HopperConfig(128, 128)),
     "72": (VarlenProblem(2, 2, 72), HopperConfig(128, 128, 3, head_group=4)),
     "pages-of-7": (VarlenProblem(2, 1, 128, page_size=7, dtype="fp16"), HopperConfig(128, 64, 3)),
-    "fp8": (VarlenProblem(4, 1, 128, causal=True, page_size=64, kv_dtype="fp8"), HopperConfig(128, 128, turns=True)),
+    "fp8": (
+        VarlenProblem(4, 1, 128, causal=True, page_size=64, kv_dtype="fp8"),
+        HopperConfig(128, 128, rescale_late=True),
+    ),
     "mla": (MLAProblem(128), HopperConfig(64, 64)),
     "mla-256": (MLAProblem(20, 256, queries=3, page_size=16), HopperConfig(64, 64, 3)),
     "mla-fp8": (MLAProblem(64, kv_dtype="fp8"), HopperConfig(64, 32, 3)),

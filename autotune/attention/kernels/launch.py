@@ -81,9 +81,10 @@ def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: 
 
 
 def _suits_hopper(args: AttentionArguments) -> bool:
-    """It copies 16 bytes at a time."""
+    """It copies 16 bytes at a time, and holds the distance between pages in 32 bits."""
     return all(
         each.stride(-1) == 1
+        and (each is args.q or _strides(each)[0] * each.element_size() < 1 << 31)
         and not math.gcd(each.data_ptr(), *(each.element_size() * by for by in _strides(each))) % 16
         for each in (args.q, args.k, args.v)
     )
@@ -194,13 +195,18 @@ def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> 
     groups, widens = max(2, config.block_m // 64), args.k.element_size() == 1
     run = math.gcd(heads.page_size, config.block_n)
     run = 0 if heads.sparse or run < 16 else run
-    loader_registers = 32 if groups == 3 else (120 if heads.values_in_keys else 88) if widens else 56
+    if widens:
+        loader_registers = 120 if heads.values_in_keys else 88
+    else:
+        loader_registers = 72 if heads.value_dim <= 128 else 56
+    loader_registers = 32 if groups == 3 else loader_registers
     return attend_on_hopper, Pipeline(
         block_m=config.block_m,
         block_n=config.block_n,
         stages=config.stages,
         groups=groups,
-        turns=config.turns,
+        rescale_late=config.rescale_late,
+        holds_queries=groups == 2 and heads.loaded_width <= 160 and not heads.values_in_keys,
         capped=args.softcap is not None,
         align=run if run and heads.page_size else 1,
         run=run,

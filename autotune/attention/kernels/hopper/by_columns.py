@@ -5,6 +5,7 @@ The first also makes the weights. It hands them to the second through shared mem
 
 from autotune.attention.kernels.hopper import steps
 from autotune.attention.kernels.hopper.channels import (
+    ITEM_FIELDS,
     await_empty,
     await_full,
     key_tiles,
@@ -32,20 +33,21 @@ def take_first_columns(
     channel, shared_weights, shared_factor = handed
     values = keys[: len(H.value_pieces) // 2]
     done, step = gl.to_tensor(0), gl.to_tensor(0)  # an item has one more hand-over than tiles, hence their sum below
-    item = receive_item(items, done)
-    while item[0] >= 0:
+    received = receive_item(items, done, ITEM_FIELDS + 1)  # and the first hole in a sparse table
+    while received[0] >= 0:
+        item = received[:ITEM_FIELDS]
         origin, tiles = key_tiles(item, T)
         fixed, state = steps.begin_softmax(item, 0, scales, H, T)
         sums = steps.zero_sums(values)
         await_full(q_channel, done)
         for tile in range(tiles):
             start, stage = origin + tile * T.block_n, stage_of(k_channel, step)
-            if H.sparse:
-                chosen = steps.chosen_keys(source, item, start, T)
             await_full(k_channel, step)
-            scores = hopper.warpgroup_mma_wait(0, deps=[steps.start_scores(queries, 0, keys, stage, T)])
-            if H.sparse:
-                scores = gl.where(chosen[None, :], scores, -float("inf"))
+            scores = hopper.warpgroup_mma_wait(
+                0, deps=[steps.start_scores(steps.own_queries(queries, step >> 31, T), keys, stage, T)]
+            )
+            if H.sparse and start + T.block_n > received[ITEM_FIELDS]:
+                scores = gl.where(steps.chosen_keys(source, item, start, T)[None, :], scores, -float("inf"))
             weights, rescale, state = steps.softmax(scores, start, fixed, state, T)
             await_empty(channel, step + done)
             shared_weights.store(weights.to(shared_weights.dtype))
@@ -63,7 +65,7 @@ def take_first_columns(
         mark_full(channel, step + done)
         steps.store_sums(item, 0, steps.scaled(sums, factor), 0, results, H, T)
         done += 1
-        item = receive_item(items, done)
+        received = receive_item(items, done, ITEM_FIELDS + 1)
 
 
 @jit

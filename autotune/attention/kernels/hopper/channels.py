@@ -11,7 +11,8 @@ from autotune.compat.gluon import constexpr_function, gl, jit, mbarrier
 
 GROUP_ROWS = gl.constexpr(64)  # of one matrix instruction
 THREADS = gl.constexpr(128)  # of a warp group
-ITEM_FIELDS = gl.constexpr(10)
+ITEM_FIELDS = gl.constexpr(10)  # that `find_item` gives
+ITEM_ROOM = gl.constexpr(16)
 _ALIKE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -21,7 +22,8 @@ class Pipeline(Constants):
     block_n: int
     stages: int
     groups: int  # that multiply
-    turns: bool  # they take turns on the tensor cores
+    rescale_late: bool
+    holds_queries: bool  # in registers, where narrow heads leave room
     capped: bool
     align: int  # tiles of keys begin at a multiple of this
     run: int  # keys at fixed distances from one address; 0 if each needs its own
@@ -87,18 +89,20 @@ def send_item(items: gl.tuple, step: gl.tensor, item: gl.tuple) -> None:
     """A request of -1 ends the work."""
     channel, fields = items
     await_empty(channel, step)
+    place, record = gl.arange(0, ITEM_ROOM, _ALIKE), gl.zeros([ITEM_ROOM], gl.int32, _ALIKE)
     for at in gl.static_range(len(item)):
-        fields.index(at).store(gl.full([1], item[at], gl.int32, _ALIKE))
+        record = gl.where(place == at, item[at], record)
+    fields.store(record)
     mark_full(channel, step)
 
 
 @jit
-def receive_item(items: gl.tuple, step: gl.tensor) -> gl.tuple:
+def receive_item(items: gl.tuple, step: gl.tensor, FIELDS: gl.constexpr = ITEM_FIELDS) -> gl.tuple:
     channel, fields = items
     await_full(channel, step)
     item = ()  # type: tuple
-    for at in gl.static_range(ITEM_FIELDS):
-        item = item + (gl.max(fields.index(at).load(_ALIKE), 0),)
+    for at in gl.static_range(FIELDS):
+        item = item + (gl.max(fields.slice(at, 1).load(_ALIKE), 0),)
     mark_empty(channel, step)
     return item
 

@@ -2,7 +2,7 @@
 
 from autotune.attention.kernels.hopper.by_columns import take_first_columns, take_last_columns
 from autotune.attention.kernels.hopper.by_rows import take_rows
-from autotune.attention.kernels.hopper.channels import GROUP_ROWS, ITEM_FIELDS, THREADS, open_channel, tile_layout
+from autotune.attention.kernels.hopper.channels import GROUP_ROWS, ITEM_ROOM, THREADS, open_channel, tile_layout
 from autotune.attention.kernels.hopper.loader import load_items
 from autotune.attention.kernels.ragged import UNSPECIALISED
 from autotune.compat.gluon import gl, jit
@@ -54,7 +54,7 @@ def attend_on_hopper(
     dtype: gl.constexpr = q.dtype.element_ty
     WRITERS: gl.constexpr = 1 if T.widens else THREADS  # each thread's copies arrive by themselves
     ROW_GROUPS: gl.constexpr = T.block_m // GROUP_ROWS
-    items = open_channel(1, 1, T.groups), gl.allocate_shared_memory(gl.int32, [ITEM_FIELDS, 1], _PLAIN)
+    items = open_channel(1, 1, T.groups), gl.allocate_shared_memory(gl.int32, [ITEM_ROOM], _PLAIN)
     queries = open_channel(1, THREADS, ROW_GROUPS), _tiles(dtype, ROW_GROUPS, GROUP_ROWS, H.key_pieces)
     keys = open_channel(T.stages, WRITERS, T.groups), _tiles(dtype, T.stages, T.block_n, H.key_pieces)
     if H.values_in_keys:

@@ -38,13 +38,25 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 
 @jit
-def start_scores(
-    queries: gl.tuple, GROUP: gl.constexpr, keys: gl.tuple, stage: gl.tensor, T: gl.constexpr
-) -> gl.tensor:
+def own_queries(tiles: gl.tuple, group: gl.tensor, T: gl.constexpr) -> gl.tuple:
+    """In shared memory, or held in registers.
+
+    In a loop, callers add `step >> 31`, which is 0, to the group. The compiler cannot tell, so it does not work out
+    each product's address ahead of the loop, for which there are too few registers.
+    """
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(T.block_n), 2)
+    queries = ()  # type: tuple
+    for at in gl.static_range(len(tiles)):
+        queries = queries + (tiles[at].index(group).load(LAYOUT) if T.holds_queries else tiles[at].index(group),)
+    return queries
+
+
+@jit
+def start_scores(queries: gl.tuple, keys: gl.tuple, stage: gl.tensor, T: gl.constexpr) -> gl.tensor:
     scores = gl.zeros([GROUP_ROWS, T.block_n], gl.float32, sums_layout(T.block_n))
     for at in gl.static_range(len(keys)):
         right = keys[at].index(stage).permute((1, 0))
-        scores = hopper.warpgroup_mma(queries[at].index(GROUP), right, scores, use_acc=at > 0, is_async=True)
+        scores = hopper.warpgroup_mma(queries[at], right, scores, use_acc=at > 0, is_async=True)
     return scores
 
 
@@ -73,14 +85,20 @@ def await_sums(started: gl.tuple, weights: gl.tensor) -> gl.tuple:
 
 
 @jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    """[rows, the four threads that share a row]. They add theirs up only at an item's end."""
+    return gl.sum(gl.sum(gl.reshape(weights, [GROUP_ROWS, weights.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@jit
 def begin_softmax(item: gl.tuple, GROUP: gl.constexpr, given: gl.tuple, H: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """What stays the same through an item, and then its rows' maxima and sums."""
     scale, k_scale, k_scale_stride, cap = given
     scale = head_scale(scale, k_scale, k_scale_stride, item[1])
     row = item[3] + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(T.block_n))
     fixed = sight(item, row, H, T) + ((cap if T.capped else scale) * LOG2_E, -2 * LOG2_E * scale / cap)
-    row_sum = gl.zeros([GROUP_ROWS], gl.float32, by_row(T.block_n))
-    return fixed, (row_sum - float("inf"), row_sum)
+    zeros = gl.zeros([GROUP_ROWS, T.block_n], gl.float32, sums_layout(T.block_n))
+    return fixed, (gl.full([GROUP_ROWS], -float("inf"), gl.float32, by_row(T.block_n)), _thread_sums(zeros))
 
 
 @jit
@@ -98,15 +116,17 @@ def softmax(scores: gl.tensor, start: gl.tensor, fixed: gl.tuple, state: gl.tupl
     row_max, row_sum = state
     if T.capped:
         scores = 2 / (1 + gl.exp2(scores * to_tanh)) - 1
-    if (start < clear_begin) | (start + T.block_n > clear_end):
-        key = gl.arange(0, T.block_n, gl.SliceLayout(0, sums_layout(T.block_n)))[None, :]
-        scores = gl.where(
-            (key >= (row_begin - start)[:, None]) & (key < (row_end - start)[:, None]), scores, -float("inf")
-        )
+    # A key's place is a constant and a part that is one for each thread. Kept apart, they take no registers.
+    key = gl.arange(0, T.block_n, gl.SliceLayout(0, sums_layout(T.block_n)))[None, :]
+    if start < clear_begin:
+        scores = gl.where((key & ~6) >= (row_begin - start)[:, None] - (key & 6), scores, -float("inf"))
+    if start + T.block_n > clear_end:
+        scores = gl.where((key & ~6) < (row_end - start)[:, None] - (key & 6), scores, -float("inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * to_base_2)
     shift = gl.where(new_max == -float("inf"), 0.0, new_max)
     weights, rescale = gl.exp2(scores * to_base_2 - shift[:, None]), gl.exp2(row_max - shift)
-    return weights, rescale, (new_max, row_sum * rescale + gl.sum(weights, 1))
+    row_sum *= gl.convert_layout(rescale, gl.SliceLayout(1, row_sum.type.layout), assert_trivial=True)[:, None]
+    return weights, rescale, (new_max, row_sum + _thread_sums(weights))
 
 
 @jit
@@ -124,7 +144,7 @@ def end_softmax(
 ) -> gl.tensor:
     """Writes the log-sum-exp, and returns what the sums must be multiplied by."""
     _, lse, _, part_lse, sinks, sequences, out_scale, v_scale, v_scale_stride = results
-    row_max, total = state
+    row_max, total = state[0], gl.convert_layout(gl.sum(state[1], 1), by_row(T.block_n), assert_trivial=True)
     row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(T.block_n))
     whole, part, live = _places(item, row, H, T)
     factor = head_scale(out_scale, v_scale, v_scale_stride, item[1])
