@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from autotune.engines.vllm.backend import VllmProblem
     from autotune.errors import AutotuneError, InputError
     from autotune.moe.activations import Activation
+    from autotune.moe.experts import Experts
     from autotune.moe.op import fused_moe
     from autotune.moe.problem import MoEProblem
     from autotune.moe.target import MoETarget
@@ -45,6 +46,7 @@ _MODULES = {
     "engines.vllm.backend": ("VllmProblem",),
     "errors": ("AutotuneError", "InputError"),
     "moe.activations": ("Activation",),
+    "moe.experts": ("Experts",),
     "moe.op": ("fused_moe",),
     "moe.problem": ("MoEProblem",),
     "moe.target": ("MoETarget",),

@@ -21,6 +21,7 @@ class Architecture:
     has_dependent_launch: bool = False
     has_wide_mma: bool = False  # matrix instructions of 64 rows that read shared memory
     has_tensor_memory: bool = False  # those keep their sums in a memory of their own
+    unpacks_fp4: bool = False  # it has an instruction that widens e2m1
 
     @property
     def is_amd(self) -> bool:
@@ -46,12 +47,12 @@ ARCHITECTURES = {
         Architecture("sm_86", 101_376),
         Architecture("sm_89", 101_376, _E4M3),
         _HOPPER,
-        replace(_HOPPER, name="sm_100", has_tensor_memory=True),
-        replace(_HOPPER, name="sm_103", has_tensor_memory=True),
-        Architecture("sm_120", 101_376, _E4M3, has_tma=True, has_dependent_launch=True),
-        Architecture("sm_121", 101_376, _E4M3, has_tma=True, has_dependent_launch=True),
+        replace(_HOPPER, name="sm_100", has_tensor_memory=True, unpacks_fp4=True),
+        replace(_HOPPER, name="sm_103", has_tensor_memory=True, unpacks_fp4=True),
+        Architecture("sm_120", 101_376, _E4M3, has_tma=True, has_dependent_launch=True, unpacks_fp4=True),
+        Architecture("sm_121", 101_376, _E4M3, has_tma=True, has_dependent_launch=True, unpacks_fp4=True),
         Architecture("gfx942", 65_536, "float8_e4m3fnuz"),
-        Architecture("gfx950", 163_840, _E4M3),
+        Architecture("gfx950", 163_840, _E4M3, unpacks_fp4=True),
     )
 }
 

@@ -17,6 +17,12 @@ MOE_SHAPES = {
     "qwen3-30b-bf16": MoEProblem(128, 2048, 768, 8, "bf16"),
     "mixtral-bf16-tp2": MoEProblem(8, 4096, 7168, 2, "bf16"),
 }
+PACKED_SHAPES = {
+    "gpt-oss-120b-mxfp4": MoEProblem(128, 2880, 2880, 4, "mxfp4", activation="swigluoai", bias=True),
+    "deepseek-v4-flash-mxfp4-tp4": MoEProblem(256, 4096, 512, 6, "mxfp4", swiglu_limit=10),
+    "kimi-k2.5-int4-tp8": MoEProblem(384, 7168, 256, 8, "int4", group_size=32),
+    "qwen3-next-nvfp4": MoEProblem(512, 2048, 512, 10, "nvfp4"),
+}
 LEADERS = 4  # a sweep's own times are too short to tell them apart, so they are timed again
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from autotune.backend import OperationTarget
@@ -50,9 +51,8 @@ def _asked(host: Host, found: Layers, server: Server) -> tuple[list[Target], lis
                 raise layer
             if isinstance(host, Engine) and operation.name in host.operations:
                 shares = host.on_each_gpu(layer, server.model, server.split, server.device)
-                targets += [engine_target(host, sizes) for sizes in shares]
-                if layer["dtype"] not in operation.problem.dtypes:  # type: ignore[attr-defined]
-                    raise UnsupportedError(f"our kernel for {layer['dtype']} experts", "there is none.")
+                with suppress(UnsupportedError):  # it has no kernel that reads a file for this format
+                    targets += [engine_target(host, sizes) for sizes in shares]
             for name, sizes in host.asks_for(operation, layer, server):
                 if refusal := (target := OPERATIONS[name].target(sizes)).refusal(server.device):
                     raise UnsupportedError(f"our kernel for {operation.layer_name}", refusal)

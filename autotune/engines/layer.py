@@ -15,6 +15,7 @@ from autotune.device import Device
 from autotune.engines.declining import last_reason
 from autotune.errors import AutotuneError
 from autotune.moe.backend import TritonMoE
+from autotune.moe.checks import named_tensors
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import Config
@@ -26,12 +27,17 @@ from autotune.target import Expected
 # scale, expert or page moves it by over 30%, since the inputs are made so.
 _FP8_TOLERANCE = 0.15
 _MORE_ROUNDINGS = 2.5
+_FP4_ROW_SCALE = 0.1  # with it, e2m1 and e4m3 reach 269
 # The engines' names for our arguments.
 _PARAMETERS = {
-    "w1": ("w13_weight",),
-    "w2": ("w2_weight",),
+    "w1": ("w13_weight", "w13_weight_packed"),
+    "w2": ("w2_weight", "w2_weight_packed"),
     "w1_scale": ("w13_weight_scale_inv", "w13_weight_scale"),
     "w2_scale": ("w2_weight_scale_inv", "w2_weight_scale"),
+    "w1_global_scale": ("w13_weight_scale_2",),
+    "w2_global_scale": ("w2_weight_scale_2",),
+    "w1_zero": ("w13_weight_zero_point",),
+    "w2_zero": ("w2_weight_zero_point",),
     "a1_scale": ("w13_input_scale",),
     "a2_scale": ("w2_input_scale",),
     "w1_bias": ("w13_bias", "w13_weight_bias"),
@@ -93,10 +99,23 @@ def _fill(parameter: Tensor, values: Tensor, parts: int) -> None:
         into[tuple(map(slice, part.shape))].copy_(part)
 
 
-def load_experts(layer: Any, args: MoEArguments, problem: MoEProblem) -> None:
+def _as_loaded(name: str, values: Tensor, is_interleaved: bool) -> Tensor:
+    if name.endswith("_zero"):  # those of eight rows share an int32
+        return (values[:, ::2] | values[:, 1::2] << 4).mT.contiguous().view(torch.int32).mT
+    return values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if is_interleaved else values
+
+
+def load_experts(layer: Any, args: MoEArguments, problem: MoEProblem, is_interleaved: bool = False) -> None:
     """Puts our weights where a checkpoint's would go, and lets the layer's back end repack them."""
-    for ours, names in _PARAMETERS.items():
-        if (values := getattr(args, ours)) is not None:
-            parameter = next(found for name in names if (found := getattr(layer, name, None)) is not None)
-            _fill(parameter.data, values, problem.parts if ours.startswith("w1") else 1)
+    tensors = named_tensors(args)
+    if problem.dtype == "nvfp4":  # for back ends that round the rows to it too
+        tensors |= dict.fromkeys(("a1_scale", "a2_scale"), args.x.new_tensor([_FP4_ROW_SCALE], dtype=torch.float32))
+    for ours in tensors.keys() & _PARAMETERS.keys():
+        parameter = next(found for name in _PARAMETERS[ours] if (found := getattr(layer, name, None)) is not None)
+        values, is_first = tensors[ours], ours.startswith("w1")
+        into = (
+            parameter.data.view(values.dtype) if ours in ("w1", "w2") and problem.format.is_packed else parameter.data
+        )
+        parts = problem.parts if is_first and not is_interleaved else 1
+        _fill(into, _as_loaded(ours, values, is_first and is_interleaved), parts)
     layer.quant_method.process_weights_after_loading(layer)

@@ -18,7 +18,12 @@ _MOST_SHARED = 2
 
 def engine_target(engine: Engine, sizes: Sizes) -> EngineTarget:
     """From one GPU's sizes."""
-    fields = {name: value for name, value in sizes.items() if name != "routing"}
+    if (dtype := sizes.get("dtype", "")) in FORMATS and FORMATS[dtype].is_packed:
+        fix = (
+            f"it reads no tuned file for them. Tune ours: drop --engine, or use autotune model --engine {engine.name}."
+        )
+        raise UnsupportedError(f"{engine.title}'s own kernel for {dtype} experts", fix)
+    fields = {name: value for name, value in sizes.items() if name not in ("routing", "zero_points")}
     return EngineTarget(engine.problem(**fields), sizes.get("routing", "uniform"))
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EngineProblem(MoEProblem):
-    dtypes: ClassVar[tuple[str, ...]] = tuple(FORMATS)
+    dtypes: ClassVar[tuple[str, ...]] = tuple(name for name, each in FORMATS.items() if not each.is_packed)
     host: ClassVar[Engine]
     title: ClassVar[str]  # these three are the host's
     oldest: ClassVar[str]
@@ -33,7 +33,6 @@ class EngineProblem(MoEProblem):
         cls.title, cls.oldest, cls.variable = cls.host.title, cls.host.oldest, cls.host.variable
 
     def __post_init__(self) -> None:
-        self.require_positive("group_size")
         self.require_positive("shared_experts", most=MOST_EXPERTS)
         super().__post_init__()
 

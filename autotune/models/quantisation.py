@@ -19,11 +19,13 @@ _MODELOPT: dict[str, dict[str, Any]] = {
     "FP8_PER_CHANNEL_PER_TOKEN": {"dtype": "fp8", "scales": "channel"},
     "FP8_PB_WO": {"dtype": "fp8", "block_shape": (128, 128)},
     "FP8_BLOCK_SCALES": {"dtype": "fp8", "block_shape": (128, 128)},
+    "NVFP4": {"dtype": "nvfp4"},
+    "W4A16_NVFP4": {"dtype": "nvfp4"},
 }
 
 
 def _unsupported(name: str) -> UnsupportedError:
-    fix = "autotune cannot run this format. Use a bf16, fp16 or fp8 checkpoint of the model."
+    fix = "autotune cannot run this format. Use a 16-bit, fp8, MXFP4, NVFP4 or int4 checkpoint."
     return UnsupportedError(f"{printable(name, 60)} experts", fix)
 
 
@@ -80,10 +82,13 @@ def _block(given: object) -> tuple[int, ...] | None:
     return tuple(map(int, sides)) if len(sides) == 2 and all(map(int, sides)) else None
 
 
-def _integer(bits: object, group_size: int | None, source: str) -> dict[str, Any]:
+def _integer(bits: object, group_size: int | None, source: str, has_zeros: bool) -> dict[str, Any]:
     if bits not in (4, 8):
         raise _unsupported(f"{bits}-bit {source}")
-    return {"dtype": f"int{bits}_w{bits}a16", "group_size": group_size}
+    if bits == 4 and group_size is None:
+        raise _unsupported("int4 without groups")
+    zeros = {"zero_points": True} if has_zeros and bits == 4 else {}
+    return {"dtype": f"int{bits}_w{bits}a16", "group_size": group_size, **zeros}
 
 
 def _compressed(groups: list[Fields], names: list[str]) -> dict[str, Any]:
@@ -95,9 +100,13 @@ def _compressed(groups: list[Fields], names: list[str]) -> dict[str, Any]:
     if weights.get("type") == "int":
         if inputs:
             raise _unsupported(f"int{bits} with {inputs.get('num_bits')}-bit activations")
-        return _integer(bits, group_size, "integers")
+        if weights.get("actorder") in ("group", "dynamic", True):
+            raise _unsupported("desc_act (actorder: group)")
+        return _integer(bits, group_size, "integers", weights.get("symmetric") is False)
+    if bits == 4 and group_size in (16, 32):
+        return {"dtype": "nvfp4" if group_size == 16 else "mxfp4"}
     if bits != 8 or group_size == 32:
-        raise _unsupported("NVFP4" if group_size == 16 else f"MXFP{bits}")
+        raise _unsupported(f"MXFP{bits}" if group_size == 32 else f"{bits}-bit floating-point")
     if not inputs:
         raise _unsupported("fp8 with 16-bit activations")
     if block := _block(weights.get("block_structure")):
@@ -108,34 +117,33 @@ def _compressed(groups: list[Fields], names: list[str]) -> dict[str, Any]:
 
 def _modelopt(algorithm: object) -> dict[str, Any]:
     if algorithm not in _MODELOPT:
-        raise _unsupported("NVFP4" if "NVFP4" in str(algorithm) else str(algorithm))
+        raise _unsupported(str(algorithm))
     return _MODELOPT[str(algorithm)]
 
 
-def _deepseek_v4(model: Model, given: Fields) -> None:
-    """Its `quant_method` is that of the dense layers. Raises unless the experts are fp8 too."""
+def _deepseek_v4(model: Model, given: Fields) -> dict[str, Any] | None:
+    """Its `quant_method` is that of the dense layers. None if the experts are fp8 too."""
     experts = str(model.text.get("expert_dtype") or "").lower()
-    if algorithm := given.get("moe_quant_algo"):
-        raise _unsupported(str(algorithm))
-    if "fp4" in experts:
-        raise _unsupported("MXFP4")
-    if not experts and model.text.get("compress_ratios"):
-        raise UnsupportedError(
-            "experts in fp8 or MXFP4",
-            "the config has no expert_dtype. vLLM then takes them for MXFP4, and SGLang looks at the weights. "
-            "If they are fp8, supply --dtype fp8.",
-        )
+    if (algorithm := given.get("moe_quant_algo")) and not given.get("quantized_layers"):
+        return _modelopt(algorithm)
+    return {"dtype": "mxfp4"} if "fp4" in experts or _omits_expert_dtype(model) else None
+
+
+def _omits_expert_dtype(model: Model) -> bool:
+    return bool(model.text.get("compress_ratios")) and not model.text.get("expert_dtype")
 
 
 def _quantised(model: Model, given: Fields, layer: int, ignored: _Patterns) -> dict[str, Any]:
     """Empty for experts that are not quantised."""
     method, names = str(given.get("quant_method") or "").lower(), _expert_names(model, layer)
+    if given.get("weight_scale_encoding"):
+        raise _unsupported("NVFP4 with compressed scales")
     if listed := given.get("quantized_layers"):
         mine = re.compile(rf"(?<!mtp\.)\blayers\.{layer}\..*\bexperts\b")
         if algorithm := next((each["quant_algo"] for name, each in listed.items() if mine.search(name)), None):
             return _modelopt(algorithm)
-    if method == "fp8" or model.text.get("expert_dtype"):
-        _deepseek_v4(model, given)
+    if (method == "fp8" or model.text.get("expert_dtype")) and (found := _deepseek_v4(model, given)):
+        return found
     if ignored.match(names) or (listed and method != "fp8"):
         return {}
     if (algorithm := given.get("quant_algo")) and not listed:
@@ -148,10 +156,16 @@ def _quantised(model: Model, given: Fields, layer: int, ignored: _Patterns) -> d
                 raise _unsupported("MXFP8")
             return {"dtype": "fp8", "block_shape": block}
         return {"dtype": "fp8", "scales": "tensor", "static_scales": given.get("activation_scheme") == "static"}
+    if method == "mxfp4":
+        return {"dtype": "mxfp4"}
     if method == "fbgemm_fp8":
         return {"dtype": "fp8", "scales": "channel"}
     if method in ("awq", "gptq", "awq_marlin", "gptq_marlin", "auto-round", "") and {"bits", "w_bit"} & set(given):
-        return _integer(size(given, ["bits", "w_bit"]), size(given, ["group_size", "q_group_size"]), method.upper())
+        if given.get("desc_act"):
+            raise _unsupported("GPTQ desc_act")
+        has_zeros = given.get("zero_point", "awq" in method) or given.get("sym") is False
+        bits, group_size = size(given, ["bits", "w_bit"]), size(given, ["group_size", "q_group_size"])
+        return _integer(bits, group_size, method.upper(), has_zeros)
     if "quant_algo" in given or not given:  # ModelOpt may quantise only the cache
         return {}
     if method:
@@ -174,6 +188,16 @@ def expert_formats(model: Model) -> list[Sizes | UnsupportedError]:
     except (AttributeError, KeyError, TypeError):
         raise InputError(f"{model.name} describes its quantisation in an unknown form. Supply --dtype.") from None
     return distinct(found)
+
+
+def format_note(model: Model) -> str | None:
+    """What `expert_formats` took for granted."""
+    if not _omits_expert_dtype(model) or _description(model).get("quant_method") != "fp8":
+        return None
+    return (
+        f"note: {model.name} gives no expert_dtype. vLLM then takes the experts for MXFP4, and so does the plan; "
+        "SGLang looks at the weights. If they are fp8, supply --dtype fp8."
+    )
 
 
 def has_plain_shared_experts(model: Model) -> bool:

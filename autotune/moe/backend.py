@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
 from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.formats.packed import Packed
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.moe.reference import Numerics
 from autotune.problem import Config, ceil_power_of_two
 from autotune.store.folders import shipped
+from autotune.target import Site
 
 _REGISTERS = 255  # of a thread
 _BLOCK_REGISTERS = 65_536
+
+
+class Loaded(NamedTuple):
+    """A call on packed weights, with its scales as a checkpoint has them, and as the kernels do."""
+
+    plain: MoEArguments
+    for_kernel: MoEArguments
 
 
 @dataclass(frozen=True)
@@ -30,20 +39,36 @@ class TritonMoE(Backend):
 
     @property
     def space_file(self) -> Path:
-        return shipped("search_spaces") / "moe.toml"
+        return shipped("search_spaces") / ("moe-4bit.toml" if self.problem.format.is_packed else "moe.toml")
 
     def refusal(self, device: Device) -> str | None:
         return self.problem.format.refusal(device)
 
-    def launch(self, loaded: MoEArguments, config: Config, device: Device) -> Tensor:
-        out = loaded.x.new_empty(loaded.x.shape)
-        launch(self.problem, loaded, config, out)
+    def load(self, args: MoEArguments, site: Site) -> MoEArguments | Loaded:
+        p = self.problem
+        if not isinstance(p.format, Packed):
+            return args
+        if site.kept.get(self, (None,))[0] is not args.w1_scale or site.kept[self][1] is not args.w2_scale:
+            group = p.format.group_of(p)
+            made = p.format.for_kernel(args.w1_scale, p.parts, group), p.format.for_kernel(args.w2_scale, 1, group)
+            site.kept[self] = args.w1_scale, args.w2_scale, *made
+        return Loaded(args, args._replace(w1_scale=site.kept[self][2], w2_scale=site.kept[self][3]))
+
+    def plain(self, loaded: MoEArguments | Loaded) -> MoEArguments:
+        return loaded.plain if isinstance(loaded, Loaded) else loaded
+
+    def launch(self, loaded: MoEArguments | Loaded, config: Config, device: Device) -> Tensor:
+        args = loaded.for_kernel if isinstance(loaded, Loaded) else loaded
+        out = args.x.new_empty(args.x.shape)
+        launch(self.problem, args, config, out)
         return out
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         if isinstance(config, DirectConfig):
             return self._direct_feasible(config, bucket, device)
         assert isinstance(config, TiledConfig)
+        if self.problem.format.is_packed and config.unpack == "plain" and self.problem.can_unpack("ptx", device):
+            return False  # which does the same in under half of the instructions
         return self._suits_load(config, bucket, device) and self._fits(config, device)
 
     def _direct_feasible(self, config: DirectConfig, tokens: int, device: Device) -> bool:
@@ -56,8 +81,12 @@ class TritonMoE(Backend):
             (config.up_block_n, config.up_block_k, config.up_warps, p.hidden, 2),
             (config.down_block_n, config.down_block_k, config.down_warps, p.intermediate, p.topk),
         ):
-            registers = blocks * block_k * (block_n * p.weight_bytes + 1) / (4 * 32 * warps)
-            has_a_run_a_thread = warps == 1 or block_k >= 8 * 32 * warps
+            if p.format.is_packed:
+                rows = block_n * block_k / (32 * 32 * warps)  # of a thread
+                registers, has_a_run_a_thread = 64 + 6 * blocks * rows, rows >= 1 and block_k <= 32 * 32 * warps
+            else:
+                registers = blocks * block_k * (block_n * p.weight_bytes + 1) / (4 * 32 * warps)
+                has_a_run_a_thread = warps == 1 or block_k >= 8 * 32 * warps
             if block_k > ceil_power_of_two(k, 256) or registers > 200 or not has_a_run_a_thread:
                 return False
         return True
@@ -89,9 +118,13 @@ class TritonMoE(Backend):
             )
             products = scaled * (sums if config.up_paired else 1)
             registers = (sums + products) * config.block_m * block_n / (32 * warps)
+            if p.format.is_packed:
+                if device.arch.has_wide_mma and sums * block_n < 16 * warps:  # each warp has 16 rows of a product
+                    return False
+                registers += sums * block_n * block_k / (2 * 32 * warps)  # the unpacked weights
             if registers > min(_REGISTERS, _BLOCK_REGISTERS / (32 * warps)) - 48:
                 return False
-            if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 64):
+            if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 128 if p.format.is_packed else 64):
                 return False
             if config.block_m * block_n < 128 * warps or (device.arch.has_wide_mma and swap and block_n < 64):
                 return False

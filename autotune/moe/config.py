@@ -53,3 +53,4 @@ class TiledConfig(Config):
     up_paired: bool = one_of(False, True, default=False)
     up_tail: int = one_of(*_TAILS, default=0)
     down_tail: int = one_of(*_TAILS, default=0)
+    unpack: str = one_of("plain", "ptx", "scaled", default="plain")

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.models.files import Model, size
-from autotune.models.quantisation import expert_formats, half_dtype
+from autotune.models.quantisation import expert_formats, format_note, half_dtype
 from autotune.models.split import Sizes, Split, distinct, share
 from autotune.moe.activations import NAMES, Activation
 from autotune.moe.formats import FORMATS
@@ -31,7 +31,7 @@ _FIELDS = {
         "moe_latent_size", "routed_expert_hidden_size", "hidden_size", "d_model", "n_embd", "dim",
     )),
 }  # fmt: skip
-FORMAT_FLAGS = ("dtype", "block_shape", "scales", "static_scales", "group_size")
+FORMAT_FLAGS = ("dtype", "block_shape", "scales", "static_scales", "group_size", "zero_points")
 _ACTIVATION_FLAGS = ("activation", "ungated")
 _LIMITS_AFTER_SILU = ("swiglu_limits", "expert_swiglu_limit_list")  # by layer
 # Families whose experts are clamped, though some of their published configs do not say so.
@@ -83,6 +83,8 @@ def _formats(model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
     """Each distinct one among the layers, with the flags that were given over it."""
     if "dtype" not in given:
         found = expert_formats(model)
+        if note := format_note(model):
+            log.warning("%s", note)
     else:
         try:
             found = [

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +12,16 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.errors import InputError
 from autotune.moe.activations import Activation
+from autotune.moe.checks import activation_parts, check_step, check_weights
 from autotune.moe.formats import FORMATS
+from autotune.moe.formats.packed import PACKED
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.runtime import launch_cache, serving
-from autotune.runtime.checks import FLOATS, FP8, HALVES, INDICES, may_overlap, require, require_output, require_together
+from autotune.runtime.checks import FP8, HALVES, may_overlap, require, require_output
 from autotune.runtime.custom_ops import config_text, needs_custom_op
 from autotune.runtime.warmup import warmable
-
-_problem = cache(MoEProblem)
 
 
 @warmable(MoEProblem, "x", "topk_weights", "topk_ids", "out")
@@ -88,7 +87,7 @@ def fused_moe(
         return _run(args, block_shape, config, out)
     if out is not None:
         require_output(out, x.shape, x)
-    name, limit, constants = _activation_parts(activation, swiglu_limit)
+    name, limit, constants = activation_parts(activation, swiglu_limit)
     result = _op(
         *args[:10],
         w1_bias,
@@ -105,14 +104,6 @@ def fused_moe(
 def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: Any) -> MoEProblem:
     """The problem that `fused_moe` would take a call with these named arguments for. It checks them as that does."""
     return _describe(MoEArguments(**arguments), block_shape)[0]
-
-
-def _activation_parts(given: str | Activation, limit: float | None) -> tuple[str, float | None, Sequence[float] | None]:
-    if isinstance(given, Activation):
-        return given.name, given.limit if limit is None else limit, given.constants
-    if not isinstance(given, str):
-        raise InputError(f"activation is a {type(given).__name__}. Give a name, such as 'silu', or an Activation.")
-    return given, limit, None
 
 
 # Opaque to torch.compile, so the config is chosen at each call, from the real token count.
@@ -150,24 +141,35 @@ def _(x: Tensor, *others: Any) -> Tensor:
 def _run(
     given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
 ) -> Tensor:
-    arguments = (*given, block_shape, config, out)
-    (result,) = launch_cache.run(given.x, arguments, lambda: (_check_and_launch(given, block_shape, config, out),))
+    return run_layer((*given, block_shape), lambda: _describe(given, block_shape), config, out)
+
+
+def run_layer(
+    arguments: Sequence[object],
+    describe: Callable[[], tuple[MoEProblem, MoEArguments, Device]],
+    config: serving.GivenConfig,
+    out: Tensor | None,
+    **options: bool,
+) -> Tensor:
+    """`describe` checks the call. It must depend on nothing but `arguments`, of which x is the first.
+
+    `options` go to `launch`.
+    """
+
+    def check_and_launch() -> tuple[Tensor]:
+        problem, args, device = describe()
+        x = args.x
+        if out is not None:
+            require_output(out, x.shape, x)
+        result = out if out is not None and _can_write(out, args) else x.new_empty(x.shape)
+        if len(x) > 0:
+            serving.run(problem, len(x), device, config, lambda use: launch(problem, args, use, result, **options))
+        return (result if out is None or out is result else out.copy_(result),)
+
+    (result,) = launch_cache.run(arguments[0], (*arguments, config, out), check_and_launch)
     if out is not None:
         torch.autograd.graph.increment_version(out)  # a kernel's write is unseen by autograd, which may have saved it
     return result
-
-
-def _check_and_launch(
-    given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
-) -> Tensor:
-    problem, args, device = _describe(given, block_shape)
-    x = args.x
-    if out is not None:
-        require_output(out, x.shape, x)
-    result = out if out is not None and _can_write(out, args) else x.new_empty(x.shape)
-    if x.shape[0] > 0:
-        serving.run(problem, x.shape[0], device, config, lambda chosen: launch(problem, args, chosen, result))
-    return result if out is None or out is result else out.copy_(result)
 
 
 def _can_write(out: Tensor, args: MoEArguments) -> bool:
@@ -177,45 +179,14 @@ def _can_write(out: Tensor, args: MoEArguments) -> bool:
 
 
 def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[MoEProblem, MoEArguments, Device]:
-    """Check a call, and bring its arguments into the one form that the kernels take."""
-    x, w1, topk_ids, expert_map = args.x, args.w1, args.topk_ids, args.expert_map
+    x, w1 = args.x, args.w1
     require("x", x, ("tokens", "hidden"), HALVES)
-    tokens, hidden = x.shape
-    activation = Activation(*_activation_parts(args.activation, args.swiglu_limit))  # type: ignore[arg-type]
-    parts = 1 + activation.is_gated
+    if getattr(w1, "dtype", None) in PACKED:
+        raise InputError(f"w1 is {w1.dtype}. It must be {x.dtype} or fp8; for 4-bit weights, use autotune.Experts.")
+    parts = 1 + Activation(*activation_parts(args.activation, args.swiglu_limit)).is_gated
     weight_format = next((each for each in FORMATS.values() if isinstance(w1, Tensor) and each.takes(w1, x)), None)
-    require("w1", w1, ("experts", f"{parts} * intermediate", hidden), (w1.dtype,) if weight_format else (x.dtype, *FP8))
+    dtypes = (w1.dtype,) if weight_format else (x.dtype, *FP8)
+    require("w1", w1, ("experts", f"{parts} * intermediate", x.shape[1]), dtypes)
     assert weight_format is not None
-    experts, rows, _ = w1.shape
-    if rows % parts or w1.numel() == 0:
-        raise InputError(f"w1 has shape {list(w1.shape)}. Each expert needs gate rows, then as many up rows.")
-    require("w2", args.w2, (experts, hidden, rows // parts), (w1.dtype,))
-    require("topk_ids", topk_ids, (tokens, "topk"), INDICES)
-    require("topk_weights", args.topk_weights, topk_ids.shape, FLOATS)
-    if topk_ids.shape[1] == 0:
-        raise InputError("topk_ids has no columns. Each token needs at least one choice; -1 stands for none.")
-    if expert_map is not None:
-        require("expert_map", expert_map, ("global experts",), INDICES)
-    for name, bias, width in (("w1_bias", args.w1_bias, rows), ("w2_bias", args.w2_bias, hidden)):
-        if bias is not None:
-            require(name, bias, (experts, width), FLOATS)
     device = serving.device_of("x", x)
-    args, options = weight_format.check_call(args, block_shape, parts, device)
-    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, Tensor)}
-    require_together(**tensors)
-
-    problem = _problem(
-        experts=experts,
-        hidden=hidden,
-        intermediate=rows // parts,
-        topk=topk_ids.shape[1],
-        dtype=weight_format.name,
-        global_experts=None if expert_map is None else expert_map.shape[0],
-        bias=args.w1_bias is not None or args.w2_bias is not None,
-        input_dtype=HALVES[x.dtype],
-        **options,
-        **activation.fields(),
-    )
-    dense = ("topk_weights", "topk_ids", "expert_map", "w1_bias", "w2_bias")
-    copies: dict[str, Any] = {name: tensors[name].contiguous() for name in dense if name in tensors}
-    return problem, args._replace(x=x if x.stride(1) == 1 else x.contiguous(), **copies), device
+    return *check_step(*check_weights(args, weight_format, block_shape, device)), device

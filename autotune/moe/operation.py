@@ -30,7 +30,7 @@ class Flags:
     topk: Annotated[int | None, Option(help="Experts for each token.  [default: 10]")] = None
     dtype: Annotated[
         str | None,
-        Option(help="Of the weights: bf16, fp16, fp8; for engines also int8_w8a16, int4_w4a16.  [default: bf16]"),
+        Option(help="Of the weights: bf16, fp16, fp8, mxfp4, nvfp4, int4; for engines int8_w8a16.  [default: bf16]"),
     ] = None
     block_shape: Annotated[
         str | None, Option(metavar="NxK", help="fp8 weights under one scale, or none.  [default: 128x128]")
@@ -39,6 +39,7 @@ class Flags:
     per_channel_quant: Annotated[bool, Option("--per-channel-quant", help="The same as --scales channel.")] = False
     static_scales: Annotated[bool, Option("--static-scales", help="fp8 activation scales are given.")] = False
     group_size: Annotated[int | None, Option(help="Integer weights under one scale.  [default: 128 for int4]")] = None
+    zero_points: Annotated[bool, Option("--zero-points", help="Each group of int4 weights has one.")] = False
     input_dtype: Annotated[str | None, Option(help="Beside quantised weights: bf16 or fp16.  [default: bf16]")] = None
     global_experts: Annotated[int | None, Option(help="Experts on all GPUs, when --experts are one GPU's.")] = None
     shared_experts: Annotated[
@@ -74,14 +75,13 @@ def _constants(text: str) -> tuple[float, ...]:
         raise InputError(f"--activation-constants {printable(text)} is not a list of numbers, such as 4x25.") from None
 
 
-def _require_ours(sizes: Sizes) -> str:
+def _require_ours(sizes: Sizes) -> None:
     from autotune.moe.formats import FORMATS
     from autotune.moe.problem import MoEProblem
 
-    if (dtype := sizes["dtype"]) in FORMATS and dtype not in MoEProblem.dtypes:
+    if (dtype := sizes["dtype"]) in FORMATS and dtype not in (*MoEProblem.dtypes, "int4_w4a16"):
         fix = "our kernel cannot run them. Tune the engine's own kernel: add --engine vllm or sglang."
         raise UnsupportedError(f"{dtype} experts", fix)
-    return dtype
 
 
 class MoE(Operation):
@@ -105,6 +105,9 @@ class MoE(Operation):
             MoEProblem(8, 4096, 7168, 2, "bf16"): (1, 64, 128, 4096),
             MoEProblem(128, 2048, 768, 8, "fp16", activation="swigluoai", bias=True): (1, 64),
             MoEProblem(dtype="fp8"): (1, 8, 64, 1024, 4096),
+            MoEProblem(32, 2880, 736, 4, "mxfp4", activation="swigluoai", bias=True): (1, 64, 4096),
+            MoEProblem(128, 2688, 1856, 6, "nvfp4", ungated=True, input_dtype="fp16"): (1, 64),
+            MoEProblem(128, 2048, 768, 8, "int4", zero_points=True): (1, 64),
         }
 
     def read_flags(self, given: Sizes) -> Sizes:
@@ -155,12 +158,8 @@ class MoE(Operation):
         from autotune.moe.problem import MoEProblem
         from autotune.moe.target import MoETarget
 
-        fields = {
-            name: value for name, value in sizes.items() if name not in ("routing", "group_size", "shared_experts")
-        }
-        dtype = _require_ours(sizes)
-        if sizes.get("group_size"):
-            raise InputError(f"--dtype {dtype} has no groups. Drop --group-size.")
+        _require_ours(sizes)
+        fields = {name: value for name, value in sizes.items() if name not in ("routing", "shared_experts")}
         return MoETarget(MoEProblem(**fields), sizes.get("routing", "uniform"))
 
     def shared_bytes(self, problem: Any, config: Config, device: "Device") -> int:

@@ -18,6 +18,8 @@ from autotune.problem import Config, Problem
 MOST_EXPERTS = 1 << 16
 _WIDEST = 1 << 20
 _MOST_CHOICES = 1 << 10
+_INT4 = "int4", "int4_w4a16"  # our name and the engines'; either is taken for the other
+_UNPACKS_WITH = {"ptx": "4-bit weights and an NVIDIA GPU", "scaled": "mxfp4, and a GPU that unpacks it in hardware"}
 _activation = cache(Activation)
 
 
@@ -57,7 +59,7 @@ class MoEProblem(Problem):
         3072,
         4096,
     )
-    dtypes: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "fp8")  # the formats that its kernel runs
+    dtypes: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "fp8", "mxfp4", "nvfp4", "int4")  # those that its kernel runs
 
     experts: int = 512
     hidden: int = 2048
@@ -74,12 +76,16 @@ class MoEProblem(Problem):
     activation_constants: tuple[float, ...] | None = field(default=None, kw_only=True)
     bias: bool = field(default=False, kw_only=True)  # both GEMMs have one
     input_dtype: str | None = field(default=None, kw_only=True)  # "fp16" beside quantised weights; None for bf16
+    group_size: int | None = field(default=None, kw_only=True)  # integer weights under one scale
+    zero_points: bool = field(default=False, kw_only=True)  # each such group has one
 
     def __post_init__(self) -> None:
         self.require_positive("experts", "global_experts", most=MOST_EXPERTS)
-        self.require_positive("hidden", "intermediate", most=_WIDEST)
+        self.require_positive("hidden", "intermediate", "group_size", most=_WIDEST)
         self.require_positive("topk", most=_MOST_CHOICES)
-        self.require_switches("static_scales", "ungated", "bias")
+        self.require_switches("static_scales", "ungated", "bias", "zero_points")
+        if self.dtype in _INT4:
+            object.__setattr__(self, "dtype", next(name for name in _INT4 if name in self.dtypes))
         self.require_one_of("dtype", self.dtypes)
         if self.input_dtype is not None:
             self.require_one_of("input_dtype", ("bf16", "fp16"))
@@ -132,7 +138,7 @@ class MoEProblem(Problem):
         return self.block_shape
 
     @property
-    def weight_bytes(self) -> int:
+    def weight_bytes(self) -> float:
         return self.format.stored_bytes
 
     @property
@@ -147,6 +153,11 @@ class MoEProblem(Problem):
     def rows_per_expert(self, tokens: int) -> float:
         return tokens * self.topk / self.routed_experts
 
+    def can_unpack(self, way: str, device: Device) -> bool:
+        if way == "ptx":
+            return self.format.is_packed and not (device.arch.is_amd or device.is_interpreter)
+        return way == "plain" or (self.format.has_scaled_dot and device.arch.unpacks_fp4)
+
     def obstacle(self, config: Config, device: Device) -> str | None:
         assert isinstance(config, DirectConfig | TiledConfig)
         if config.overlap and not device.arch.has_dependent_launch:
@@ -154,17 +165,25 @@ class MoEProblem(Problem):
         if isinstance(config, TiledConfig):
             if (config.up_tma or config.down_tma) and not device.arch.has_tma:
                 return f"up_tma and down_tma need TMA, which {device.name} lacks"
-            if self.format.quantises_rows and config.up_block_n < 32:
-                return "fp8 needs an up_block_n of at least 32"
+            if self.format.bits < 16 and config.up_block_n < 32:
+                return f"{self.dtype} needs an up_block_n of at least 32"
+            if not self.can_unpack(config.unpack, device):
+                return f"unpack = {config.unpack} needs {_UNPACKS_WITH[config.unpack]}"
             return _tail_obstacle(config, "up", device) or _tail_obstacle(config, "down", device)
         return None
 
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:
         """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
         spare = 0 if device.arch.has_wide_mma else 1  # elsewhere, one stage is in registers
-        up = (self.parts * config.up_block_n + config.block_m) * config.up_block_k * max(1, config.up_stages - spare)
-        down = (config.down_block_n + config.block_m) * config.down_block_k * max(1, config.down_stages - spare)
-        return max(up, down) * self.weight_bytes
+        needs = []
+        for gemm, parts in (("up", self.parts), ("down", 1)):
+            block_n, block_k, stages = (getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "stages"))
+            if self.format.is_packed:  # the weights leave for the registers a step early
+                tile = parts * block_n * self.format.moved_bits(self) / 8 * max(1, stages - 1)
+                needs.append((tile + 2 * config.block_m * max(1, stages - spare)) * max(block_k, 128))
+            else:
+                needs.append((parts * block_n + config.block_m) * block_k * max(1, stages - spare) * self.weight_bytes)
+        return int(max(needs))
 
     def default_config(self, size: int, device: Device) -> Config:
         return defaults.default_config(self, size, device)

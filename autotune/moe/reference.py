@@ -84,7 +84,7 @@ def reference(problem: MoEProblem, args: MoEArguments, numerics: Numerics | None
     sorted_loads, at = loads[by_load].tolist(), 0
     most_rows = max(1, _ROW_ELEMENTS // max(hidden, args.w1.shape[1]))
     while at < len(by_load) and (busiest := sorted_loads[at]):
-        experts = by_load[at : at + max(1, min(_CHUNK_ELEMENTS // args.w1[0].numel(), most_rows // busiest))]
+        experts = by_load[at : at + max(1, min(_CHUNK_ELEMENTS // (args.w1.shape[1] * hidden), most_rows // busiest))]
         at += len(experts)
         w1 = weight_format.dequantise(args.w1, args.w1_scale, experts, w1_block)
         w2 = weight_format.dequantise(args.w2, args.w2_scale, experts, w2_block)

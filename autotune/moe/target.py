@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,7 +60,8 @@ class MoETarget(OperationTarget):
         p = self.problem
         expert = p.expert_elements
         activations = 2 * size * (p.topk * (p.hidden + p.intermediate) + 3 * p.hidden)
-        return p.experts * expert * p.weight_bytes + activations + 8 * (expert + size * p.hidden)  # and the reference
+        weights = p.experts * expert * (1 if p.format.is_packed else p.weight_bytes)  # with scales in two layouts
+        return int(weights) + activations + 8 * (expert + size * p.hidden)  # and the reference
 
     def miniature(self) -> MoETarget:
         p = self.problem
@@ -67,6 +69,7 @@ class MoETarget(OperationTarget):
             p,
             experts=min(p.experts, 8),
             hidden=min(p.hidden, 256),
+            group_size=p.group_size and math.gcd(p.group_size, 128),
             intermediate=min(p.intermediate, 128),
             topk=min(p.topk, 2) if p.experts > 8 else p.topk,
             global_experts=p.global_experts and min(p.global_experts, 16),
@@ -92,5 +95,5 @@ class MoETarget(OperationTarget):
         p, args = self.problem, self.backend.plain(inputs)
         chosen = local_experts(args)
         chosen = chosen[chosen >= 0]
-        moved = len(chosen.unique()) * p.expert_elements * p.format.bits / 8 + 2 * args.x.nbytes
+        moved = len(chosen.unique()) * p.expert_elements * p.format.moved_bits(p) / 8 + 2 * args.x.nbytes
         return Cost(moved, 2 * len(chosen) * p.expert_elements, p.format.quantises_rows)

@@ -20,7 +20,7 @@ _warmable: dict[Callable[..., Any], tuple[type[Problem], Samples]] = {}
 
 
 def warmable(problem: type[Problem], *batched: str, samples: Samples | None = None) -> Callable[[F], F]:
-    """Lets `warmup` take an operation's function.
+    """Lets `warmup` take an operation's function, or the objects of a module's class.
 
     Args:
         batched: Its arguments that have a row for each token or request.
@@ -32,6 +32,15 @@ def warmable(problem: type[Problem], *batched: str, samples: Samples | None = No
         return function
 
     return register
+
+
+def _entry(operation: Any) -> tuple[type[Problem], Samples]:
+    for kind in type(operation).__mro__ if isinstance(operation, torch.nn.Module) else filter(callable, [operation]):
+        if kind in _warmable:
+            return _warmable[kind]
+    raise InputError(
+        f"operation is {printable(operation)}. Give autotune.fused_moe, an autotune.Experts, or an attention function."
+    )
 
 
 def resized(sample: Tensor, size: int) -> Tensor:
@@ -55,21 +64,20 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
     The sample call may have any size from 1. One layer warms all layers of its shape, and no argument is written to.
 
     Args:
-        operation: `fused_moe`, `decode_attention`, `mla_decode`, `sparse_mla` or `varlen_attention`.
+        operation: An `Experts`, `fused_moe`, `decode_attention`, `mla_decode`, `sparse_mla` or `varlen_attention`.
         up_to: The most tokens (for decode, requests) in a call. By default, the largest standard or tuned bucket.
     """
-    if not callable(operation) or operation not in _warmable:
-        raise InputError(f"operation is {operation!r}. Give autotune.fused_moe, or one of the attention functions.")
+    problem, _ = _entry(operation)
     if up_to is not None and (type(up_to) is not int or not 0 < up_to <= LARGEST_BUCKET):
         raise InputError(f"up_to is {printable(up_to)}. Give a whole number from 1 to {LARGEST_BUCKET}.")
-    sample = inspect.signature(operation).bind(*args, **kwargs).arguments
+    sample = inspect.signature(getattr(operation, "forward", operation)).bind(*args, **kwargs).arguments
     operation(**{**sample, "out": None})  # checks the arguments, and reads this shape's files
-    warm_sizes(operation, serving.sizes_that_differ(_warmable[operation][0], up_to), sample)
+    warm_sizes(operation, serving.sizes_that_differ(problem, up_to), sample)
 
 
 def warm_sizes(operation: Callable[..., Any], sizes: Iterable[int], sample: Mapping[str, Any]) -> None:
     """Calls the operation at each of these sizes, with the sample's named arguments."""
-    _, samples = _warmable[operation]
+    _, samples = _entry(operation)
     for size in sizes:
         for changes in samples(sample, size):
             operation(**{**sample, "out": None, **changes})

@@ -59,7 +59,9 @@ def test_parts_that_a_window_leaves_empty(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "config", [None, pytest.param(HopperConfig(128, 128, rescale_late=True), marks=on_hopper)], ids=["default", "hopper"]
+    "config",
+    [None, pytest.param(HopperConfig(128, 128, rescale_late=True), marks=on_hopper)],
+    ids=["default", "hopper"],
 )
 def test_a_graph_replays_on_any_other_mix(config):
     problem = VarlenProblem(8, 2, 128, causal=True, page_size=64)

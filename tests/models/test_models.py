@@ -22,6 +22,8 @@ class Planned(NamedTuple):
     left_out: list[str] = []  # noqa: RUF012
 
 
+V4 = "256,hidden=4096,intermediate=1024,topk=6,dtype="
+GPT_OSS = "hidden=2880,intermediate=1440,topk=4,dtype=mxfp4,activation=swigluoai,swiglu_limit=7.0,bias"
 REAL = {
     "MiniMaxAI--MiniMax-M2.5": Planned(f"256,hidden=3072,intermediate=768,topk=8,{BLOCKS}", ["heads=24,kv_heads=4"]),
     "MiniMaxAI--MiniMax-M3": Planned(
@@ -52,7 +54,7 @@ REAL = {
         None,
         SPARSE[1:],
     ),
-    "deepseek-ai--DeepSeek-V4-Flash": Planned(None, [], None, ["MXFP4 experts", *COMPRESSED]),
+    "deepseek-ai--DeepSeek-V4-Flash": Planned(f"{V4}mxfp4,swiglu_limit=10", [], None, COMPRESSED),
     "google--gemma-4-26B-A4B": Planned(
         "128,hidden=2816,intermediate=352,topk=8,dtype=bf16,activation=gelu_tanh", ["window=1024", "1,head_dim=512"], 72
     ),
@@ -61,22 +63,32 @@ REAL = {
     ),
     "meta-llama--Meta-Llama-3.1-8B": Planned(None, ["heads=16,kv_heads=4,head_dim=128"]),
     "mistralai--Mixtral-8x7B-v0.1": Planned("8,hidden=4096,intermediate=7168,topk=2,dtype=bf16", ["kv_heads=4"]),
-    "moonshotai--Kimi-K2.5": Planned(None, ["heads=32,latent=512"], 72, ["int4_w4a16 experts"]),
-    "moonshotai--Kimi-K3": Planned(None, ["heads=48,latent=512"], 128, ["MXFP4 experts", *LINEAR]),
-    "nvidia--DeepSeek-V4-Flash-NVFP4": Planned(None, [], None, ["NVFP4 experts", *COMPRESSED]),
-    "nvidia--Gemma-4-26B-A4B-NVFP4": Planned(None, ["window=1024", "kv_dtype=fp8"], 72, ["NVFP4 experts"]),
-    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": Planned(None, ["kv_dtype=fp8"], None, ["NVFP4 experts", "Mamba"]),
+    "moonshotai--Kimi-K2.5": Planned(
+        "384,hidden=7168,intermediate=1024,topk=8,dtype=int4,group_size=32", ["heads=32,latent=512"], 72
+    ),
+    "moonshotai--Kimi-K3": Planned(
+        "896,hidden=3584,intermediate=1536,topk=16,dtype=mxfp4,activation=situ", ["heads=48,latent=512"], 128, LINEAR
+    ),
+    "nvidia--DeepSeek-V4-Flash-NVFP4": Planned(f"{V4}nvfp4,swiglu_limit=10", [], None, COMPRESSED),
+    "nvidia--Gemma-4-26B-A4B-NVFP4": Planned(
+        "128,hidden=2816,intermediate=352,topk=8,dtype=nvfp4,activation=gelu_tanh", ["window=1024", "kv_dtype=fp8"], 72
+    ),
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": Planned(
+        "128,hidden=2688,intermediate=928,topk=6,dtype=nvfp4,ungated", ["kv_dtype=fp8"], None, ["Mamba"]
+    ),
     "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": Planned(
         "512,hidden=1024,intermediate=1344,topk=22,dtype=fp8,scales=tensor,static_scales,ungated",
         ["kv_dtype=fp8"],
         None,
         ["Mamba"],
     ),
-    "nvidia--Qwen3-235B-A22B-NVFP4": Planned(None, ["kv_dtype=fp8"], None, ["NVFP4 experts"]),
-    "nvidia--Qwen3.6-35B-A3B-NVFP4": Planned(None, ["kv_dtype=fp8"], 72, ["NVFP4 experts", *LINEAR]),
-    "openai--gpt-oss-120b": Planned(None, ["head_dim=64,page_size=16,window=128", DECODE], None, ["MXFP4 experts"]),
-    "openai--gpt-oss-20b": Planned(None, ["head_dim=64,page_size=16,window=128", DECODE], None, ["MXFP4 experts"]),
-    "sgl-project--DeepSeek-V4-Flash-FP8": Planned(None, [], None, ["experts in fp8 or MXFP4", *COMPRESSED]),
+    "nvidia--Qwen3-235B-A22B-NVFP4": Planned("128,hidden=4096,intermediate=768,topk=8,dtype=nvfp4", ["kv_dtype=fp8"]),
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": Planned(
+        "256,hidden=2048,intermediate=256,topk=8,dtype=nvfp4", ["kv_dtype=fp8"], 72, LINEAR
+    ),
+    "openai--gpt-oss-120b": Planned(f"128,{GPT_OSS}", ["head_dim=64,page_size=16,window=128", DECODE]),
+    "openai--gpt-oss-20b": Planned(f"32,{GPT_OSS}", ["head_dim=64,page_size=16,window=128", DECODE]),
+    "sgl-project--DeepSeek-V4-Flash-FP8": Planned(f"{V4}mxfp4,device", [], None, COMPRESSED),
     "stepfun-ai--Step-3.7-Flash": Planned("288,hidden=4096,intermediate=640,topk=8,dtype=bf16", [DECODE, "window=512"]),
     "zai-org--GLM-5": Planned(
         "256,hidden=6144,intermediate=1024,topk=8,dtype=bf16",
@@ -171,9 +183,15 @@ def test_a_quantisation_file_that_cannot_be_read_is_not_taken_for_bf16(text, pla
     assert code == 2 and "hf_quant_config.json" in said
 
 
-def test_a_format_that_we_cannot_run_is_named_and_never_tuned_as_another(run):
-    code, _, said = run(f"moe --model {shared('models/openai--gpt-oss-20b')} {PLAN}")
-    assert code == 2 and "MXFP4" in said
+def test_what_a_config_omits_is_planned_as_vllm_would_run_it_and_said(run, caplog):
+    run(f"moe --model {shared('models/sgl-project--DeepSeek-V4-Flash-FP8')} {PLAN}")
+    assert "gives no expert_dtype" in caplog.text and "gives no swiglu_limit" in caplog.text
+
+
+@pytest.mark.parametrize(("gpus", "width"), [(4, 736), (8, 384)])
+def test_gpt_oss_is_cut_at_whole_groups(gpus, width, run):
+    printed = run(f"model {shared('models/openai--gpt-oss-120b')} --tp {gpus} --engine vllm {PLAN}")[1]
+    assert [each["intermediate"] for each in json.loads(printed)["problems"] if each["op"] == "moe"] == [width]
 
 
 def compressed(weights, inputs):
@@ -190,8 +208,7 @@ def compressed(weights, inputs):
         ({"quant_method": "gptq", "bits": 8, "group_size": 128}, {"dtype": "int8_w8a16", "group_size": 128}),
         ({"quant_algo": "FP8"}, {"scales": "tensor", "static_scales": True}),
         (compressed({"type": "float", "num_bits": 8, "strategy": "channel"}, {"dynamic": True}), {"scales": "channel"}),
-        ({"quant_algo": "NVFP4"}, "NVFP4"),
-        (compressed({"type": "float", "num_bits": 4, "group_size": 16}, None), "NVFP4"),
+        ({"quant_algo": "NVFP4"}, "reads no tuned file"),
         ({"config_groups": [1]}, "Supply --dtype"),
     ],
 )
@@ -201,6 +218,38 @@ def test_each_way_to_describe_a_format(description, expected, plan):
         assert found[0] == 2 and expected in found[1]
     else:
         assert expected.items() <= found[0].items()
+
+
+@pytest.mark.parametrize(
+    ("description", "expected"),
+    [
+        (compressed({"type": "float", "num_bits": 4, "group_size": 16}, None), {"dtype": "nvfp4"}),
+        (compressed({"type": "int", "num_bits": 4, "group_size": 64, "symmetric": False}, None), {"zero_points": True}),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, {"dtype": "int4", "zero_points": True}),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}, {"dtype": "int4", "group_size": 32}),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, "desc_act"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "int4 without groups"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 32}, "3-bit GPTQ"),
+        ({"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}, "compressed scales"),
+        ({"quant_algo": "MXFP8"}, "MXFP8"),
+    ],
+)
+def test_a_4_bit_format_is_planned_as_it_is_or_named_and_never_tuned_as_another(description, expected, plan):
+    found = plan(quantization_config=description)
+    if isinstance(expected, str):
+        assert found[0] == 2 and expected in found[1]
+    else:
+        assert expected.items() <= found[0].items()
+
+
+def test_a_model_may_mix_formats_by_layer(plan):
+    listed = {f"model.layers.{at}.mlp.experts": {"quant_algo": name} for at, name in enumerate(("NVFP4", "FP8"))}
+    described = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    assert [each["dtype"] for each in plan(num_hidden_layers=3, quantization_config=described)] == [
+        "nvfp4",
+        "fp8",
+        "bf16",
+    ]
 
 
 def test_a_missing_field_is_named_with_the_flag_that_supplies_it(plan):

@@ -195,11 +195,8 @@ def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> 
     groups, widens = max(2, config.block_m // 64), args.k.element_size() == 1
     run = math.gcd(heads.page_size, config.block_n)
     run = 0 if heads.sparse or run < 16 else run
-    if widens:
-        loader_registers = 120 if heads.values_in_keys else 88
-    else:
-        loader_registers = 72 if heads.value_dim <= 128 else 56
-    loader_registers = 32 if groups == 3 else loader_registers
+    to_widen, to_copy = 120 if heads.values_in_keys else 88, 72 if heads.value_dim <= 128 else 56
+    loader_registers = 32 if groups == 3 else to_widen if widens else to_copy
     return attend_on_hopper, Pipeline(
         block_m=config.block_m,
         block_n=config.block_n,

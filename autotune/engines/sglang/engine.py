@@ -69,6 +69,8 @@ class Sglang(Engine):
     def asks_for(self, operation: Operation, layer: Sizes, server: Server) -> list[tuple[str, Sizes]]:
         if operation.name != "moe":
             raise UnsupportedError(operation.layer_name, "SGLang keeps its own kernel, and reads no tuned file for it.")
+        if "4" in layer["dtype"]:
+            raise UnsupportedError(f"our kernel for {layer['dtype']} experts", "SGLang keeps its own for 4 bits.")
         asked = self.moe_asked(operation, layer, server)
         if any(len(set(sizes.get("block_shape") or ())) > 1 for _, sizes in asked):
             raise UnsupportedError("our MoE kernel", "SGLang gives this shard's two GEMMs unlike blocks of scales.")

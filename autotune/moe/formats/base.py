@@ -34,11 +34,17 @@ class WeightFormat(ABC):
     name: str  # as `--dtype` takes it
     bits: int  # of one weight
     quantises_rows: ClassVar[bool] = False  # the activations are rounded to this format too
+    is_packed: ClassVar[bool] = False  # see packed.py
+    has_scaled_dot: ClassVar[bool] = False  # `tl.dot_scaled` takes it
 
     @property
-    def stored_bytes(self) -> int:
-        """Of one weight as `seeded` makes it, which is never packed."""
+    def stored_bytes(self) -> float:
+        """Of one weight as `seeded` makes it."""
         return cdiv(self.bits, 8)
+
+    def moved_bits(self, problem: MoEProblem) -> float:
+        """Of one weight, with its share of the scales where that counts."""
+        return self.bits
 
     @property
     def per_byte(self) -> int:
@@ -64,8 +70,8 @@ class WeightFormat(ABC):
         """Checks the problem's options, and returns those that it fills in."""
         if problem.block_shape or problem.scales or problem.static_scales:
             raise InputError(f"--dtype {self.name} has no scales. Use --dtype fp8, or drop the scale flags.")
-        if vars(problem).get("group_size"):
-            raise InputError(f"--dtype {self.name} has no groups. Drop --group-size.")
+        if problem.group_size or problem.zero_points:
+            raise InputError(f"--dtype {self.name} has no groups. Drop --group-size and --zero-points.")
         return {}
 
     def on_shard(self, whole: Sizes, width: int) -> Sizes:
@@ -103,10 +109,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def seeded(
         self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Any]:
         """Weights that keep a row's size, and their scales as [experts, row blocks, column blocks]."""
 
-    def dequantise(self, w: Tensor, scale: Tensor | None, experts: Tensor, block: Block) -> Tensor:
+    def dequantise(self, w: Tensor, scale: Any, experts: Tensor, block: Block) -> Tensor:
         """These experts' weights in float32."""
         if scale is None:
             return w[experts].float()

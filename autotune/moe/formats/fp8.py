@@ -33,8 +33,8 @@ class Fp8(WeightFormat):
         return "fp8_w8a8"
 
     def settle(self, problem: MoEProblem) -> dict[str, Any]:
-        if vars(problem).get("group_size"):
-            raise InputError("--dtype fp8 has no groups. Drop --group-size, or use --block-shape.")
+        if problem.group_size or problem.zero_points:
+            raise InputError("--dtype fp8 has no groups. Drop --group-size and --zero-points, or use --block-shape.")
         if problem.scales is not None:
             problem.require_one_of("scales", ("channel", "tensor"))
             if problem.block_shape is not None:

@@ -16,17 +16,13 @@ if TYPE_CHECKING:
     from autotune.target import Site
 
 
-def _group(problem: MoEProblem) -> int | None:
-    return vars(problem).get("group_size")
-
-
 class Integer(WeightFormat):
     def settle(self, problem: MoEProblem) -> dict[str, Any]:
         if problem.block_shape or problem.scales or problem.static_scales:
             raise InputError(
                 f"--dtype {self.name} has its scales in groups. Use --group-size, and drop the scale flags."
             )
-        group = _group(problem) or (128 if self.bits == 4 else None)
+        group = problem.group_size or (128 if self.bits == 4 else None)
         if group and (problem.hidden % group or problem.intermediate % group):
             raise InputError(
                 f"--group-size {group} must divide --hidden {problem.hidden} and --intermediate "
@@ -40,7 +36,7 @@ class Integer(WeightFormat):
         return {}
 
     def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
-        block = (1, group) if (group := _group(problem)) else None
+        block = (1, group) if (group := problem.group_size) else None
         return block, block
 
     def seeded(
@@ -54,7 +50,7 @@ class Integer(WeightFormat):
     def for_engine(self, problem: MoEProblem, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """In groups they are offset to be unsigned, and int4 is two a byte."""
         assert scale is not None
-        if not _group(problem):
+        if not problem.group_size:
             return w, scale[..., 0].contiguous()
         if self.bits == 8:
             return w.view(torch.uint8) ^ 128, scale

@@ -34,7 +34,7 @@ def _load_block(
     """Weights, and the scale of each run; zeros without an expert."""
     n = tl.minimum(first_n + tl.arange(0, BLOCK_N), W.n - 1)
     k = _inputs(start, BLOCK_K)
-    w += expert.to(tl.int64) * W.stride_e + (UP * W.n + n).to(tl.int64)[None, :, None] * W.stride_n
+    w += expert.to(tl.int64) * W.stride_e + (UP * W.up_row + n * W.row_step).to(tl.int64)[None, :, None] * W.stride_n
     weights = tl.load(w + k * W.stride_k, mask=(expert >= 0) & (k < W.k), other=0.0)
     if scale is None:
         scales = 1.0

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from autotune.compat.kernel_steps import admit_next, await_previous
 from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, token_choices
+from autotune.moe.kernels.unpack import interlace
 
 # The columns of `tiles`. DONE counts the gate/up programs that have finished the tile.
 EXPERT, FIRST, ROWS, DONE, TILE_FIELDS = (tl.constexpr(column) for column in range(5))
@@ -109,10 +110,15 @@ def _quantise(
     values = tl.load(x + token[:, None] * x_stride + k, mask=inside, other=0.0).to(tl.float32)
     if Q.static:
         values = scale_statically(values, x_scale, Q)
-    else:
+    elif Q.largest > 0:
         values, scale = scale_to_range(values, Q)
         tl.store(x_scale + group, scale, mask=token < tokens)
-    tl.store(xq + token[:, None] * HIDDEN + k, values.to(xq.dtype.element_ty), mask=inside)
+    values = values.to(xq.dtype.element_ty)
+    if Q.largest > 0:
+        tl.store(xq + token[:, None] * HIDDEN + k, values, mask=inside)
+    else:
+        places = xq + token[:, None] * (GROUPS * Q.group) + k
+        tl.store(places, interlace(values) if Q.interlaced else values, mask=(token < tokens)[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -66,10 +66,10 @@ def activate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_bias(
-    bias: tl.tensor, expert: tl.tensor, n: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr, W: tl.constexpr
+    bias: tl.tensor, expert: tl.tensor, n: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
     """For the outputs `n` of one part (gate or up) of an expert; zeros without an expert."""
-    bias += (expert.to(tl.int64) * PARTS + PART) * W.n
+    bias += (expert.to(tl.int64) * PARTS + part) * W.n
     return tl.load(bias + n, mask=(expert >= 0) & (n < W.n), other=0.0).to(tl.float32)
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.moe.kernels import packed_tiled
 from autotune.moe.kernels.routing import DONE, EXPERT, FIRST, ROWS, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias, scale_statically, scale_to_range
 
@@ -28,6 +29,9 @@ class Tiling(Constants):
     tma: bool
     overlap: bool
     paired: bool  # each gate row is followed by its up row, and one product serves both
+    span: int  # outputs of one program
+    unpack: str = ""  # these two for 4-bit weights
+    ptx: str = ""
 
 
 @triton.jit
@@ -64,13 +68,15 @@ def _load_row_scales(scale: tl.tensor, row: tl.tensor, start: tl.tensor, W: tl.c
 
 
 @triton.jit
-def _weight_rows(n: tl.tensor, UP: tl.constexpr, STEP: tl.constexpr, W: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    """The row of each output of a block, where up's rows lie STEP after gate's."""
+def _weight_rows(
+    n: tl.tensor, UP: tl.constexpr, FIRST_UP: tl.constexpr, STEP: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    """The row of each output of a block."""
     if T.paired:
         at = tl.arange(0, 2 * T.block_n)
-        rows = at % 2 * STEP + tl.minimum(n + at // 2, W.n - 1)
+        rows = at % 2 * FIRST_UP + tl.minimum(n + at // 2, W.n - 1) * STEP
     else:
-        rows = UP * STEP + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1)
+        rows = UP * FIRST_UP + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1) * STEP
     return rows
 
 
@@ -84,7 +90,7 @@ def _load_weights(
     elif T.tma:
         weights = w.load([expert, UP * W.n + n, start]).reshape(T.block_n, T.step_k)
     else:
-        row = _weight_rows(n, UP, W.n, W, T)
+        row = _weight_rows(n, UP, W.up_row, W.row_step, W, T)
         k = start + tl.arange(0, T.step_k)
         w += expert.to(tl.int64) * W.stride_e + row.to(tl.int64)[:, None] * W.stride_n + k[None, :] * W.stride_k
         weights = tl.load(w) if W.k % T.block_k == 0 else tl.load(w, mask=(k < W.k)[None, :], other=0.0)
@@ -123,7 +129,7 @@ def _accumulate(
                 is_up = tl.expand_dims(tl.arange(0, 2 * T.block_n) % 2 == 1, ROW_AXIS)
                 scales = tl.where(is_up, tl.expand_dims(row_scales * scale, 1 - ROW_AXIS), scales)
         else:
-            scale_row = _weight_rows(n, UP, W.scale_up, W, T) // W.scale_n
+            scale_row = _weight_rows(n, UP, W.scale_up, 1, W, T) // W.scale_n
             scale = tl.load(w_scale + scale_row * W.scale_stride_n).to(tl.float32)
             scales = tl.expand_dims(row_scales, 1 - ROW_AXIS) * tl.expand_dims(scale, ROW_AXIS)
         total += tl.dot(left, right) * scales
@@ -150,7 +156,8 @@ def _gate_up_tile(
 ) -> None:
     BLOCK_M: tl.constexpr = T.block_m
     APART: tl.constexpr = A.is_gated and not T.paired  # up is a product of its own
-    x, x_scale, x_stride, w, w_scale, bias, order, h, h_scale = inputs
+    x, x_stride, matrix, x_scale, bias, order, h, h_scale = inputs
+    w, w_scale, _ = matrix
     expert, first, count, n = tile
     row = first + tl.arange(0, BLOCK_M)
     live = tl.arange(0, BLOCK_M) < count
@@ -196,12 +203,31 @@ def _gate_up_tile(
     tl.store(h, values.to(h.dtype.element_ty), mask=live[:, None] & (column < W.n)[None, :])
 
 
+@triton.jit
+def _any_gate_up_tile(
+    inputs: tl.tuple,
+    tile: tl.tuple,
+    TOPK: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    QX: tl.constexpr,
+    QH: tl.constexpr,
+    A: tl.constexpr,
+) -> None:
+    if W.code != "":
+        packed_tiled.gate_up_tile(inputs, tile, TOPK, W, T, A)
+    else:
+        _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, A)
+
+
 @triton.jit(do_not_specialize=["group"])
 def gate_up(
     x: tl.tensor,
     x_scale: tl.tensor,
     w: tl.tensor,
     w_scale: tl.tensor,
+    w_zero: tl.tensor,
+    w_overall: tl.tensor,
     bias: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
@@ -219,30 +245,33 @@ def gate_up(
 ) -> None:
     await_previous(T.overlap)
     admit_next(T.overlap)  # only now, because the next kernels read the sort's tables before they wait
-    entry, expert, first, count, block = _find_tile(tiles, group, (W.n + T.block_n - 1) // T.block_n)
+    entry, expert, first, count, block = _find_tile(tiles, group, (W.n_padded + T.block_n - 1) // T.block_n)
     if count > 0:
-        inputs = (x, x_scale, x_stride, w, w_scale, bias, order, h, h_scale)
+        inputs = (
+            x,
+            x_stride,
+            (w, w_scale, w_zero),
+            x_scale if w_overall is None else w_overall,
+            bias,
+            order,
+            h,
+            h_scale,
+        )
         tile = (expert, first, count, block * T.block_n)
         if TAIL is not None and count <= TAIL.block_m:
-            _gate_up_tile(inputs, tile, TOPK, W, TAIL, QX, QH, A)
+            _any_gate_up_tile(inputs, tile, TOPK, W, TAIL, QX, QH, A)
         else:
-            _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, A)
+            _any_gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, A)
         if T.overlap:
             tl.debug_barrier()
             tl.atomic_add(entry + DONE, 1, sem="release")
 
 
 @triton.jit
-def _down_tile(
-    inputs: tl.tuple,
-    tile: tl.tuple,
-    WALK: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
-    QH: tl.constexpr,
-) -> None:
+def _down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr, QH: tl.constexpr) -> None:
     BLOCK_M: tl.constexpr = T.block_m
-    h, h_scale, w, w_scale, bias, order, y = inputs
+    h, matrix, h_scale, bias, order, y = inputs
+    w, w_scale, _ = matrix
     expert, first, count, first_n = tile
     live = tl.arange(0, BLOCK_M) < count
     row = first + tl.minimum(tl.arange(0, BLOCK_M), count - 1)
@@ -250,7 +279,7 @@ def _down_tile(
     y += tl.load(order + row).to(tl.int64) * W.n
 
     # Flattened, the next block's weights are on their way while this one is written.
-    for nth in tl.range(0, WALK, num_stages=T.stages, flatten=True):
+    for nth in tl.range(0, T.span // T.block_n, num_stages=T.stages, flatten=True):
         n = first_n + nth * T.block_n
         total = _zeros(T)
         for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
@@ -269,36 +298,44 @@ def _down_tile(
         tl.store(y[:, None] + column[None, :], values, mask=live[:, None] & (column < W.n)[None, :])
 
 
+@triton.jit
+def _any_down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr, QH: tl.constexpr) -> None:
+    if W.code != "":
+        packed_tiled.down_tile(inputs, tile, W, T)
+    else:
+        _down_tile(inputs, tile, W, T, QH)
+
+
 @triton.jit(do_not_specialize=["group", "producers"])
 def down(
     h: tl.tensor,
     h_scale: tl.tensor,
     w: tl.tensor,
     w_scale: tl.tensor,
+    w_zero: tl.tensor,
+    w_overall: tl.tensor,
     bias: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
     y: tl.tensor,  # [pairs, hidden], in token order
     group: tl.tensor,
     producers: tl.tensor,  # the gate/up programs of one tile
-    WALK: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
     TAIL: tl.constexpr,
     QH: tl.constexpr,
 ) -> None:
-    SPAN: tl.constexpr = WALK * T.block_n
     admit_next(T.overlap)
-    entry, expert, first, count, block = _find_tile(tiles, group, (W.n + SPAN - 1) // SPAN)
+    entry, expert, first, count, block = _find_tile(tiles, group, (W.n + T.span - 1) // T.span)
     if count > 0:
         if T.overlap:
             while tl.atomic_add(entry + DONE, 0, sem="acquire") < producers:
                 pass
-        inputs = (h, h_scale, w, w_scale, bias, order, y)
-        tile = (expert, first, count, block * SPAN)
+        inputs = (h, (w, w_scale, w_zero), h_scale if w_overall is None else w_overall, bias, order, y)
+        tile = (expert, first, count, block * T.span)
         if TAIL is not None and count <= TAIL.block_m:
-            _down_tile(inputs, tile, WALK, W, TAIL, QH)
+            _any_down_tile(inputs, tile, W, TAIL, QH)
         else:
-            _down_tile(inputs, tile, WALK, W, T, QH)
+            _any_down_tile(inputs, tile, W, T, QH)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(T.overlap)  # whoever waits for this kernel takes the one before it for finished too

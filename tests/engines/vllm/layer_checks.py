@@ -38,7 +38,12 @@ OTHERS = [
     pytest.param(MoEProblem(4, 256, 128, 2, "fp8", scales="tensor", static_scales=True), marks=pytest.mark.gpu),
     MoEProblem(4, 256, 128, 2, activation="swigluoai", bias=True),
     MoEProblem(4, 256, 128, 2, ungated=True),
+    MoEProblem(4, 288, 160, 2, "mxfp4", activation="swigluoai", bias=True),
+    MoEProblem(4, 256, 128, 2, "mxfp4", swiglu_limit=10, global_experts=10),
+    MoEProblem(4, 256, 128, 2, "nvfp4", ungated=True),
+    MoEProblem(4, 256, 128, 2, "int4", group_size=32, zero_points=True),
     DecodeProblem(2, 1, 64, page_size=64, kv_dtype="fp8"),
+    pytest.param(SparseMLAProblem(16, topk=128, kv_dtype="fp8"), marks=pytest.mark.gpu),
 ]
 ALL_SIZES = SMALL.buckets_up_to(8192)
 
@@ -79,7 +84,7 @@ class Layer:
     def __init__(self, flag="auto", problem=SMALL):
         hooks.install(Switch(is_measured=True))
         self._target, self._site, self.config = MoETarget(problem), site(), server.start(torch.bfloat16)
-        self.experts = layers._build(problem, self.config, flag).routed_experts
+        self.experts = layers.build(problem, self.config, flag).routed_experts
         load_experts(self.experts, self._target.inputs(Case(1, "uniform"), self._site), problem)
         self.experts._ensure_moe_quant_config_init()
         self.kernel = self.experts.quant_method.moe_kernel

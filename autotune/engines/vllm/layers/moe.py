@@ -19,6 +19,7 @@ from autotune.engines.vllm.adapter import activation_fields
 from autotune.engines.vllm.layers import server
 from autotune.engines.vllm.plugin.moe import ALTERNATING, backend_of
 from autotune.errors import sentence
+from autotune.moe.activations import Activation
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
@@ -28,10 +29,25 @@ from autotune.target import Site
 _NEVER_CHOSEN = -1e4  # a router's score
 
 
+def is_gpt_oss(p: MoEProblem) -> bool:
+    return p.dtype == "mxfp4" and p.bias and p.activation_function == Activation("swigluoai")
+
+
+def _packed_checkpoint(p: MoEProblem) -> Any:
+    if p.dtype == "mxfp4":
+        return get_quantization_config("gpt_oss_mxfp4" if is_gpt_oss(p) else "mxfp4")()
+    if p.dtype == "nvfp4":
+        return get_quantization_config("modelopt_fp4")("NVFP4", True)
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": p.group_size}
+    group = {"targets": ["Linear"], "weights": {**weights, "symmetric": not p.zero_points}}
+    described = {"format": "pack-quantized", "config_groups": {"experts": group}, "ignore": []}
+    return get_quantization_config("compressed-tensors").from_config(described)
+
+
 def _checkpoint(p: MoEProblem, flag: str) -> Any:
     """How a checkpoint would describe these weights. vLLM offers its CUTLASS kernel only to compressed-tensors."""
     if not p.format.quantises_rows:
-        return None
+        return _packed_checkpoint(p) if p.format.is_packed else None
     if p.scales == "channel" or (p.static_scales and flag == "cutlass"):
         fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
         rows = {**fp8, "strategy": "tensor" if p.static_scales else "token", "dynamic": not p.static_scales}
@@ -50,7 +66,7 @@ def _parallel(p: MoEProblem) -> Any:
     return replace(FusedMoEParallelConfig.make_no_parallel(), ep_size=gpus, ep_rank=rank, use_ep=gpus > 1)
 
 
-def _build(p: MoEProblem, config: Any, flag: str) -> Any:
+def build(p: MoEProblem, config: Any, flag: str) -> Any:
     config.kernel_config.moe_backend, fields = flag, activation_fields(p)
     with server.building(config), patch.object(factory, "make_parallel_config", lambda **sizes: _parallel(p)):
         return factory.FusedMoEFactory(
@@ -63,7 +79,7 @@ def _build(p: MoEProblem, config: Any, flag: str) -> Any:
             has_bias=p.bias,
             router_logits_dtype=torch.float32,
             ckpt_names=("gate_proj", "down_proj", None if p.ungated else "up_proj"),
-            **{**fields, "activation": fields["activation"].value},
+            **{**fields, "activation": "swigluoai" if is_gpt_oss(p) else fields["activation"].value},
         )
 
 
@@ -72,7 +88,7 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     taking, refused = dict[str, str](), {}
     for flag in get_args(InTreeMoEBackend):
         try:
-            name = backend_of(_build(p, config, flag).routed_experts.quant_method)
+            name = backend_of(build(p, config, flag).routed_experts.quant_method)
         except Exception as error:
             if flag == "auto":
                 raise
@@ -90,20 +106,27 @@ def lineup(p: MoEProblem) -> Lineup:
     config = server.start(p.format.input_dtype(p))
     taking, refused = _flags(p, config)
     flags = {name: f"--moe-backend {flag}" for name, flag in taking.items()}
-    alternating = [name for name in ALTERNATING if name in flags]
+    alternating = [name for name in ALTERNATING if name in flags and not p.format.is_packed]
     return Lineup(next(iter(flags)), flags, refused, alternating, server.largest_graphed(config))
+
+
+def with_one_global_scale(args: MoEArguments) -> MoEArguments:
+    """vLLM takes gate's for up's too."""
+    if (overall := getattr(args.w1_scale, "overall", None)) is None:
+        return args
+    return args._replace(w1_scale=args.w1_scale._replace(overall=overall[:, :1].expand_as(overall)))
 
 
 @dataclass(frozen=True)
 class Layer(EngineLayer):
     problem: MoEProblem
 
-    def _loaded(self, args: MoEArguments) -> tuple[Any, Tensor]:
+    def built(self, args: MoEArguments) -> tuple[Any, Tensor]:
         """The layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
-        runner = _build(p, config, "auto" if self.name == OURS else _flags(p, config)[0][self.name])
+        runner = build(p, config, "auto" if self.name == OURS else _flags(p, config)[0][self.name])
         layer = runner.routed_experts
-        load_experts(layer, args, p)
+        load_experts(layer, args, p, is_gpt_oss(p))
         layer._ensure_moe_quant_config_init()
         ids = torch.arange(p.routed_experts, device=args.x.device)
         if args.expert_map is not None:
@@ -111,8 +134,9 @@ class Layer(EngineLayer):
         return runner, ids
 
     def load(self, args: MoEArguments, site: Site) -> Step:
+        args = with_one_global_scale(args)
         if self not in site.kept:
-            site.kept[self] = self._loaded(args)
+            site.kept[self] = self.built(args)
         runner, ids = site.kept[self]
         # Scores from which the router chooses our experts, with our weights.
         scores = args.topk_weights.new_full((len(args.x), len(ids)), _NEVER_CHOSEN)

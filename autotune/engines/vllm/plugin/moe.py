@@ -1,4 +1,4 @@
-"""Our MoE kernel beside vLLM's. Both use the weights as they were loaded, so each step can go to either."""
+"""Our MoE kernel beside vLLM's. Where both use the weights as they were loaded, each step can go to either."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from autotune import device as devices
 from autotune.engines.choosing import Choice, Switch, takes_layer
 from autotune.engines.declining import or_else_theirs, require_none, say_once
-from autotune.engines.vllm.plugin import layers
+from autotune.engines.vllm.plugin import layers, packed
 from autotune.errors import InputError
 from autotune.moe.activations import Activation
+from autotune.moe.formats import FORMATS
 from autotune.moe.op import fused_moe
 from autotune.moe.problem import MoEProblem
 from autotune.runtime.checks import FP8, HALVES
@@ -46,7 +47,14 @@ def backend_of(method: Any) -> str:
     return next((value.name for value in vars(method).values() if isinstance(value, Enum)), type(method).__name__)
 
 
-def _activation(layer: Any) -> Activation:
+def _is_interleaved(layer: Any) -> bool:
+    """Only gpt-oss has this activation, and vLLM's back ends for it know its constants by heart."""
+    return bool(layer.activation.value == "swigluoai")
+
+
+def _activation(layer: Any, is_packed: bool) -> Activation:
+    if is_packed and _is_interleaved(layer):
+        return Activation("swigluoai")
     if (name := _ACTIVATIONS.get(layer.activation.value)) is None:
         raise InputError(f"its activation is {layer.activation.value}")
     is_oai = name == "swigluoai"
@@ -60,9 +68,13 @@ def _activation(layer: Any) -> Activation:
 def _format(layer: Any, method: Any) -> dict[str, Any]:
     if isinstance(method, UnquantizedFusedMoEMethod):
         return {"dtype": HALVES[layer.in_dtype]}
+    if fields := packed.format_of(layer, method):
+        whole = {**fields, "hidden": layer.hidden_dim}
+        on_shard = FORMATS[fields["dtype"]].on_shard(whole, layer.intermediate_size_per_partition)
+        return {**fields, **on_shard, "input_dtype": HALVES[layer.in_dtype]}
     weights, rows = _formats[0] if _formats else (None, None)
     if weights is None or rows is None or weights.dtype not in FP8 or weights.scale.dtype != torch.float32:
-        raise InputError("its weights are neither 16-bit nor fp8")
+        raise InputError(f"we lack the format of its weights ({type(method).__name__})")
     block = tuple(weights.scale.group_shape)
     scales = {"block_shape": block} if min(block) > 0 else {"scales": "tensor" if max(block) < 0 else "channel"}
     return {"dtype": "fp8", "input_dtype": HALVES[layer.in_dtype], "static_scales": rows.scale.static, **scales}
@@ -77,15 +89,15 @@ def _problem(layer: Any, method: Any) -> MoEProblem:
             "its tokens arrive by all-to-all": parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
         }
     )
+    fields = {"intermediate": layer.intermediate_size_per_partition, **_format(layer, method)}
     problem = MoEProblem(
         experts=layer.num_local_experts,
         hidden=layer.hidden_dim,
-        intermediate=layer.intermediate_size_per_partition,
         topk=layer.experts_per_token,
         global_experts=layer.num_experts if parallel.use_ep else None,
         bias=layer.has_bias,
-        **_format(layer, method),
-        **_activation(layer).fields(),  # type: ignore[arg-type]
+        **fields,
+        **_activation(layer, FORMATS[fields["dtype"]].is_packed).fields(),  # type: ignore[arg-type]
     )
     if refusal := problem.format.refusal(devices.select()):
         raise InputError(refusal)
@@ -165,7 +177,11 @@ def choose_method(
         problem, default = _problem(moe_config, method), backend_of(method)
         choice = layers.choice(problem, default, is_forced)
         largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size
-        if default in ALTERNATING:
+        if problem.format.is_packed:
+            if takes_layer([(choice, largest)]):
+                packed.take(method, layers.choice(problem, default, True), largest, _is_interleaved(moe_config))
+                layers.compile_apart()
+        elif default in ALTERNATING:
             choice.announce(largest)
             if choice.sizes_to_warm(largest):
                 method.experts_cls = _beside(method.experts_cls, choice, largest)

@@ -28,6 +28,14 @@ NEEDS = (
         f"{_MOE}.experts.triton_moe:TritonExperts",
         members="workspace_shapes expects_unquantized_inputs _uses_post_gemm2_hook w1_scale w1_bias block_shape",
     ),
+    Need(
+        f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.apply",
+        "layer x topk_weights topk_ids shared_experts shared_experts_input",
+    ),
+    Need(
+        f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
+        members="maybe_roundup_sizes is_monolithic skip_forward_padding topk_indices_dtype get_fused_moe_quant_config",
+    ),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
     Need(f"{_LAYERS}.attention:Attention", members="get_attn_backend"),
     Need(f"{_LAYERS}.mla_attention:MLACommonImpl.forward_mqa", "q kv_c_and_k_pe_cache attn_metadata layer"),

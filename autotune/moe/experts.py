@@ -1,0 +1,242 @@
+"""`autotune.Experts`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.device import INTERPRETER, Device
+from autotune.errors import InputError, printable
+from autotune.moe.activations import Activation
+from autotune.moe.checks import check_step, check_weights, named_tensors
+from autotune.moe.formats import ALIASES, FORMATS, WeightFormat
+from autotune.moe.formats.checkpoints import CONVERTERS
+from autotune.moe.formats.packed import PACKED, Packed, require_absent
+from autotune.moe.kernels.layout import SCALE_SUFFIXES, MoEArguments, Scales
+from autotune.moe.op import run_layer
+from autotune.moe.problem import MoEProblem
+from autotune.problem import suggest
+from autotune.runtime import serving
+from autotune.runtime.checks import FLOATS, FP8, HALVES, require, require_fp8, require_output, require_together
+from autotune.runtime.custom_ops import config_text, needs_custom_op
+from autotune.runtime.warmup import warmable
+
+_SCALES = tuple(f"{matrix}_{suffix}" for matrix in ("w1", "w2") for suffix in SCALE_SUFFIXES)
+_OTHERS = "w1", "w2", "a1_scale", "a2_scale", "w1_bias", "w2_bias"
+_HELD = *_SCALES, *_OTHERS
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+@warmable(MoEProblem, "x", "topk_weights", "topk_ids", "out")
+class Experts(torch.nn.Module):
+    """One layer's experts in any format, checked and prepared once. Calling it is like calling `fused_moe`.
+
+    The weights are used where they lie, except GPTQ's and AWQ's, which are transposed. The scales of 4-bit weights are
+    rearranged, so the caller may free its own. docs/api.md has each format's layout.
+
+    Args:
+        w1, w2: As for `fused_moe`. For 4 bits, [experts, rows, columns / 2], with the even column in the low nibble.
+        dtype: For 4 bits: mxfp4, nvfp4, int4, or gptq or awq for int4 in their layouts. Else that of w1.
+        w1_scale, w2_scale: For 4 bits, [experts, rows, groups]. For fp8, as for `fused_moe`.
+        w1_global_scale, w2_global_scale: For nvfp4: [experts], and for w1 also [experts, 2]. They multiply.
+        w1_zero, w2_zero: For int4: uint8, of the scales' shape. Without them, zero is 8.
+        interleaved: The rows of w1 are gate, up, gate, up, as in gpt-oss. Its scales and its bias follow them.
+        weight_on_input: The router's weight multiplies an expert's input, as in Llama 4, and not its output.
+
+    The other arguments are those of `fused_moe`.
+    """
+
+    def __init__(
+        self,
+        w1: Tensor,
+        w2: Tensor,
+        *,
+        dtype: str | None = None,
+        w1_scale: Tensor | None = None,
+        w2_scale: Tensor | None = None,
+        block_shape: Sequence[int] | None = None,
+        w1_global_scale: Tensor | None = None,
+        w2_global_scale: Tensor | None = None,
+        w1_zero: Tensor | None = None,
+        w2_zero: Tensor | None = None,
+        a1_scale: Tensor | None = None,
+        a2_scale: Tensor | None = None,
+        w1_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        activation: str | Activation = "silu",
+        swiglu_limit: float | None = None,
+        interleaved: bool = False,
+        weight_on_input: bool = False,
+    ) -> None:
+        super().__init__()
+        weight_format = _format(dtype, w1)
+        w1, first = _matrix("w1", w1, (w1_scale, w1_global_scale, w1_zero), dtype, weight_format)
+        w2, second = _matrix("w2", w2, (w2_scale, w2_global_scale, w2_zero), dtype, weight_format)
+        no_step: Any = None
+        args = MoEArguments(no_step, w1, w2, no_step, no_step, first, second, a1_scale, a2_scale)
+        args = args._replace(activation=activation, swiglu_limit=swiglu_limit, w1_bias=w1_bias, w2_bias=w2_bias)
+        args, fields = check_weights(args, weight_format, block_shape, INTERPRETER)  # the device is known at a call
+        require_together(**named_tensors(args))
+        if interleaved:
+            args = _gates_first(args, fields)
+        if isinstance(weight_format, Packed):
+            first = weight_format.for_kernel(args.w1_scale, 2 - fields["ungated"], group := fields["group_size"])
+            args = args._replace(w1_scale=first, w2_scale=weight_format.for_kernel(args.w2_scale, 1, group))
+        tensors = named_tensors(args)
+        for name in _HELD:
+            self.register_buffer(name, tensors.get(name))
+        self.dtype, self.weight_on_input = weight_format.name, bool(weight_on_input)
+        self._form = json.dumps({**fields, "interleaved": bool(interleaved)})  # a custom op takes only plain values
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in json.loads(self._form).items() if value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
+        """A model's `.half()` or `.to(dtype)` must leave quantised weights and their scales as they are."""
+
+        def keeping_type(tensor: Tensor) -> Tensor:
+            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
+
+        return super()._apply(fn if self.dtype in HALVES.values() else keeping_type, recurse)
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None = None,
+        config: serving.GivenConfig = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Takes and returns what `fused_moe` does."""
+        if not self.weight_on_input:
+            return self._mix(x, topk_weights, topk_ids, expert_map, config, out)
+        require("x", x, ("tokens", "hidden"), HALVES)
+        require("topk_weights", topk_weights, (x.shape[0], "topk"), FLOATS)
+        require("topk_ids", topk_ids, topk_weights.shape, (torch.int32, torch.int64))
+        require_together(x=x, topk_weights=topk_weights)
+        # Each choice has an input of its own, so it is a token with one choice.
+        rows, ids = (x[:, None] * topk_weights[..., None]).to(x.dtype).flatten(0, 1), topk_ids.reshape(-1, 1)
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        if topk_ids.shape[1] == 1:
+            return self._mix(rows, ones, ids, expert_map, config, out)
+        if out is not None:
+            require_output(out, x.shape, x)
+        total = self._mix(rows, ones, ids, expert_map, config, None).unflatten(0, topk_ids.shape).sum(1)
+        return total if out is None else out.copy_(total)
+
+    def _mix(
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        config: serving.GivenConfig,
+        out: Tensor | None,
+    ) -> Tensor:
+        tensors = [x, topk_weights, topk_ids, expert_map, *[self._buffers[name] for name in _HELD]]
+        if not needs_custom_op(*tensors, out):
+            return _run(tensors, self._form, config, out)
+        if out is not None:
+            require_output(out, x.shape, x)
+        result = _op(tensors, self._form, config_text(config))
+        return result if out is None else out.copy_(result)
+
+
+def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Experts:
+    """The module for a target's seeded weights."""
+    named: dict[str, Any] = {name: each for name, each in named_tensors(args).items() if name in _HELD}
+    return Experts(
+        **named, dtype=problem.dtype, block_shape=problem.block_shape, activation=problem.activation_function, **options
+    )
+
+
+def _format(dtype: str | None, w1: Tensor) -> WeightFormat:
+    require("w1", w1, ("experts", "rows", "columns"), (*HALVES, *FP8, *PACKED))
+    if dtype is None and w1.dtype in PACKED:
+        raise InputError(f"w1 is {w1.dtype}, so dtype is needed: mxfp4, nvfp4, int4, gptq or awq.")
+    own = HALVES.get(w1.dtype, "fp8")
+    spellings = {**{name: name for name in MoEProblem.dtypes}, **dict.fromkeys((*CONVERTERS, "int4_w4a16"), "int4")}
+    if not isinstance(given := dtype or own, str) or (name := spellings.get(ALIASES.get(given, given))) is None:
+        raise InputError(f"dtype {printable(dtype)} is not supported. {suggest(dtype, spellings)}")
+    if not FORMATS[name].is_packed and (name != own or w1.dtype in PACKED):
+        raise InputError(f"w1 is {w1.dtype}, but dtype is {dtype}. Convert it, or change dtype.")
+    return FORMATS[name]
+
+
+def _matrix(name: str, w: Tensor, given: Any, dtype: str | None, weight_format: WeightFormat) -> tuple[Tensor, Any]:
+    """The weights and their scales, as `MoEArguments` holds them."""
+    scales = Scales(*given)
+    if not weight_format.is_packed:
+        require_absent(name, weight_format.name, global_scale=scales.overall, zero=scales.zeros)
+        return w, scales.groups
+    if dtype in CONVERTERS:
+        w, scales = CONVERTERS[dtype](name, w, scales)
+    require(name, w, ("experts", "rows", "columns / 2"), PACKED)
+    w = (w if w.stride(2) == 1 else w.contiguous()).view(torch.uint8)
+    is_aligned = not any(size % 16 for size in (w.data_ptr(), *w.stride()[:2]))  # a thread reads 16 bytes at once
+    return w if is_aligned else w.clone(memory_format=torch.contiguous_format), scales
+
+
+def _gates_first(args: MoEArguments, fields: dict[str, Any]) -> MoEArguments:
+    """Reorders the small tensors that have an entry for each row of w1. The kernels step over the weights' rows."""
+    if fields["ungated"]:
+        raise InputError("interleaved is for gate and up rows, but this activation has no gate. Drop it.")
+    block_rows, rows = (fields.get("block_shape") or (1,))[0], args.w1.shape[1]
+    if block_rows > 1 and (block_rows % 2 or args.w1_scale.shape[1] != -(-rows // block_rows)):
+        raise InputError("With interleaved rows, each block of w1_scale must cover an even number of them, in order.")
+
+    def reordered(values: Any) -> Any:
+        is_by_row = values is not None and values.shape[1] == rows
+        return torch.cat([values[:, ::2], values[:, 1::2]], 1) if is_by_row else values
+
+    scale = args.w1_scale
+    if isinstance(scale, Scales):
+        groups = reordered(scale.groups.view(torch.uint8)).view(scale.groups.dtype)
+        scale = Scales(groups, scale.overall, reordered(scale.zeros))
+    else:
+        scale = reordered(scale)
+    return args._replace(w1_scale=scale, w1_bias=reordered(args.w1_bias))
+
+
+@cache
+def _read(form: str) -> tuple[dict[str, Any], bool]:
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in json.loads(form).items()}
+    return fields, bool(fields.pop("interleaved"))
+
+
+def _describe(tensors: Sequence[Any], fields: dict[str, Any]) -> tuple[MoEProblem, MoEArguments, Device]:
+    x, topk_weights, topk_ids, expert_map, *held = tensors
+    named = dict(zip(_OTHERS, held[len(_SCALES) :], strict=True))
+    first, second = Scales(*held[:3]), Scales(*held[3:6])
+    is_packed, weights = FORMATS[fields["dtype"]].is_packed, named["w1"].dtype
+    named |= {"w1_scale": first if is_packed else first.groups, "w2_scale": second if is_packed else second.groups}
+    if fields["dtype"] in HALVES.values():  # the module may have been converted since
+        require("w1", named["w1"], None, HALVES)
+        fields = {**fields, "dtype": HALVES[weights]}
+    require("x", x, ("tokens", fields["hidden"]), (weights,) if weights in HALVES else HALVES)
+    device = serving.device_of("x", x)
+    if weights in FP8:
+        require_fp8("w1", named["w1"], device)
+    args = MoEArguments(x, topk_weights=topk_weights, topk_ids=topk_ids, expert_map=expert_map, **named)
+    return *check_step(args, fields), device
+
+
+def _run(tensors: Sequence[Any], form: str, config: serving.GivenConfig, out: Tensor | None) -> Tensor:
+    fields, interleaved = _read(form)
+    return run_layer((*tensors, form), lambda: _describe(tensors, fields), config, out, interleaved=interleaved)
+
+
+@torch.library.custom_op("autotune::experts", mutates_args=())
+def _op(tensors: list[Tensor | None], form: str, config: str | None) -> Tensor:
+    return _run(tensors, form, json.loads(config) if config else None, None)
+
+
+@_op.register_fake
+def _(tensors: Sequence[Any], *others: Any) -> Tensor:
+    return tensors[0].new_empty(tensors[0].shape)

@@ -1,0 +1,153 @@
+"""What the 4-bit formats share: two weights in a byte, the even column in the low nibble, and 16-bit activations.
+
+The kernels read the weights where they lie. Only the scales are rearranged, once, by `for_kernel`.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from autotune.device import Device
+from autotune.errors import InputError
+from autotune.models.split import Sizes
+from autotune.moe.formats.base import Block, WeightFormat, staggered_scales
+from autotune.moe.kernels.layout import MoEArguments, Scales
+from autotune.moe.kernels.unpack import word_span
+from autotune.problem import cdiv
+
+if TYPE_CHECKING:
+    from autotune.moe.problem import MoEProblem
+    from autotune.target import Site
+
+WIDTH_UNIT = 32  # both of an expert's sizes are multiples of this
+PACKED = torch.uint8, torch.int8, torch.int32  # as checkpoints hold the same bytes
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_DEVIATION = 2.93  # of all codes alike
+
+
+def e2m1_values(codes: Tensor) -> Tensor:
+    return torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
+
+
+def _in_blocks(values: Tensor, group: int) -> Tensor:
+    """As `kernels.unpack.load_words` reads them."""
+    per_word = 4 // values.element_size()
+    values = values.repeat_interleave(group * per_word // word_span(32 // per_word, group), 2)
+    whole = torch.nn.functional.pad(values, (0, -values.shape[2] % per_word))
+    return whole.unflatten(2, (-1, per_word)).unflatten(1, (-1, 16)).transpose(2, 3).contiguous()
+
+
+class Packed(WeightFormat):
+    is_packed: ClassVar[bool] = True
+    group: ClassVar[int | None] = None  # columns under one scale, where the format fixes that
+
+    @property
+    def stored_bytes(self) -> float:
+        return 0.5
+
+    def group_of(self, problem: MoEProblem) -> int:
+        group = self.group or problem.group_size
+        assert group is not None
+        return group
+
+    def moved_bits(self, problem: MoEProblem) -> float:
+        """As the checkpoint has them."""
+        return 4 + ((8 if self.group else 16) + 4 * problem.zero_points) / self.group_of(problem)
+
+    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+        if problem.block_shape or problem.scales or problem.static_scales:
+            raise InputError(f"--dtype {self.name} has its scales in groups. Drop the flags for fp8's scales.")
+        if problem.hidden % WIDTH_UNIT or problem.intermediate % WIDTH_UNIT:
+            raise InputError(
+                f"--dtype {self.name} needs a --hidden and an --intermediate that are multiples of {WIDTH_UNIT}, not "
+                f"{problem.hidden} and {problem.intermediate}. Pad the weights with zeros."
+            )
+        if self.group and (problem.group_size not in (None, self.group) or problem.zero_points):
+            raise InputError(
+                f"--dtype {self.name} has groups of {self.group}, and no zero points. Drop --group-size and "
+                "--zero-points."
+            )
+        return {"group_size": None}
+
+    def on_shard(self, whole: Sizes, width: int) -> Sizes:
+        """The engines cut at whole groups, and pad a shard with zeros."""
+        return {"intermediate": cdiv(width, WIDTH_UNIT) * WIDTH_UNIT}
+
+    def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
+        return (1, self.group_of(problem)), (1, self.group_of(problem))
+
+    def check_call(
+        self, args: MoEArguments, block_shape: Sequence[int] | None, parts: int, device: Device
+    ) -> tuple[MoEArguments, dict[str, Any]]:
+        """For uint8 weights, with their `Scales` as a checkpoint has them."""
+        for name, given in (("a1_scale", args.a1_scale), ("a2_scale", args.a2_scale), ("block_shape", block_shape)):
+            if given is not None:
+                raise InputError(f"{name} is for fp8, but {self.name} has 16-bit activations and groups. Drop it.")
+        (experts, rows, _), hidden = args.w1.shape, args.w2.shape[1]
+        if hidden % WIDTH_UNIT or rows % (parts * WIDTH_UNIT):
+            raise InputError(
+                f"w1 has {rows} rows of {hidden} weights. An expert's two sizes must be multiples of {WIDTH_UNIT}: "
+                "pad them with zeros."
+            )
+        first = self.checked("w1", args.w1_scale, (experts, rows, hidden), parts)
+        second = self.checked("w2", args.w2_scale, (experts, hidden, rows // parts), 1)
+        group, second_group = hidden // first.groups.shape[2], rows // parts // second.groups.shape[2]
+        if group != second_group:
+            raise InputError(f"w2_scale has groups of {second_group}, but w1_scale of {group}. They must be alike.")
+        if (first.zeros is None) != (second.zeros is None):
+            raise InputError("Give both w1_zero and w2_zero, or neither.")
+        options = {"group_size": group, "zero_points": first.zeros is not None}
+        return args._replace(w1_scale=first, w2_scale=second), options
+
+    @abstractmethod
+    def checked(self, name: str, scales: Scales, shape: tuple[int, int, int], parts: int) -> Scales:
+        """A caller's scales for the matrix `name` of this shape, with an overall scale for each part if any."""
+
+    @abstractmethod
+    def _rebased(self, scales: Scales, parts: int) -> Scales:
+        """The same weights, from scales that suit `kernels.unpack.multiplier`."""
+
+    def for_kernel(self, scales: Scales, parts: int, group: int) -> Scales:
+        """From scales that have gate's rows before up's."""
+        groups, overall, zeros = self._rebased(scales, parts)
+        overall = None if overall is None else overall.contiguous()
+        return Scales(_in_blocks(groups, group), overall, None if zeros is None else _in_blocks(zeros, group))
+
+    @abstractmethod
+    def _seeded_scales(self, problem: MoEProblem, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
+        """Scales that give the groups about these deviations."""
+
+    def seeded(
+        self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
+    ) -> tuple[Tensor, Scales]:
+        assert block is not None
+        generator, (experts, rows, columns) = site.generator(label), shape
+        w = torch.empty((experts, rows, columns // 2), dtype=torch.uint8, device=site.tensors)
+        parts, wanted = problem.parts if label == "w1" else 1, staggered_scales(shape, block, 1.0, site, generator)
+        return w.random_(generator=generator), self._seeded_scales(problem, wanted, parts, site, generator)
+
+    @abstractmethod
+    def _values(self, codes: Tensor, groups: Tensor, zeros: Tensor | None) -> Tensor:
+        """In float32, from codes [..., groups, columns of one] and the groups' scales [..., groups, 1]."""
+
+    def dequantise(self, w: Tensor, scale: Scales, experts: Tensor, block: Block) -> Tensor:
+        """From the checkpoint's own layout, with nothing of the kernels."""
+        chosen, groups = w[experts], scale.groups.view(torch.uint8)[experts].view(scale.groups.dtype)
+        codes = torch.stack([chosen & 15, chosen >> 4], -1).view(*groups.shape, -1)
+        values = self._values(
+            codes, groups[..., None], None if scale.zeros is None else scale.zeros[experts, ..., None]
+        )
+        if scale.overall is not None:
+            values.view(len(experts), scale.overall.shape[1], -1).mul_(scale.overall[experts, :, None])
+        return values.flatten(2)
+
+
+def require_absent(name: str, dtype: str, **given: Tensor | None) -> None:
+    for suffix, tensor in given.items():
+        if tensor is not None:
+            raise InputError(f"{name}_{suffix} was given, but {dtype} has none. Drop it, or change dtype.")
