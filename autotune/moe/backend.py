@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
 from autotune.moe.config import DirectConfig, TiledConfig
-from autotune.moe.formats.packed import Packed
+from autotune.moe.formats.packed import Packed, repacked
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
@@ -25,7 +26,7 @@ _BLOCK_REGISTERS = 65_536
 
 
 class Loaded(NamedTuple):
-    """A call on packed weights, with its scales as a checkpoint has them, and as the kernels do."""
+    """A call on packed weights, as a checkpoint has them, and as the kernels do."""
 
     plain: MoEArguments
     for_kernel: MoEArguments
@@ -48,11 +49,13 @@ class TritonMoE(Backend):
         p = self.problem
         if not isinstance(p.format, Packed):
             return args
-        if site.kept.get(self, (None,))[0] is not args.w1_scale or site.kept[self][1] is not args.w2_scale:
-            group = p.format.group_of(p)
-            made = p.format.for_kernel(args.w1_scale, p.parts, group), p.format.for_kernel(args.w2_scale, 1, group)
-            site.kept[self] = args.w1_scale, args.w2_scale, *made
-        return Loaded(args, args._replace(w1_scale=site.kept[self][2], w2_scale=site.kept[self][3]))
+        given = args.w1, args.w2, args.w1_scale, args.w2_scale
+        if self not in site.kept or not all(map(operator.is_, site.kept[self][0], given)):
+            group, made = p.format.group_of(p), dict[str, Any](w1=repacked(args.w1), w2=repacked(args.w2))
+            made["w1_scale"] = p.format.for_kernel(args.w1_scale, p.parts, group)
+            made["w2_scale"] = p.format.for_kernel(args.w2_scale, 1, group)
+            site.kept[self] = given, made
+        return Loaded(args, args._replace(**site.kept[self][1]))
 
     def plain(self, loaded: MoEArguments | Loaded) -> MoEArguments:
         return loaded.plain if isinstance(loaded, Loaded) else loaded
@@ -121,7 +124,7 @@ class TritonMoE(Backend):
             if p.format.is_packed:
                 if device.arch.has_wide_mma and sums * block_n < 16 * warps:  # each warp has 16 rows of a product
                     return False
-                registers += sums * block_n * block_k / (2 * 32 * warps)  # the unpacked weights
+                registers += sums * block_n * 128 / (2 * 32 * warps)  # the unpacked weights of a step
             if registers > min(_REGISTERS, _BLOCK_REGISTERS / (32 * warps)) - 48:
                 return False
             if block_n > ceil_power_of_two(n, 64) or block_k > ceil_power_of_two(k, 128 if p.format.is_packed else 64):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
     """Rules drawn from the tuned files of the benchmark shapes; docs/benchmarks.md says how near they come."""
     rows = problem.rows_per_expert(size)
-    most_bytes = (64 if problem.format.is_packed else 256) << 20
+    most_bytes = (32 if problem.format.is_packed else 256) << 20
     if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= most_bytes):
         return (_packed_direct if problem.format.is_packed else _direct)(problem, size, device)
     config = (_packed_tiled if problem.format.is_packed else _tiled)(problem, size, rows, device)
@@ -101,25 +101,30 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
 
 
 def _packed_direct(problem: MoEProblem, tokens: int, device: Device) -> DirectConfig:
-    up_block_k, down_block_k = (ceil_power_of_two(k, 256, 1024) for k in (problem.hidden, problem.intermediate))
+    # A step should leave no lane idle, and a narrow expert has so few programs that each must take a whole row.
+    is_narrow = problem.topk * problem.intermediate <= 40 * device.processors
+    up_block_k = ceil_power_of_two(problem.hidden, 256, 4096 if is_narrow else 1024)
+    down_block_k = ceil_power_of_two(problem.intermediate, 256, 1024)
+    up_warps, down_warps = 4 if is_narrow else 1, 4 if down_block_k == 512 else 1
+    down_rows = 2 if down_block_k == 1024 and problem.topk <= 8 else 1
     return DirectConfig(
         overlap=device.arch.has_dependent_launch,
-        up_block_n=32 if device.is_interpreter else 4096 // up_block_k,
+        up_block_n=32 if device.is_interpreter else min(64, 2 * up_warps * 1024 // up_block_k),
         up_block_k=up_block_k,
-        up_warps=2,
-        down_block_n=64 if device.is_interpreter else (4096 if problem.topk <= 8 else 2048) // down_block_k,
+        up_warps=up_warps,
+        down_block_n=64 if device.is_interpreter else down_rows * down_warps * 1024 // down_block_k,
         down_block_k=down_block_k,
-        down_warps=2,
+        down_warps=down_warps,
     )
 
 
 def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
     block_m = ceil_power_of_two(1.3 * rows, 16, 128 if device.arch.has_wide_mma else 64)
     is_large = block_m >= 64
-    width = 128 if is_large or not device.arch.has_wide_mma else 64  # of a product
+    width = 256 if block_m == 128 else 128 if is_large or not device.arch.has_wide_mma else 64  # of a product
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1
     tail = block_m // 2 if is_large and device.arch.has_tails else 0
-    walk = ceil_power_of_two(cdiv(2048, problem.intermediate), 1, 8) if rows >= 1 else 1
+    walk = ceil_power_of_two(cdiv(2048 if block_m > 16 else 512, problem.intermediate), 1, 8) if rows >= 1 else 1
     return TiledConfig(
         block_m=block_m,
         overlap=device.arch.has_dependent_launch,
@@ -129,10 +134,10 @@ def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device)
         up_block_k=128 if is_large else 256,
         up_group=group,
         up_warps=8 if block_m == 128 else 4,
-        up_stages=3,
+        up_stages=4 if is_large else 3,
         up_tail=tail,
-        down_block_n=128,
-        down_block_k=128,
+        down_block_n=128 if is_large or problem.intermediate <= 512 else 64,
+        down_block_k=128 if is_large or problem.intermediate <= 512 else 256,
         down_walk=min(walk, ceil_power_of_two(problem.hidden / 128)),
         down_group=group,
         down_warps=8 if block_m == 128 else 4,

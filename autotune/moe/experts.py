@@ -16,7 +16,7 @@ from autotune.moe.activations import Activation
 from autotune.moe.checks import check_step, check_weights, named_tensors
 from autotune.moe.formats import ALIASES, FORMATS, WeightFormat
 from autotune.moe.formats.checkpoints import CONVERTERS
-from autotune.moe.formats.packed import PACKED, Packed, require_absent
+from autotune.moe.formats.packed import PACKED, Packed, repacked, require_absent
 from autotune.moe.kernels.layout import SCALE_SUFFIXES, MoEArguments, Scales
 from autotune.moe.op import run_layer
 from autotune.moe.problem import MoEProblem
@@ -36,8 +36,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 class Experts(torch.nn.Module):
     """One layer's experts in any format, checked and prepared once. Calling it is like calling `fused_moe`.
 
-    The weights are used where they lie, except GPTQ's and AWQ's, which are transposed. The scales of 4-bit weights are
-    rearranged, so the caller may free its own. docs/api.md has each format's layout.
+    16-bit and fp8 weights are used where they lie. 4-bit ones and their scales are repacked, so the caller should free
+    its own. docs/api.md has each format's layout.
 
     Args:
         w1, w2: As for `fused_moe`. For 4 bits, [experts, rows, columns / 2], with the even column in the low nibble.
@@ -47,6 +47,7 @@ class Experts(torch.nn.Module):
         w1_zero, w2_zero: For int4: uint8, of the scales' shape. Without them, zero is 8.
         interleaved: The rows of w1 are gate, up, gate, up, as in gpt-oss. Its scales and its bias follow them.
         weight_on_input: The router's weight multiplies an expert's input, as in Llama 4, and not its output.
+        repack: False reads 4-bit weights where they lie, for a caller that must keep them. That is slower.
 
     The other arguments are those of `fused_moe`.
     """
@@ -72,6 +73,7 @@ class Experts(torch.nn.Module):
         swiglu_limit: float | None = None,
         interleaved: bool = False,
         weight_on_input: bool = False,
+        repack: bool = True,
     ) -> None:
         super().__init__()
         weight_format = _format(dtype, w1)
@@ -87,6 +89,8 @@ class Experts(torch.nn.Module):
         if isinstance(weight_format, Packed):
             first = weight_format.for_kernel(args.w1_scale, 2 - fields["ungated"], group := fields["group_size"])
             args = args._replace(w1_scale=first, w2_scale=weight_format.for_kernel(args.w2_scale, 1, group))
+            if repack:
+                args, interleaved = args._replace(w1=repacked(w1, bool(interleaved)), w2=repacked(w2)), False
         tensors = named_tensors(args)
         for name in _HELD:
             self.register_buffer(name, tensors.get(name))

@@ -60,7 +60,7 @@ class MoETarget(OperationTarget):
         p = self.problem
         expert = p.expert_elements
         activations = 2 * size * (p.topk * (p.hidden + p.intermediate) + 3 * p.hidden)
-        weights = p.experts * expert * (1 if p.format.is_packed else p.weight_bytes)  # with scales in two layouts
+        weights = p.experts * expert * (1.4 if p.format.is_packed else p.weight_bytes)  # in two layouts, with scales
         return int(weights) + activations + 8 * (expert + size * p.hidden)  # and the reference
 
     def miniature(self) -> MoETarget:

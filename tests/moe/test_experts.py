@@ -18,7 +18,7 @@ from tests.support import site
 LAYERS = {
     "bf16": MoEProblem(3, 64, 96, 2, activation="swigluoai", bias=True),
     "fp8": MoEProblem(3, 128, 64, 2, "fp8", scales="channel", bias=True),
-    "mxfp4": MoEProblem(3, 96, 64, 2, "mxfp4", activation="swigluoai", bias=True),
+    "mxfp4": MoEProblem(3, 160, 64, 2, "mxfp4", activation="swigluoai", bias=True),
     "nvfp4": MoEProblem(3, 64, 64, 2, "nvfp4", global_experts=5),
     "int4": MoEProblem(3, 128, 64, 2, "int4", group_size=32, zero_points=True, input_dtype="fp16"),
 }
@@ -44,11 +44,13 @@ def interleave(values):
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize("name", LAYERS)
-def test_each_format_with_gate_and_up_apart_or_interleaved(name, tokens):
+@pytest.mark.parametrize(("name", "repack"), [*((name, True) for name in LAYERS), ("mxfp4", False), ("int4", False)])
+def test_each_format_with_gate_and_up_apart_or_interleaved(name, repack, tokens):
     problem, args, given, step = layer(name, tokens)
+    given["repack"] = repack
     experts = Experts(**given)
-    assert experts.w1.data_ptr() == args.w1.data_ptr() and experts.w2.data_ptr() == args.w2.data_ptr()
+    assert (experts.w1.data_ptr() == args.w1.data_ptr()) != (repack and problem.format.is_packed)
+    assert experts.w1.nbytes == args.w1.nbytes
     assert_right(experts(**step), problem, args)
     mixed = {name: interleave(given[name]) for name in ("w1", "w1_scale", "w1_zero", "w1_bias") if name in given}
     assert_right(Experts(**given | mixed, interleaved=True)(**step), problem, args)
@@ -80,7 +82,7 @@ def test_the_same_bytes_as_other_types_or_misaligned():
         "w2": torch.nn.functional.pad(args.w2, (1, 2))[..., 1:-2].view(torch.int8),
         "w1_scale": given["w1_scale"].view(torch.float8_e8m0fnu),
     }
-    assert torch.equal(Experts(**given | others)(**step), Experts(**given)(**step))
+    assert torch.equal(Experts(**given | others, repack=False)(**step), Experts(**given)(**step))
 
 
 @pytest.mark.parametrize("exponent", [-60, 20])
@@ -169,7 +171,7 @@ def test_a_wrong_argument_is_named(name, change, words):
 
 def test_a_wrong_step_is_named_and_so_is_the_way_to_run_4_bits():
     _, args, given, step = layer("mxfp4")
-    with pytest.raises(InputError, match=r"x has shape \[5, 32\]. It must be \[tokens, 96\]"):
+    with pytest.raises(InputError, match=r"x has shape \[5, 32\]. It must be \[tokens, 160\]"):
         Experts(**given)(**step | {"x": args.x[:, :32]})
     with pytest.raises(InputError, match=r"autotune\.Experts"):
         autotune.fused_moe(w1=args.w1, w2=args.w2, **step)

@@ -1,6 +1,6 @@
 """What the 4-bit formats share: two weights in a byte, the even column in the low nibble, and 16-bit activations.
 
-The kernels read the weights where they lie. Only the scales are rearranged, once, by `for_kernel`.
+Scales are rearranged once, by `for_kernel`. The kernels can read the weights where they lie, and faster once `repacked`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from autotune.errors import InputError
 from autotune.models.split import Sizes
 from autotune.moe.formats.base import Block, WeightFormat, staggered_scales
 from autotune.moe.kernels.layout import MoEArguments, Scales
-from autotune.moe.kernels.unpack import word_span
+from autotune.moe.kernels.unpack import STEP, word_span
 from autotune.problem import cdiv
 
 if TYPE_CHECKING:
@@ -26,12 +26,28 @@ if TYPE_CHECKING:
 
 WIDTH_UNIT = 32  # both of an expert's sizes are multiples of this
 PACKED = torch.uint8, torch.int8, torch.int32  # as checkpoints hold the same bytes
+_BAND = 8  # rows
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_DEVIATION = 2.93  # of all codes alike
 
 
 def e2m1_values(codes: Tensor) -> Tensor:
     return torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
+
+
+def repacked(w: Tensor, interleaved: bool = False) -> Tensor:
+    """As `kernels.unpack.step_offset` reads them, with gate's rows first. The last two dimensions only give sizes.
+
+    In a checkpoint's layout a step takes 64 bytes from each of many rows, for which the GPU's memory is slower.
+    """
+    experts, rows, width = w.shape
+    parts, whole = 1 + interleaved, width - width % (STEP // 2)
+    bands = w.unflatten(1, (-1, _BAND, parts)).permute(0, 3, 1, 2, 4)  # expert, part, band, row, byte
+    result = w.new_empty((*bands.shape[:3], _BAND * width))
+    steps = bands[..., :whole].unflatten(4, (whole // (STEP // 2), STEP // 2)).transpose(3, 4)
+    result[..., : _BAND * whole].view(steps.shape).copy_(steps)
+    result[..., _BAND * whole :].view(bands[..., whole:].shape).copy_(bands[..., whole:])
+    return result.view(experts, rows // _BAND, _BAND, width)
 
 
 def _in_blocks(values: Tensor, group: int) -> Tensor:

@@ -71,6 +71,7 @@ class Weights(Constants):
     scale_up: int = 0  # the row that up's first row counts as, when its scale is looked up
     code: str = ""  # the format of packed weights, whose strides are in bytes
     rows: int = 0  # of such a matrix
+    band: int = 1  # its rows that lie together, and `stride_n` apart from the next ones
 
 
 @dataclass(frozen=True)
@@ -108,14 +109,15 @@ def describe_weights(
     interleaved: bool = False,
 ) -> Weights:
     """With `interleaved`, blocks of scales follow the rows. Other scales, and biases, have gate's before up's."""
-    (_, rows, k), (by_expert, by_row, by_column) = w.shape, w.stride()
+    band = w.shape[2] if w.ndim == 4 else 1
+    rows, k, (by_expert, by_row, *_, by_column) = w.shape[1] * band, w.shape[-1], w.stride()
     plain = Weights(n, k, by_expert, by_row, by_column, 1 if interleaved else n, 1 + interleaved, n, k)
     if scale is None:
         return plain
     if isinstance(scale, Scales):
         assert block is not None
         padded = {"n_padded": cdiv(n, 128) * 128, "k_padded": cdiv(2 * k, 128) * 128}
-        return replace(plain, k=2 * k, scale_k=block[1], code=code, rows=rows, **padded)
+        return replace(plain, k=2 * k, scale_k=block[1], code=code, rows=rows, band=band, **padded)
     scale_n, scale_k = block or (rows // scale.shape[1], k)
     # Gate and up that were quantised apart each end in a part block, and so have one row of scales more.
     scale_up = n if scale.shape[1] == cdiv(rows, scale_n) else cdiv(n, scale_n) * scale_n

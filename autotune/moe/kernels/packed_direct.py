@@ -12,7 +12,7 @@ import triton.language as tl
 from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import admit_next, await_previous
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, token_choices
-from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick
+from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick, step_offset
 
 _RAISED = tl.constexpr(2.0**64)  # rows are multiplied by this, or their products with tiny e2m1 codes would underflow
 
@@ -53,9 +53,8 @@ def _load_block(
     at = tl.arange(0, L.rows * LANES)
     n, k = first_n + at % LANES // L.runs * L.rows + at // LANES, start + at % L.runs * RUN
     inside = (expert >= 0) & (k < W.k) & ((n < W.n) | (W.n % (L.teams * L.rows) == 0))
-    row = (UP * W.up_row + n * W.row_step).to(tl.int64)
-    words = w.to(tl.pointer_type(tl.uint32)) + expert.to(tl.int64) * (W.stride_e // 4) + row * (W.stride_n // 4)
-    words = tl.load((words + k // RUN * 4)[:, None] + tl.arange(0, 4), mask=inside[:, None], other=0)
+    run = w + expert.to(tl.int64) * W.stride_e + step_offset(UP, n, k // 128 * 128, W) + k % 128 // RUN * 16
+    words = tl.load(run.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4), mask=inside[:, None], other=0)
 
     n = first_n + tl.arange(0, LANES)[None, :] // L.runs * L.rows + tl.arange(0, L.rows)[:, None]
     k = _inputs(start, L)[None, :]

@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 
 from autotune.moe.kernels.steps import activate, load_bias
-from autotune.moe.kernels.unpack import RUN, as_operand, interlace, interlaced_columns, load_words, pick, word_span
+from autotune.moe.kernels.unpack import (
+    RUN,
+    as_operand,
+    interlace,
+    interlaced_columns,
+    load_words,
+    pick,
+    step_offset,
+    word_span,
+)
 
 
 @triton.jit
@@ -55,13 +64,10 @@ def _accumulate(
     values = tl.trans(tl.load(rows[0][:, None] + k, mask=inside, other=0.0))
     scales = _load_groups(scale, expert, outputs, start, W, T)
     SIZE: tl.constexpr = 1 if T.unpack == "scaled" else 2  # bytes that are read as one
-    row, at = (
-        (is_up * W.up_row + n * W.row_step).to(tl.int64),
-        start // (2 * SIZE) + tl.arange(0, T.step_k // (2 * SIZE))[None, :],
-    )
-    w = w if SIZE == 1 else w.to(tl.pointer_type(tl.uint16))
-    w += expert.to(tl.int64) * (W.stride_e // SIZE) + row * (W.stride_n // SIZE) + at
-    codes = tl.load(w, mask=_inside(n, at // (16 // SIZE) * RUN, W, T), other=0)
+    at = tl.arange(0, T.step_k // (2 * SIZE))[None, :]
+    w += expert.to(tl.int64) * W.stride_e + step_offset(is_up, n, start, W)
+    w = (w if SIZE == 1 else w.to(tl.pointer_type(tl.uint16))) + at
+    codes = tl.load(w, mask=_inside(n, start + at // (16 // SIZE) * RUN, W, T), other=0)
     if T.unpack == "scaled":
         total = tl.dot_scaled(
             codes, scales.to(tl.uint8), "e2m1", values, None, "bf16" if values.dtype == tl.bfloat16 else "fp16", total

@@ -14,6 +14,19 @@ STEP = 128  # columns of one product
 SCALE_ROWS = tl.constexpr(16)  # whose scales lie side by side
 
 
+@triton.jit
+def step_offset(is_up: tl.tensor, n: tl.tensor, start: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """The byte, within an expert, at which these outputs' weights for the step from `start` begin.
+
+    Repacked, a matrix is [rows / band, steps, band, a step's bytes], so that a band of rows is read from end to end.
+    Its last step may be narrower.
+    """
+    row, runs = is_up * W.up_row + n * W.row_step, 4
+    if W.k % 128 != 0:
+        runs = tl.where(start + 128 <= W.k, 4, W.k % 128 // RUN)
+    return (row // W.band).to(tl.int64) * W.stride_n + row % W.band * runs * 16 + start // 128 * (64 * W.band)
+
+
 @triton.constexpr_function
 def word_span(bits: int, group: int) -> int:
     """The columns under one uint32 of a table. Entries of long groups are repeated, so that no word outlasts a step.
