@@ -1,4 +1,4 @@
-"""Steps of a kernel that rest on Triton's less settled parts: TMA descriptors and dependent launch.
+"""Steps of a kernel that rest on Triton's less settled parts: TMA descriptors, dependent launch and pipelined products.
 
 Every module that defines a kernel imports this one, which also mends the interpreter.
 """
@@ -6,14 +6,16 @@ Every module that defines a kernel imports this one, which also mends the interp
 import torch
 import triton
 import triton.language as tl
+from triton.language import target_info
 from triton.language.extra import cuda
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.device import interpreting
 
-__all__ = ["TensorDescriptor", "admit_next", "await_previous", "suits_tma"]
+__all__ = ["TensorDescriptor", "admit_next", "await_previous", "await_products", "suits_tma"]
 
-if interpreting():
+_INTERPRETING = interpreting()
+if _INTERPRETING:
     from autotune.compat.interpreter import mend
 
     mend()
@@ -37,3 +39,19 @@ def admit_next(OVERLAP: tl.constexpr) -> None:
     """Once every program has come here, the next kernel may start."""
     if OVERLAP:
         cuda.gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def _is_hopper() -> bool:
+    return not _INTERPRETING and target_info.cuda_capability_geq(9) and not target_info.cuda_capability_geq(10)
+
+
+@triton.jit
+def await_products() -> None:
+    """Ends a loop's turn whose products have a left operand that is computed.
+
+    On Hopper, Triton leaves the last product running into the next turn, which may overwrite that operand's registers
+    (its issue 9433).
+    """
+    if _is_hopper():
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

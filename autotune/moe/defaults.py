@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
     """Rules drawn from the tuned files of the benchmark shapes; docs/benchmarks.md says how near they come."""
     rows = problem.rows_per_expert(size)
-    most_bytes = (32 if problem.format.is_packed else 256) << 20
+    most_bytes = (56 if problem.format.is_packed else 256) << 20
     if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= most_bytes):
         return (_packed_direct if problem.format.is_packed else _direct)(problem, size, device)
     config = (_packed_tiled if problem.format.is_packed else _tiled)(problem, size, rows, device)
@@ -25,7 +25,7 @@ def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
             stages = config.up_stages - 1
             config = replace(config, up_stages=stages, down_stages=min(stages, config.down_stages))
         elif problem.format.is_packed and config.up_block_k == 128:
-            config = replace(config, block_m=config.block_m // 2)
+            config = replace(config, block_m=config.block_m // 2, down_block_k=128)
         else:
             config = replace(config, up_block_k=config.up_block_k // 2, down_block_k=config.up_block_k // 2)
     return config
@@ -121,23 +121,24 @@ def _packed_direct(problem: MoEProblem, tokens: int, device: Device) -> DirectCo
 def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
     block_m = ceil_power_of_two(1.3 * rows, 16, 128 if device.arch.has_wide_mma else 64)
     is_large = block_m >= 64
-    width = 256 if block_m == 128 else 128 if is_large or not device.arch.has_wide_mma else 64  # of a product
+    has_few_tiles = rows < 0.5 and device.arch.has_wide_mma
+    width = 256 if block_m == 128 else 64 if has_few_tiles else 128  # of a product
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1
     tail = block_m // 2 if is_large and device.arch.has_tails else 0
-    walk = ceil_power_of_two(cdiv(2048 if block_m > 16 else 512, problem.intermediate), 1, 8) if rows >= 1 else 1
+    walk = ceil_power_of_two(cdiv(2048 if block_m > 16 else 1024, problem.intermediate), 1, 8)
     return TiledConfig(
         block_m=block_m,
         overlap=device.arch.has_dependent_launch,
         sort_programs=1 if tokens * problem.topk <= 1024 else 32,
         unpack="ptx" if problem.can_unpack("ptx", device) else "plain",
         up_block_n=width // problem.parts,
-        up_block_k=128 if is_large else 256,
+        up_block_k=256 if has_few_tiles else 128,
         up_group=group,
         up_warps=8 if block_m == 128 else 4,
-        up_stages=4 if is_large else 3,
+        up_stages=3 if has_few_tiles else 4,
         up_tail=tail,
-        down_block_n=128 if is_large or problem.intermediate <= 512 else 64,
-        down_block_k=128 if is_large or problem.intermediate <= 512 else 256,
+        down_block_n=64 if has_few_tiles else 128,
+        down_block_k=256 if block_m == 16 else 128,
         down_walk=min(walk, ceil_power_of_two(problem.hidden / 128)),
         down_group=group,
         down_warps=8 if block_m == 128 else 4,

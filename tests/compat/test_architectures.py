@@ -39,6 +39,28 @@ print(outcome.failure or outcome.shared_bytes)
     assert 0 <= problem.shared_bytes(config, H100) - int(python("-c", program).stdout) < 1024
 
 
+@pytest.mark.slow
+def test_on_hopper_no_instruction_overwrites_what_a_running_product_reads():
+    program = """
+import subprocess, tempfile, torch, triton
+from autotune import Case, MoEProblem, MoETarget, Site, device
+from autotune.compat.ahead_of_time import compile_instead_of_launching
+from autotune.moe.config import TiledConfig
+from tests.compat.machine_code import overwritten_operands
+gpu = device.named("sm_90")
+target, kernels = MoETarget(MoEProblem(8, 1024, 256, 2, "int4", group_size=32)), compile_instead_of_launching(gpu.arch)
+config = TiledConfig(up_stages=4, down_block_n=128, down_warps=8, down_stages=5, unpack="ptx")
+target.launch(target.inputs(Case(8, "uniform"), Site(gpu, torch.device("meta"))), config, gpu)
+for kernel in kernels[1:3]:
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    without_waits = listing.replace("gsb0, 0x0", "gsb0, 0x1")
+    print(len(overwritten_operands(listing)), len(overwritten_operands(without_waits)) > 0)
+"""
+    assert python("-c", program).stdout.split() == ["0", "True"] * 2
+
+
 def test_kernels_compile_while_a_hook_is_set_as_in_vllm():
     program = """
 import autotune, triton

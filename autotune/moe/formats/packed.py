@@ -1,6 +1,6 @@
 """What the 4-bit formats share: two weights in a byte, the even column in the low nibble, and 16-bit activations.
 
-Scales are rearranged once, by `for_kernel`. The kernels can read the weights where they lie, and faster once `repacked`.
+Scales are rearranged once, by `for_kernel`. The kernels read weights where they lie, or faster once `repacked`.
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ a product, eight rows of each in turn, which leaves a gate and its up in one thr
 import triton
 import triton.language as tl
 
+from autotune.compat.kernel_steps import await_products
 from autotune.moe.kernels.steps import activate, load_bias
 from autotune.moe.kernels.unpack import (
     RUN,
@@ -111,6 +112,7 @@ def gate_up_tile(
     for start in tl.range(0, W.k, T.block_k, num_stages=T.stages):
         for step in tl.static_range(T.block_k // T.step_k):
             total = _accumulate(total, matrix, expert, outputs, rows, start + step * T.step_k, W, T)
+        await_products()
     gate = _finish(total, overall, bias, expert, outputs, PARTS, W)
     up = gate
     if A.is_gated:
@@ -137,5 +139,6 @@ def down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr
         for start in tl.range(0, W.k, T.block_k, num_stages=T.stages):
             for step in tl.static_range(T.block_k // T.step_k):
                 total = _accumulate(total, matrix, expert, outputs, rows, start + step * T.step_k, W, T)
+            await_products()
         values = tl.trans(_finish(total, overall, bias, expert, outputs, 1, W).to(y.dtype.element_ty))
         tl.store(y[:, None] + outputs[0][None, :], values, mask=live[:, None] & (outputs[0] < W.n)[None, :])
