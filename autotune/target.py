@@ -77,6 +77,7 @@ class Target(ABC):
     is_foreign: ClassVar[bool] = False  # `launch` runs host code that was not written for meta tensors
     is_repeatable: ClassVar[bool] = False  # the same call must give the same bits
     is_steady: ClassVar[bool] = False  # a call on its own results takes as long, so timed ones need no fresh inputs
+    has_even_draws: ClassVar[bool] = False  # all draws of a case are as much work, so one long call times it
 
     @property
     def timed_kinds(self) -> Sequence[str]:
@@ -129,6 +130,10 @@ class Target(ABC):
     def memory_bytes(self, size: int) -> int:
         """The device memory that inputs and a call of this size take."""
         return 0
+
+    def reference_bytes(self, size: int) -> int:
+        """Room for the expected results of all buckets up to this size. With too little, each trial makes them anew."""
+        return self.memory_bytes(size) // 4
 
     def miniature(self) -> Target:
         """The same kernel at a shape that the interpreter can run in seconds."""

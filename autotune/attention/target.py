@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ def _sum_of_weights(lse: Tensor) -> Tensor:
 class AttentionTarget(OperationTarget):
     problem: AttentionProblem
     runs_on: BackendMaker = field(default=TritonAttention, kw_only=True)
+    has_even_draws: ClassVar[bool] = True
 
     def on(self, backend: BackendMaker) -> AttentionTarget:
         return replace(self, runs_on=backend)
@@ -77,6 +78,11 @@ class AttentionTarget(OperationTarget):
         tokens = size * heads.queries if self._is_decode else max(size, _PREFILL_TOKENS)
         rows = tokens * heads.kv_heads * heads.group * (heads.key_dim + heads.value_dim)
         return POOL_BYTES + 8 * rows + (1 << 30)  # and the reference's scores
+
+    def reference_bytes(self, size: int) -> int:
+        heads = self.problem.geometry()
+        tokens = 4 * size * heads.queries if self._is_decode else 4 * size + 16 * _PREFILL_TOKENS
+        return 4 * tokens * heads.kv_heads * heads.group * heads.value_dim
 
     def miniature(self) -> AttentionTarget:
         given, heads = vars(self.problem), self.problem.geometry()

@@ -23,11 +23,12 @@ from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Sta
 from autotune.measure.roofline import PeakRates, measure_peak_rates
 from autotune.measure.timer import Recording, Timer, summarise
 from autotune.problem import Config
-from autotune.target import Case, Expected, Site, Target
+from autotune.target import Case, Cost, Expected, Site, Target
 
 _LEAST_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
 _HEAD_TO_HEAD_ROUNDS = 9
+_LONG_ENOUGH_US = 1000  # for one graph, by the roofline
 
 
 def _bytes(expected: Sequence[Expected]) -> int:
@@ -51,10 +52,9 @@ class Bench:
         self._on_gpu = not device.is_interpreter
         self._rates: PeakRates | None = None
         self._inputs: dict[Case, Any] = {}
-        self._draws: dict[tuple[int, str], int] = {}
+        self._costs: dict[tuple[int, str], Cost] = {}
         self._references: OrderedDict[Hashable, list[Expected]] = OrderedDict()
-        # Each trial goes through the buckets in turn, so with too little room every reference is made anew each time.
-        self._reference_bytes = max(_LEAST_REFERENCE_BYTES, target.memory_bytes(largest) // 4)
+        self._reference_bytes = max(_LEAST_REFERENCE_BYTES, target.reference_bytes(largest))
         if self._on_gpu:
             torch.cuda.set_device(self._site.tensors)
             settle_assembler(device.arch)
@@ -138,10 +138,13 @@ class Bench:
 
     def _rotation(self, bucket: int, kind: str, least: int) -> list[Any]:
         """Enough draws to pass 20 times the L2's size through it. The checked one, draw 0, comes last."""
-        if (bucket, kind) not in self._draws:
-            moved = self._target.cost(self._kept_inputs(Case(bucket, kind))).bytes
-            self._draws[bucket, kind] = min(32, math.ceil(20 * self._site.device.cache_bytes / max(moved, 1)))
-        count = max(least, self._draws[bucket, kind]) if self._on_gpu else 1
+        if (bucket, kind) not in self._costs:
+            self._costs[bucket, kind] = self._target.cost(self._kept_inputs(Case(bucket, kind)))
+        cost, count = self._costs[bucket, kind], 1
+        if self._rates is not None:
+            count = max(least, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1))))
+            if self._target.has_even_draws:
+                count = min(count, math.ceil(_LONG_ENOUGH_US / max(self._rates.time_us(cost), 1)))
         return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
 
     def _checked_recording(

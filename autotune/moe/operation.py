@@ -90,7 +90,7 @@ class MoE(Operation):
         *("experts", "hidden", "intermediate", "topk", "dtype", "per_channel_quant", "routing"),
         *("activation", "swiglu_limit", "shared_experts", "disable_shared_experts_fusion"),
     )
-    has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8")}
+    has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8", "mxfp4", "nvfp4", "int4")}
 
     @property
     def problem(self) -> type[Problem]:

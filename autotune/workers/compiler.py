@@ -56,10 +56,10 @@ class Compiler(AheadOfTime):
         with suppress(AutotuneError):  # the worker that measures reports it
             target.prepare()
 
-    def compile(self, config: Config, buckets: Sequence[int]) -> Outcome:
+    def compile(self, config: Config, buckets: Sequence[int], kind: str | None = None) -> Outcome:
         def launch() -> None:
             for bucket in buckets:
-                inputs = self._target.inputs(Case(bucket, self._target.timed_kinds[0]), self._site)
+                inputs = self._target.inputs(Case(bucket, kind or self._target.timed_kinds[0]), self._site)
                 with Disguise() if self._target.is_foreign else nullcontext():
                     self._target.launch(inputs, config, self._device)
 

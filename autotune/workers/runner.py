@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, product
 from typing import Any, Protocol
 
 from autotune.device import Device
@@ -140,6 +141,7 @@ class LocalRunner(Pipeline):
         worker = Supervised(Bench, (target, device, seed, largest), interpret)
         compilers = [Supervised(Compiler, (target, device), {"TRITON_INTERPRET": "0"}) for _ in range(jobs)]
         super().__init__(worker, compilers, timeouts)
+        self._hard_kinds = () if device.is_interpreter else target.hard_kinds
 
     def __enter__(self) -> LocalRunner:
         return self
@@ -149,11 +151,21 @@ class LocalRunner(Pipeline):
 
     def abandon(self) -> None:
         self._waiting.clear()
-        stop_all(self._compilers)
-        self._compilers = []
+        busy = [compiler for compiler in self._compilers if compiler.calls]
+        stop_all(busy)
+        self._compilers = [compiler for compiler in self._compilers if compiler not in busy]
+
+    def _compile_hard_kinds(self, bucket: int, configs: Sequence[Config]) -> None:
+        """They may be kernels of their own, which the worker would compile one by one when it verifies a winner."""
+        for compiler in self._compilers:
+            compiler.poll()
+        idle = [compiler for compiler in self._compilers if not compiler.calls]
+        for compiler, (config, kind) in zip(cycle(idle), product(configs, self._hard_kinds)):
+            compiler.submit(Call("compile", (config, [bucket], kind), self._timeouts.compile_s))
 
     def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:
         return self.call("verify", config, cases)
 
     def head_to_head(self, bucket: int, configs: Sequence[Config]) -> HeadToHead | Failure:
+        self._compile_hard_kinds(bucket, configs)
         return self.call("head_to_head", bucket, configs)

@@ -17,13 +17,15 @@ def enable_transformers() -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+        from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-        from autotune.engines.transformers import attention, experts, masks
+        from autotune.engines.transformers import attention, experts, gpt_oss, masks
     except ImportError as error:
         raise AutotuneError(
             f"This needs transformers 5.17 or later ({summary(error)}). Run: pip install 'transformers>=5.17'"
         ) from None
     ALL_EXPERTS_FUNCTIONS.register(NAME, experts.forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts.forward)
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = gpt_oss.Quantizer
     AttentionInterface.register(NAME, attention.forward)
     AttentionMaskInterface.register(NAME, masks.make_mask)

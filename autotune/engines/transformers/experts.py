@@ -4,80 +4,133 @@ from __future__ import annotations
 
 import ctypes
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from autotune.engines.declining import as_reason, cannot_take, say_once
 from autotune.errors import InputError
+from autotune.moe.activations import KINDS, Activation
+from autotune.moe.experts import Experts
+from autotune.moe.formats.packed import PACKED
 from autotune.moe.op import fused_moe
 from autotune.runtime.checks import FP8
 
-_GATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda values: functional.gelu(values, approximate="tanh"),
-}
-_judged: WeakKeyDictionary[Any, tuple[object, tuple[str | None, str | None]]] = WeakKeyDictionary()
+Gate = tuple[str, float | None, tuple[float, ...] | None, bool]  # `Activation`'s arguments, and if rows interleave
+_judged: WeakKeyDictionary[Any, tuple[object, tuple[Gate | None, str | None]]] = WeakKeyDictionary()
 
 
-def _activation(module: Any) -> str | None:
+def _number(module: Any, *names: str) -> float | None:
+    return next(
+        (value for name in names if isinstance(value := getattr(module, name, None), int | float) and value), None
+    )
+
+
+def _candidates(module: Any) -> Iterator[Activation]:
+    """With the constants that the module keeps."""
+    limit, alpha = _number(module, "limit", "swiglu_limit"), _number(module, "alpha", "swiglu_alpha")
+    for name, kind in KINDS.items():
+        for its_limit in (None, limit) if kind.is_gated == module.has_gate else ():
+            with suppress(InputError):
+                yield Activation(name, its_limit, (alpha,) if alpha and name == "swigluoai" else None)
+
+
+def _gate(module: Any, width: int) -> Gate | None:
     """Found by trying the module's gate: an override that clamps, or reorders its columns, sets no flag."""
-    width = module.down_proj.shape[1 if module.is_transposed else 2]
-    values = torch.randn(16, 2 * width, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    values = torch.randn(16, width, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     values *= 2.0 ** torch.arange(-2, 14, device="cpu")[:, None]
-    gate, up = values.chunk(2, 1)
-    ours = {name: act(gate) * up for name, act in _GATES.items()} if module.has_gate else {"relu2": gate.relu() ** 2}
     try:
         with torch.no_grad():
-            theirs = module._apply_gate(values.clone()) if module.has_gate else module.act_fn(gate.clone())
-        return next((name for name in ours if torch.allclose(theirs, ours[name], rtol=1e-4, atol=1e-4)), None)
+            theirs = (module._apply_gate if module.has_gate else module.act_fn)(values.clone())
+        for interleaved, each in product((False, True), _candidates(module)):
+            rows = torch.cat([values[:, ::2], values[:, 1::2]], 1) if interleaved else values
+            if torch.allclose(theirs, each.reference(rows), rtol=1e-4, atol=1e-4):
+                return each.name, each.limit, each.constants, interleaved
     except (RuntimeError, TypeError):  # it has weights of its own, or takes more arguments
-        return None
+        pass
+    return None
 
 
 def _obstacle(module: Any) -> str | None:
     # Any flag, not only those of today: each stands for a step that we would drop.
     for flag, value in vars(module).items():
-        if flag.startswith("has_") and flag != "has_gate" and value is True:
+        if flag.startswith("has_") and flag not in ("has_gate", "has_bias") and value is True:
             return f"it has a {flag.removeprefix('has_').replace('_', ' ')}"
     if getattr(module, "activation_scheme", None) == "static":
         return "each expert has its own activation scale"
     return None
 
 
+def _by_id(module_id: int) -> Any:
+    """torch 2.11 takes no module for a constant."""
+    return ctypes.cast(module_id, ctypes.py_object).value
+
+
 @torch.compiler.assume_constant_result
-def _judge(module_id: int) -> tuple[str | None, str | None]:
-    """Our name for its activation, and what stops us. By id, since torch 2.11 takes no module for a constant."""
-    module = ctypes.cast(module_id, ctypes.py_object).value
-    gate = getattr(module._apply_gate, "__func__", None) or id(module._apply_gate), id(getattr(module, "act_fn", None))
-    if module not in _judged or _judged[module][0] != gate:
-        activation = _activation(module)
-        _judged[module] = gate, (activation, _obstacle(module) or (None if activation else "of its gate function"))
+def _judge(module_id: int) -> tuple[Gate | None, str | None]:
+    """Its gate in our terms, and what stops us."""
+    module = _by_id(module_id)
+    seen = getattr(module._apply_gate, "__func__", None) or id(module._apply_gate), id(getattr(module, "act_fn", None))
+    if module not in _judged or _judged[module][0] != seen:
+        gate = _gate(module, _weights(module)["w1"].shape[1])
+        _judged[module] = seen, (gate, _obstacle(module) or (None if gate else "of its gate function"))
     return _judged[module][1]
 
 
+def _weights(module: Any) -> dict[str, Any]:
+    """As `fused_moe` and `Experts` take them."""
+    found = {}
+    for ours, theirs in (("w1", "gate_up_proj" if module.has_gate else "up_proj"), ("w2", "down_proj")):
+        if (w := getattr(module, theirs, None)) is None:
+            found[ours] = getattr(module, f"{theirs}_blocks").flatten(2)
+            found[f"{ours}_scale"] = getattr(module, f"{theirs}_scales")
+        else:
+            found[ours] = w.mT if module.is_transposed else w
+            if w.itemsize == 1:
+                found[f"{ours}_scale"] = getattr(module, f"{theirs}_scale_inv")
+        if module.has_bias:
+            found[f"{ours}_bias"] = getattr(module, f"{theirs}_bias")
+    return {**found, "block_shape": module.block_size} if found["w1"].dtype in FP8 else found
+
+
+@torch.compiler.assume_constant_result
+def _prepare(module_id: int, gate: Gate) -> None:
+    """`Experts` copies scales and biases, so it is made again when a parameter has changed. It is no submodule."""
+    module = _by_id(module_id)
+    seen = gate, [(each.data_ptr(), each.is_inference() or each._version) for each in module.parameters()]
+    if vars(module).get("_autotune_seen") != seen:
+        with torch.no_grad():
+            given: dict[str, Any] = {
+                name: each.detach() if isinstance(each, Tensor) else each for name, each in _weights(module).items()
+            }
+            dtype = "mxfp4" if given["w1"].dtype in PACKED else None
+            made = Experts(**given, dtype=dtype, activation=Activation(*gate[:3]), interleaved=gate[3], repack=False)
+        vars(module).update(_autotune_seen=seen, _autotune_experts=made)
+
+
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    w1, w2 = getattr(module, first), module.down_proj
-    activation, reason = _judge(id(module))
-    reason = reason or cannot_take(hidden_states, top_k_weights, w1, w2)
-    if activation and not reason:
-        scales: dict[str, Any] = {}
-        if w1.dtype in FP8:
-            w1_scale, w2_scale = getattr(module, f"{first}_scale_inv"), module.down_proj_scale_inv
-            scales = {"w1_scale": w1_scale, "w2_scale": w2_scale, "block_shape": module.block_size}
-        if module.is_transposed:
-            w1, w2 = w1.mT, w2.mT
+    (gate, reason), given = _judge(id(module)), _weights(module)
+    reason = reason or cannot_take(hidden_states, top_k_weights, *module.parameters())
+    if gate and not reason:
         try:
-            return fused_moe(hidden_states, w1, w2, top_k_weights, top_k_index, activation=activation, **scales)
+            if gate[3] or given["w1"].dtype in PACKED:
+                _prepare(id(module), gate)
+                return module._autotune_experts(hidden_states, top_k_weights, top_k_index)
+            step: dict[str, Any] = {"x": hidden_states, "topk_weights": top_k_weights, "topk_ids": top_k_index}
+            activation = Activation(*gate[:3]) if gate[2] else gate[0]
+            return fused_moe(**step, **given, activation=activation, swiglu_limit=gate[1])
         except InputError as error:
             reason = as_reason(error)
+    if not hasattr(module, "down_proj"):
+        raise InputError(
+            f"Packed MXFP4 experts cannot run, because {reason}. Or load the model with Mxfp4Config(dequantize=True)."
+        )
     say_once(type(module).__name__, "transformers", reason)
     is_quantised = hasattr(module, "down_proj_scale_inv")  # of those, only the eager code takes every kind
     theirs = inspect.unwrap(type(module).forward) if is_quantised else ALL_EXPERTS_FUNCTIONS["grouped_mm"]

@@ -18,6 +18,10 @@ class Transformers(Host):
         if server.split.gpus > 1:
             raise SplitError("transformers keeps its own kernels for layers that are split over GPUs")
         if operation.name == "moe":
+            if layer["dtype"] not in ("bf16", "fp16", "fp8", "mxfp4"):
+                raise UnsupportedError(
+                    f"our kernel for {layer['dtype']} experts", "transformers does not keep them packed for us."
+                )
             return [("moe", sizes) for sizes in operation.on_each_gpu(layer, server.split)]
         if operation.name == "sparse-mla":
             raise UnsupportedError("sparse attention", "transformers keeps its own kernel for it.")

@@ -13,6 +13,7 @@ from autotune.attention import op as attention
 from autotune.engines import declining
 from autotune.moe import op as moe
 from autotune.runtime import launch_cache
+from tests.engines import checkpoints
 from tests.support import HERE
 
 transformers = pytest.importorskip("transformers")
@@ -53,7 +54,7 @@ def launches(monkeypatch):
     counts = Counter()
 
     def spy(launch):
-        return lambda problem, *rest: (launch(problem, *rest), counts.update([problem.op]))
+        return lambda problem, *rest, **named: (launch(problem, *rest, **named), counts.update([problem.op]))
 
     for module in (moe, attention):
         monkeypatch.setattr(module, "launch", spy(module.launch))
@@ -141,10 +142,50 @@ def test_the_plan_for_a_model_is_what_it_then_asks_for(family, pair, run, tmp_pa
     assert asked == {Path(each["path"]).name for each in json.loads(planned)["problems"]} and len(asked) == 3
 
 
-def test_biases_go_to_transformers_with_one_line_while_sinks_are_ours(pair, launches, caplog):
-    assert_same_logits(pair("gpt_oss", num_local_experts=2, num_experts_per_tok=2, sliding_window=5), prompt())
-    assert launches == {"varlen": 2}
-    assert reasons(caplog) == ["autotune: GptOssExperts runs on the kernels of transformers, because it has a bias."]
+GPT_OSS = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5}
+
+
+def test_gpt_oss_with_its_sinks_and_biases_even_when_one_changes(pair, launches, caplog):
+    assert_same_logits(models := pair("gpt_oss", **GPT_OSS), prompt())
+    for model in models:
+        model.model.layers[0].mlp.experts.gate_up_proj_bias.add_(1)
+    assert_same_logits(models, prompt())
+    assert launches == {"varlen": 4, "moe": 4} and reasons(caplog) == []
+
+
+def test_mxfp4_gpt_oss_stays_packed_compiles_and_saves_as_it_was(pair, launches, tmp_path):
+    described = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    plain = pair("gpt_oss", **GPT_OSS)[1]
+    exact = checkpoints.quantise_experts(plain, tmp_path, checkpoints.gpt_oss, lambda others: described).to(HERE)
+    ours = type(plain).from_pretrained(tmp_path, dtype=torch.float16, **OURS).to(HERE)
+    assert_same_logits((ours, exact), prompt())
+    assert launches["moe"] == 2 and sum(each.nbytes for each in ours.model.layers[0].mlp.experts.parameters()) < 15_000
+    block, rows = ours.model.layers[1].mlp, torch.randn(1, 3, 64, device=HERE).half()
+    assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(rows)[0], block(rows)[0])
+    ours.save_pretrained(tmp_path / "again")
+    dequantised = transformers.Mxfp4Config(dequantize=True)
+    theirs = type(plain).from_pretrained(tmp_path / "again", dtype=torch.float32, quantization_config=dequantised)
+    assert torch.equal(*(model.model.layers[1].mlp.experts.down_proj.float().cpu() for model in (theirs, exact)))
+    with torch.enable_grad(), pytest.raises(autotune.InputError, match="needs gradients"):
+        ours(**prompt())
+
+
+def test_mxfp4_experts_as_deepseek_v4_has_them_with_their_clamp(pair, launches):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    ours, eager = pair("qwen3_moe", num_hidden_layers=1, expert_dtype="fp4", swiglu_limit=0.5)
+    others = [name for name, module in ours.named_modules() if isinstance(module, torch.nn.Linear)]
+    replace_with_fp8_linear(ours, others, transformers.FineGrainedFP8Config(scale_fmt="ue8m0"))
+    experts, plain = ours.model.layers[0].mlp.experts.to_empty(device=HERE), eager.model.layers[0].mlp.experts
+    for name in ("gate_up_proj", "down_proj"):
+        stored, exact = checkpoints.gpt_oss(name, getattr(plain, name).mT.shape)
+        for into, values in zip((name, f"{name}_scale_inv"), stored.values(), strict=True):
+            getattr(experts, into).data.view(torch.uint8).copy_(values.flatten(2))
+        getattr(plain, name).copy_(exact.mT)
+    eager.set_experts_implementation("batched_mm")
+    plain._apply_gate = experts._apply_gate
+    assert_same_logits((ours, eager), prompt())
+    assert launches["moe"] == 1
 
 
 def test_a_gate_that_is_overridden_even_after_a_first_call_is_not_dropped(pair, launches, caplog):

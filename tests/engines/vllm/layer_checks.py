@@ -5,11 +5,13 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 stand_in_for_cuda()
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 from autotune import DecodeProblem, MLAProblem, MoEProblem, MoETarget, SparseMLAProblem, VarlenProblem, lookup
 from autotune.engines.choosing import Choice, Switch
@@ -21,6 +23,7 @@ from autotune.engines.vllm.plugin import hooks, moe, register
 from autotune.measure import correctness
 from autotune.store.comparisons import OURS
 from autotune.target import Case
+from tests.engines import checkpoints
 from tests.engines.layers import checked, forget_choices, launched_sizes
 from tests.support import DEVICE, site, store_choice
 
@@ -178,3 +181,41 @@ def test_it_is_the_interfaces_that_count_and_not_the_version(version, monkeypatc
     assert "TritonExperts.apply now takes (output, something_new)" in line and not hooks.install.cache_info().currsize
     register()
     assert said(caplog) == [line] and hooks.install.cache_info().currsize
+
+
+FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+COMPRESSED = {"format": "nvfp4-pack-quantized", "config_groups": {"all": {"targets": ["Linear"], "weights": FP4}}}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+
+
+@pytest.mark.parametrize(
+    ("method", "described", "quantiser", "width"),
+    [
+        ("compressed-tensors", COMPRESSED, checkpoints.compressed_nvfp4, 112),  # which is padded
+        ("auto_awq", AWQ, checkpoints.awq, 128),
+        ("auto_gptq", GPTQ, checkpoints.gptq, 128),
+        ("moe_wna16", {**GPTQ, "sym": False}, partial(checkpoints.gptq, has_zeros=True), 128),
+    ],
+    ids=["compressed-nvfp4", "awq", "gptq", "wna16"],
+)
+def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
+    method, described, quantiser, width, monkeypatch
+):
+    hooks.install(Switch(forced=frozenset({"moe"})))
+    monkeypatch.setattr(layers, "_checkpoint", lambda *layer: get_quantization_config(method).from_config(described))
+    problem, stored, exact = MoEProblem(2, 256, width, 2, "fp16"), {}, {}
+    layer = layers.build(problem, server.start(torch.float16), "auto").routed_experts
+    for expert, name in product(range(2), ("gate", "up", "down")):
+        shape = (256, width) if name == "down" else (width, 256)
+        parts, exact[expert, name] = quantiser(f"{expert}.{name}_proj.weight", shape)
+        stored |= {name: values for name, values in parts.items() if "input" not in name}
+    assert list(layer.load_weights(stored.items()))
+    layer.quant_method.process_weights_after_loading(layer)
+    assert sum(each.numel() for each in layer.parameters()) == 0
+
+    args = MoETarget(problem).inputs(Case(5, "uniform"), site())
+    args.w1.copy_(torch.stack([torch.cat([exact[at, "gate"], exact[at, "up"]]) for at in range(2)]))
+    args.w2.copy_(torch.stack([exact[at, "down"] for at in range(2)]))
+    result = layer.forward_modular(args.x, args.topk_weights, args.topk_ids)
+    correctness.check(result, MoETarget(problem).reference(args, None))

@@ -29,7 +29,10 @@ def main(folder):
     register()
     launches, job = Counter(), json.loads((folder / "job.json").read_text())
     for module in (moe, attention):
-        module.launch = lambda problem, *rest, real=module.launch: (real(problem, *rest), launches.update([problem.op]))
+        module.launch = lambda problem, *rest, real=module.launch, **named: (
+            real(problem, *rest, **named),
+            launches.update([problem.op]),
+        )
     options = {}
     if not HAS_GPU:
         options = {

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from autotune.registry import OPERATIONS
+from tests.engines import checkpoints
 from tests.support import DEVICE, ROOT, package_folder, python, store, store_choice
 
 transformers = pytest.importorskip("transformers")
@@ -18,6 +19,7 @@ SMALL = {
 FAMILIES = {
     "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 32},
     "mixtral": {"num_local_experts": 3, "sliding_window": 7},
+    "gpt_oss": {"num_local_experts": 3, "sliding_window": 7, "head_dim": 64, "intermediate_size": 96},
     "deepseek_v3": {
         "n_routed_experts": 3, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1,
         "first_k_dense_replace": 0, "kv_lora_rank": 512, "q_lora_rank": 32, "num_key_value_heads": 4, "head_dim": 64,
@@ -32,6 +34,9 @@ def checkpoint(family, folder, **fields):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **{**SMALL, **FAMILIES[family], **fields})
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    for name, bias in model.named_parameters():
+        if name.endswith("proj_bias"):
+            bias.data.normal_()
     model.save_pretrained(folder)
     return model
 
@@ -88,25 +93,28 @@ def test_speculative_steps_under_cuda_graphs(tmp_path):
     assert "queries 3" in assert_served_like(model, tmp_path, kernels, 0.01, speculative_config=drafts)
 
 
-def test_block_fp8_experts_match_their_dequantised_weights(tmp_path):
-    from safetensors.torch import load_file, save_file
+def block_fp8(name, shape):
+    w, scale = (30 * torch.randn(shape)).to(torch.float8_e4m3fn), torch.empty(1, 1).uniform_(0.001, 0.004)
+    return {name: w, f"{name}_scale_inv": scale}, w.float() * scale
 
-    model = checkpoint("qwen3_moe", tmp_path, hidden_size=128, moe_intermediate_size=128, num_hidden_layers=1)
-    weights = load_file(path := tmp_path / "model.safetensors")
-    dequantised = {}
-    for name in [name for name in weights if ".experts." in name]:
-        scale = torch.empty(1, 1).uniform_(0.001, 0.004)
-        weights[name], weights[f"{name}_scale_inv"] = (30 * torch.randn(128, 128)).to(torch.float8_e4m3fn), scale
-        dequantised[name] = weights[name].float() * scale
-    save_file({**weights, **dequantised}, path)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    save_file(weights, tmp_path / "fp8")
-    (tmp_path / "fp8").replace(path)
-    model.config.quantization_config = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-        "modules_to_not_convert": [name.removesuffix(".weight") for name in weights if ".experts." not in name],
-    }
-    model.config.save_pretrained(tmp_path)
-    assert_served_like(plain, tmp_path, {"moe", "varlen", "decode"}, 0.15)  # we round the activations to fp8 too
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "quantiser", "described", "plain_modules", "tolerance"),
+    [
+        ("qwen3_moe", block_fp8, FP8, "modules_to_not_convert", 0.15),  # we round the activations to fp8 too
+        ("qwen3_moe", checkpoints.modelopt, NVFP4, "ignore", 0.01),
+        ("gpt_oss", checkpoints.gpt_oss, {"quant_method": "mxfp4"}, "modules_to_not_convert", 0.08),  # only in bf16
+    ],
+    ids=["fp8", "nvfp4", "gpt-oss"],
+)
+def test_quantised_experts_match_their_dequantised_weights(
+    family, quantiser, described, plain_modules, tolerance, tmp_path
+):
+    model = checkpoint(family, tmp_path, hidden_size=128, moe_intermediate_size=128, num_hidden_layers=1)
+    exact = checkpoints.quantise_experts(model, tmp_path, quantiser, lambda plain: {**described, plain_modules: plain})
+    dtype = "bfloat16" if family == "gpt_oss" else "float16"
+    assert_served_like(exact, tmp_path, {"moe"}, tolerance, switch="moe", dtype=dtype)
