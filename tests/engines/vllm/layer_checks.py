@@ -60,6 +60,7 @@ def plugin_is_taken_out_again(monkeypatch):
         wrap(owner, name, *rest)
 
     monkeypatch.setattr(hooks, "_wrap", undone_later)
+    monkeypatch.setattr("vllm.envs.environment_variables", dict(moe.layers.envs.environment_variables))
     hooks.install.cache_clear()
     forget_choices(monkeypatch)
     if DEVICE.is_interpreter:  # there vLLM cannot cut a prompt for MLA, so a step must hold a whole one
@@ -147,7 +148,6 @@ def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, capl
 def test_from_a_back_end_that_repacks_ours_takes_all_sizes_or_none(at_64, is_taken, home, monkeypatch):
     store_choice(home, SMALL, "TRITON", {**dict.fromkeys(ALL_SIZES, 5), 64: at_64})
     monkeypatch.setattr(moe, "ALTERNATING", ())
-    monkeypatch.setattr("vllm.envs.environment_variables", dict(moe.layers.envs.environment_variables))
     config = server.start(torch.bfloat16)
     before, ours = aot_compile_hash_factors(config), launched_sizes(monkeypatch)
     Layer().check(64)
@@ -209,7 +209,7 @@ def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
     for expert, name in product(range(2), ("gate", "up", "down")):
         shape = (256, width) if name == "down" else (width, 256)
         parts, exact[expert, name] = quantiser(f"{expert}.{name}_proj.weight", shape)
-        stored |= {name: values for name, values in parts.items() if "input" not in name}
+        stored |= {name: values.contiguous() for name, values in parts.items() if "input" not in name}
     assert list(layer.load_weights(stored.items()))
     layer.quant_method.process_weights_after_loading(layer)
     assert sum(each.numel() for each in layer.parameters()) == 0

@@ -60,7 +60,7 @@ def stand_in_for_cuda():
         return
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts, TritonWNA16Experts
     from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, mxfp4, unquantized
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -84,7 +84,8 @@ def stand_in_for_cuda():
     # So that a 4-bit layer has a default for ours to replace. It cannot run here.
     MarlinExperts.is_supported_config = staticmethod(lambda *layer, **named: (True, None))
     mxfp4._get_priority_backends = lambda *layer: [mxfp4.Mxfp4MoeBackend.MARLIN]
-    int_wna16._get_priority_backends = lambda *layer: [int_wna16.WNA16MoEBackend.MARLIN]
+    TritonWNA16Experts.is_supported_config = MarlinExperts.is_supported_config
+    int_wna16._get_priority_backends = lambda *layer: [int_wna16.WNA16MoEBackend[name] for name in ("MARLIN", "TRITON")]
     platform.supports_fp8 = TritonExperts._supports_current_device = staticmethod(lambda: True)
     unquantized._get_priority_backends = lambda *layer: [unquantized.UnquantizedMoeBackend.TRITON]
     fp8._get_priority_backends = lambda *layer: [
