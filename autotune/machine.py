@@ -81,3 +81,12 @@ def why_busy(device: Device) -> str | None:
         return None
     signs = [*([f"{percent}% busy"] if percent else []), *others]
     return f"{device.torch_name} is in use ({', '.join(signs)}). Work there spoils the times; use an idle GPU."
+
+
+def hopper_obstacle(device: Device) -> str | None:
+    """Why our Gluon kernels cannot run."""
+    if device.arch.name != "sm_90":
+        return f"the structure hopper needs a Hopper GPU, which {device.name} is not"
+    if tuple(map(int, triton_series().split("."))) < (3, 8):  # which cannot hand tuples of buffers to a warp group
+        return "the structure hopper needs Triton 3.8 or later"
+    return None

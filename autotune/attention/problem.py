@@ -10,7 +10,7 @@ from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.compat.constants import Constants
 from autotune.device import Device
 from autotune.errors import InputError, printable
-from autotune.machine import triton_series
+from autotune.machine import hopper_obstacle
 from autotune.problem import Config, Problem, ceil_power_of_two
 
 MOST_QUERIES = 8
@@ -24,7 +24,6 @@ _LARGEST = {
     "queries": MOST_QUERIES,
     "window": LONGEST - 1,
 }
-_HOPPER_TRITON = (3, 8)  # earlier ones cannot hand tuples of buffers to a warp group
 _Tiles = TypeVar("_Tiles", SplitConfig, RaggedConfig)
 
 
@@ -147,10 +146,8 @@ class AttentionProblem(Problem):
 
     def _hopper_obstacle(self, config: HopperConfig, device: Device) -> str | None:
         heads = self.geometry()
-        if device.arch.name != "sm_90":
-            return f"the structure hopper needs a Hopper GPU, which {device.name} is not"
-        if tuple(map(int, triton_series().split("."))) < _HOPPER_TRITON:
-            return f"the structure hopper needs Triton {'.'.join(map(str, _HOPPER_TRITON))} or later"
+        if lacking := hopper_obstacle(device):
+            return lacking
         if heads.key_dim % 8 or heads.value_dim % 8:
             return "the structure hopper needs widths that are multiples of 8"
         if not heads.values_in_keys:

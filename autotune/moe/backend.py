@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
-from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.formats.packed import Packed, repacked
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
@@ -69,6 +69,9 @@ class TritonMoE(Backend):
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         if isinstance(config, DirectConfig):
             return self._direct_feasible(config, bucket, device)
+        if isinstance(config, HopperConfig):
+            rows = self.problem.rows_per_expert(bucket)
+            return rows >= 32 and (rows > config.block_m or config.up_group == config.down_group == 1)
         assert isinstance(config, TiledConfig)
         if self.problem.format.is_packed and config.unpack == "plain" and self.problem.can_unpack("ptx", device):
             return False  # which does the same in under half of the instructions
@@ -134,6 +137,10 @@ class TritonMoE(Backend):
         return True
 
     def numerics(self, config: Config) -> Numerics:
-        if not self.problem.format.quantises_rows or self.problem.static_scales or not isinstance(config, TiledConfig):
+        if (
+            not self.problem.format.quantises_rows
+            or self.problem.static_scales
+            or not isinstance(config, TiledConfig | HopperConfig)
+        ):
             return Numerics()
         return Numerics(self.problem.input_group, self.problem.inner_group(config))

@@ -1,4 +1,4 @@
-"""The two structures of the MoE layer, and their choices. search_spaces/moe.toml explains each choice."""
+"""The structures of the MoE layer, and their choices. search_spaces/moe.toml explains each choice."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -54,3 +54,18 @@ class TiledConfig(Config):
     up_tail: int = one_of(*_TAILS, default=0)
     down_tail: int = one_of(*_TAILS, default=0)
     unpack: str = one_of("plain", "ptx", "scaled", default="plain")
+
+
+@dataclass(frozen=True)
+class HopperConfig(Config):
+    """As `tiled`, with both GEMMs in Gluon. Their tiles have one size."""
+
+    structure: ClassVar[str] = "hopper"
+    block_m: ClassVar[int] = 128
+    up_block_n: ClassVar[int] = 128
+
+    overlap: bool = one_of(False, True, default=True)
+    sort_programs: int = one_of(*powers_of_two(1, 64), default=32)
+    stages: int = one_of(2, 3, 4, default=4)
+    up_group: int = one_of(*_GROUPS, default=1)
+    down_group: int = one_of(*_GROUPS, default=1)

@@ -163,4 +163,6 @@ class MoE(Operation):
         return MoETarget(MoEProblem(**fields), sizes.get("routing", "uniform"))
 
     def shared_bytes(self, problem: Any, config: Config, device: "Device") -> int:
+        if config.structure == "hopper":
+            return 3 * 128 * 128 * vars(config)["stages"]
         return 0 if config.structure == "direct" else problem.shared_bytes(config, device)

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 
 from autotune.device import Device
 from autotune.errors import InputError
+from autotune.machine import hopper_obstacle
 from autotune.moe import defaults
 from autotune.moe.activations import Activation
-from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.formats import FORMATS, WeightFormat
 from autotune.problem import Config, Problem
 
@@ -38,7 +39,7 @@ class MoEProblem(Problem):
     """One GPU's share of an MoE layer. With `dtype="fp8"` and nothing more, scales are 128 x 128 blocks."""
 
     op: ClassVar[str] = "moe"
-    structures: ClassVar[tuple[type[Config], ...]] = (TiledConfig, DirectConfig)
+    structures: ClassVar[tuple[type[Config], ...]] = (TiledConfig, DirectConfig, HopperConfig)
     buckets: ClassVar[tuple[int, ...]] = (
         1,
         2,
@@ -146,7 +147,7 @@ class MoEProblem(Problem):
         """How many inputs of a row share an fp8 scale. A group never straddles two weight scales."""
         return math.gcd(self.block_shape[1], 128) if self.block_shape else 128
 
-    def inner_group(self, config: TiledConfig) -> int:
+    def inner_group(self, config: TiledConfig | HopperConfig) -> int:
         """The same for the activated rows, of which one program sees only its own columns."""
         return min(self.input_group, config.up_block_n)
 
@@ -158,7 +159,16 @@ class MoEProblem(Problem):
             return self.format.is_packed and not (device.arch.is_amd or device.is_interpreter)
         return way == "plain" or (self.format.has_scaled_dot and device.arch.unpacks_fp4)
 
+    def _hopper_obstacle(self) -> str | None:
+        if self.format.is_packed or self.ungated or self.hidden % 256 or self.intermediate % 128:
+            return "the structure hopper needs gated 16-bit or fp8 experts, hidden in 256s and intermediate in 128s"
+        if self.static_scales or self.scales == "channel" or any(side % 128 for side in self.block_shape or ()):
+            return "the structure hopper needs computed activation scales, and weight scales over 128 x 128 or more"
+        return None
+
     def obstacle(self, config: Config, device: Device) -> str | None:
+        if isinstance(config, HopperConfig):
+            return hopper_obstacle(device) or self._hopper_obstacle()
         assert isinstance(config, DirectConfig | TiledConfig)
         if config.overlap and not device.arch.has_dependent_launch:
             return f"overlap needs dependent launch, which {device.name} lacks"

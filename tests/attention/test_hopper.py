@@ -1,11 +1,9 @@
 """The Gluon kernel: on a Hopper GPU, or else in `gluon_on_cpu.py`, with smaller batches."""
 
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
-import triton.language as tl
 
 from autotune import MLAProblem, SparseMLAProblem, VarlenProblem, lookup
 from autotune.attention import sparse
@@ -15,7 +13,8 @@ from autotune.attention.kernels.launch import launch
 from autotune.attention.reference import reference
 from autotune.measure import correctness
 from autotune.target import Expected
-from tests.support import DEVICE, H100, site, store
+from tests.compat.gluon_on_cpu import hopper_or_its_model
+from tests.support import H100, site, store
 
 HOPPER = {
     "128": (VarlenProblem(8, 2, 128, causal=True, page_size=64), HopperConfig(128, 128, rescale_late=True)),
@@ -39,15 +38,7 @@ HOPPER = {
 
 @pytest.fixture
 def device(monkeypatch):
-    if obstacle := VarlenProblem().obstacle(HopperConfig(), H100 if DEVICE.is_interpreter else DEVICE):
-        pytest.skip(obstacle)
-    if not DEVICE.is_interpreter:
-        return DEVICE
-    from tests.attention.gluon_on_cpu import GLUON
-
-    monkeypatch.setitem(sys.modules, "autotune.compat.gluon", GLUON)
-    monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
-    return replace(DEVICE, processors=6)
+    return hopper_or_its_model(monkeypatch)
 
 
 def assert_right(problem, args, config, device, expected):
@@ -97,11 +88,11 @@ def test_tensors_that_it_cannot_copy_go_to_the_portable_kernel(device):
     ],
 )
 def test_what_it_cannot_hold_is_refused(problem, words, monkeypatch):
-    monkeypatch.setattr("autotune.attention.problem.triton_series", lambda: "3.8")
+    monkeypatch.setattr("autotune.machine.triton_series", lambda: "3.8")
     assert words in problem.obstacle(HopperConfig(), H100)
 
 
 def test_an_older_triton_is_served_the_portable_kernel(home, monkeypatch):
-    monkeypatch.setattr("autotune.attention.problem.triton_series", lambda: "3.6")
+    monkeypatch.setattr("autotune.machine.triton_series", lambda: "3.6")
     store(home, VarlenProblem(), {64: HopperConfig()}, H100)
     assert isinstance(lookup(VarlenProblem(), 64, H100), RaggedConfig)

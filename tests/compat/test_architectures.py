@@ -3,6 +3,7 @@ import json
 import pytest
 
 from autotune.cli import support
+from autotune.machine import hopper_obstacle
 from tests.attention.test_hopper import HOPPER
 from tests.support import H100, ROOT, python
 
@@ -37,6 +38,21 @@ outcome = Compiler(AttentionTarget({problem}), device.named("sm_90")).compile({c
 print(outcome.failure or outcome.shared_bytes)
 """
     assert 0 <= problem.shared_bytes(config, H100) - int(python("-c", program).stdout) < 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_the_gemms_in_gluon_compile(dtype):
+    if obstacle := hopper_obstacle(H100):
+        pytest.skip(obstacle)
+    program = f"""
+from autotune import MoEProblem, MoETarget, device
+from autotune.moe.config import HopperConfig
+from autotune.workers.compiler import Compiler
+target = MoETarget(MoEProblem(dtype="{dtype}", activation="swigluoai", bias=True))
+print(Compiler(target, device.named("sm_90")).compile(HopperConfig(), [4096]).failure)
+"""
+    assert python("-c", program).stdout.split() == ["None"]
 
 
 @pytest.mark.slow

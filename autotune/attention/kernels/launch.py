@@ -189,7 +189,7 @@ def _launch_split(
 
 def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> tuple[Any, Any]:
     """The kernel, and its constants. Importing Gluon takes a while, so only those do it who need it."""
-    from autotune.attention.kernels.hopper.channels import Pipeline
+    from autotune.attention.kernels.hopper.items import Pipeline
     from autotune.attention.kernels.hopper.kernel import attend_on_hopper
 
     groups, widens = max(2, config.block_m // 64), args.k.element_size() == 1

@@ -1,13 +1,14 @@
 """Launches the MoE layer. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autotune import device as devices
 from autotune.compat.kernel_steps import TensorDescriptor, suits_tma
-from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.kernels import direct, packed_direct, routing, tiled, unpack
 from autotune.moe.kernels.layout import (
     MoEArguments,
@@ -28,10 +29,12 @@ def launch(problem: MoEProblem, args: MoEArguments, config: Config, out: Tensor,
     block = problem.format.blocks(problem)[0]
     w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, block, problem.dtype, interleaved)
     w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, block, problem.dtype)
+    if isinstance(config, HopperConfig) and (interleaved or not _suits_hopper(args)):
+        config = problem.default_config(len(args.x), _device_of(args.x))
     if isinstance(config, DirectConfig):
         _launch_direct(problem, args, w1, w2, config, out)
     else:
-        assert isinstance(config, TiledConfig)
+        assert isinstance(config, TiledConfig | HopperConfig)
         _launch_tiled(problem, args, w1, w2, config, out)
 
 
@@ -123,52 +126,26 @@ def _tiling(
     return w, tiling, replace(tiling, block_m=tail, swap=swap or tail < 64) if tail else None
 
 
-@cacheable
-def _launch_tiled(
-    problem: MoEProblem, args: MoEArguments, w1: Weights, w2: Weights, config: TiledConfig, out: Tensor
+class _Work(NamedTuple):
+    """What the two GEMMs read and write, once the pairs are sorted."""
+
+    xq: Tensor
+    x_scale: Tensor | None
+    qx: Quantised
+    h: Tensor
+    h_scale: Tensor | None
+    qh: Quantised
+    y: Tensor
+    order: Tensor
+    tiles: Tensor
+    most_tiles: int
+
+
+def _start_tiled(
+    problem: MoEProblem, args: MoEArguments, matrices: tuple[Weights, Weights], config: TiledConfig, work: _Work
 ) -> None:
-    x, ids, expert_map, overlap = args.x, args.topk_ids, args.expert_map, config.overlap
-    (tokens, hidden), route = x.shape, _routing(problem)
-    pairs, sorters, bins = tokens * problem.topk, config.sort_programs, ceil_power_of_two(problem.experts, 32)
-    qx = problem.format.quantised_rows(problem, args.w1, problem.input_group)
-    qh = problem.format.quantised_rows(problem, args.w1, problem.inner_group(config))
-    # The host cannot know the routing, so the grid covers the most tiles that any routing needs.
-    most_tiles = (pairs + min(pairs, problem.experts) * (config.block_m - 1)) // config.block_m
-
-    counts = scratch(x, (2 * sorters, bins), torch.int32)
-    order = scratch(x, (pairs,), torch.int32)
-    table_rows = most_tiles + max(config.up_group, config.down_group)
-    tiles = scratch(x, (table_rows, routing.TILE_FIELDS.value), torch.int32)
-    h = scratch(x, (pairs, w1.n_padded), x.dtype if w1.code else args.w1.dtype)
-    y = scratch(x, (pairs, hidden))
-    xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
-    if w1.code:
-        qx = Quantised(unpack.STEP, interlaced=config.unpack != "scaled")
-    if qx.group:
-        xq = scratch(x, (tokens, w1.k_padded), h.dtype)
-        quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)
-        if qx.largest and not qx.static:
-            x_scale = scratch(x, (tokens, cdiv(hidden, qx.group)), torch.float32)
-            h_scale = scratch(x, (pairs, cdiv(problem.intermediate, qh.group)), torch.float32)
-
-    sort: dict[str, Any] = {
-        "ids": ids,
-        "expert_map": expert_map,
-        "counts": counts,
-        "order": order,
-        "tiles": tiles,
-        "tokens": tokens,
-        "R": route,
-        "BINS": bins,
-        "PROGRAMS": sorters,
-        "BLOCK_M": config.block_m,
-        "OVERLAP": overlap,
-    }
-    rows: dict[str, Any] = {"x": x, "xq": xq, "x_scale": x_scale, "x_stride": x.stride(0), "Q": qx, "HIDDEN": hidden}
-    start(routing.count_and_quantise, sorters + quantisers, **sort, **rows, warps=8, overlap=overlap)
-    if sorters > 1:
-        start(routing.place, sorters, **sort, warps=8, overlap=overlap)
-
+    xq, x_scale, qx, h, h_scale, qh, y, order, tiles, most_tiles = work
+    (w1, w2), x, hidden, overlap = matrices, args.x, problem.hidden, config.overlap
     weights, tiling, tail = _tiling(config, "up", args.w1, w1, qx, x, config.up_paired and not problem.ungated)
     group, producers = config.up_group, cdiv(h.shape[1], tiling.block_n)
     start(
@@ -220,6 +197,106 @@ def _launch_tiled(
         stages=tiling.stages,
         overlap=overlap,
     )
+
+
+def _device_of(x: Tensor) -> devices.Device:
+    return devices.gpu(x.get_device()) if x.is_cuda else devices.INTERPRETER
+
+
+def _suits_hopper(args: MoEArguments) -> bool:
+    """It copies 16 bytes at once, as TMA does. Of a stride that is no constant, Triton knows only if 16 divides it."""
+    return all(map(suits_tma, (args.x, args.w1, args.w2))) and args.x.stride(0) % 16 == 0
+
+
+def _start_on_hopper(
+    problem: MoEProblem, args: MoEArguments, matrices: tuple[Weights, Weights], config: HopperConfig, work: _Work
+) -> None:
+    from autotune.moe.kernels.hopper import Gemm, gemm_on_hopper  # importing Gluon takes a while
+
+    ups: dict[str, Any] = {
+        "x": work.xq,
+        "x_scale": work.x_scale,
+        "w": args.w1,
+        "w_scale": args.w1_scale,
+        "bias": args.w1_bias,
+    }
+    downs: dict[str, Any] = {
+        "x": work.h,
+        "x_scale": work.h_scale,
+        "w": args.w2,
+        "w_scale": args.w2_scale,
+        "bias": args.w2_bias,
+    }
+    ups |= {"out": work.h, "out_scale": work.h_scale, "x_stride": work.xq.stride(0)}
+    downs |= {"out": work.y, "out_scale": None, "x_stride": work.h.stride(0)}
+    for named, matrix, group in zip((ups, downs), matrices, (config.up_group, config.down_group), strict=True):
+        blocks, step_k = matrix.n // (128 if named is ups else 256), 128 // args.w1.itemsize
+        start(
+            gemm_on_hopper,
+            min(work.most_tiles * blocks, _device_of(args.x).processors),
+            **named,
+            order=work.order,
+            tiles=work.tiles,
+            W=matrix,
+            G=Gemm(named is ups, problem.topk, group, blocks, step_k, config.stages, work.qx.largest),
+            A=describe_activation(problem.activation_function),
+            OVERLAP=config.overlap,
+            warps=4,
+            overlap=config.overlap,
+        )
+
+
+@cacheable
+def _launch_tiled(
+    problem: MoEProblem, args: MoEArguments, w1: Weights, w2: Weights, config: TiledConfig | HopperConfig, out: Tensor
+) -> None:
+    x, ids, expert_map, overlap = args.x, args.topk_ids, args.expert_map, config.overlap
+    (tokens, hidden), route = x.shape, _routing(problem)
+    pairs, sorters, bins = tokens * problem.topk, config.sort_programs, ceil_power_of_two(problem.experts, 32)
+    qx = problem.format.quantised_rows(problem, args.w1, problem.input_group)
+    qh = problem.format.quantised_rows(problem, args.w1, problem.inner_group(config))
+    # The host cannot know the routing, so the grid covers the most tiles that any routing needs.
+    most_tiles = (pairs + min(pairs, problem.experts) * (config.block_m - 1)) // config.block_m
+
+    counts = scratch(x, (2 * sorters, bins), torch.int32)
+    order = scratch(x, (pairs,), torch.int32)
+    table_rows = most_tiles + max(config.up_group, config.down_group)
+    tiles = scratch(x, (table_rows, routing.TILE_FIELDS.value), torch.int32)
+    h = scratch(x, (pairs, w1.n_padded), x.dtype if w1.code else args.w1.dtype)
+    y = scratch(x, (pairs, hidden))
+    xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
+    if w1.code and isinstance(config, TiledConfig):
+        qx = Quantised(unpack.STEP, interlaced=config.unpack != "scaled")
+    if qx.group:
+        xq = scratch(x, (tokens, w1.k_padded), h.dtype)
+        quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)
+        if qx.largest and not qx.static:
+            x_scale = scratch(x, (tokens, cdiv(hidden, qx.group)), torch.float32)
+            h_scale = scratch(x, (pairs, cdiv(problem.intermediate, qh.group)), torch.float32)
+
+    sort: dict[str, Any] = {
+        "ids": ids,
+        "expert_map": expert_map,
+        "counts": counts,
+        "order": order,
+        "tiles": tiles,
+        "tokens": tokens,
+        "R": route,
+        "BINS": bins,
+        "PROGRAMS": sorters,
+        "BLOCK_M": config.block_m,
+        "OVERLAP": overlap,
+    }
+    rows: dict[str, Any] = {"x": x, "xq": xq, "x_scale": x_scale, "x_stride": x.stride(0), "Q": qx, "HIDDEN": hidden}
+    start(routing.count_and_quantise, sorters + quantisers, **sort, **rows, warps=8, overlap=overlap)
+    if sorters > 1:
+        start(routing.place, sorters, **sort, warps=8, overlap=overlap)
+
+    work = _Work(xq, x_scale, qx, h, h_scale, qh, y, order, tiles, most_tiles)
+    if isinstance(config, HopperConfig):
+        _start_on_hopper(problem, args, (w1, w2), config, work)
+    else:
+        _start_tiled(problem, args, (w1, w2), config, work)
 
     start(
         routing.weighted_sum,

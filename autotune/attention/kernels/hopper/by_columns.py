@@ -4,17 +4,9 @@ The first also makes the weights. It hands them to the second through shared mem
 """
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.channels import (
-    ITEM_FIELDS,
-    await_empty,
-    await_full,
-    key_tiles,
-    mark_empty,
-    mark_full,
-    receive_item,
-    stage_of,
-)
+from autotune.attention.kernels.hopper.items import ITEM_FIELDS, key_tiles, receive_item
 from autotune.compat.gluon import gl, hopper, jit
+from autotune.runtime.channels import await_empty, await_full, mark_empty, mark_full, stage_of
 
 
 @jit

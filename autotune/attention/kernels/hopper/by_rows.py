@@ -1,15 +1,9 @@
 """A warp group that takes 64 rows of a tile. Its softmax of one tile of keys runs under the sums of the one before."""
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.channels import (
-    GROUP_ROWS,
-    await_full,
-    key_tiles,
-    mark_empty,
-    receive_item,
-    stage_of,
-)
+from autotune.attention.kernels.hopper.items import key_tiles, receive_item
 from autotune.compat.gluon import gl, hopper, jit, pack_pairs, unpack_pairs
+from autotune.runtime.channels import GROUP_ROWS, await_full, mark_empty, stage_of
 
 
 @jit

@@ -1,8 +1,8 @@
 """How a tile reaches shared memory: by `cp.async`, or from fp8 through registers."""
 
-from autotune.attention.kernels.hopper.channels import await_empty, mark_full, stage_of
 from autotune.attention.kernels.softmax import SCALED
-from autotune.compat.gluon import async_copy, async_load, gl, hopper, jit, pinned
+from autotune.compat.gluon import async_load, gl, hopper, jit, pinned
+from autotune.runtime.channels import await_empty, mark_full, mark_full_once_copied, stage_of
 
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 ROWS, _COLUMNS = gl.constexpr(gl.SliceLayout(1, _COPY.value)), gl.constexpr(gl.SliceLayout(0, _COPY.value))
@@ -23,11 +23,6 @@ def start_rows(tiles: gl.tuple, place: gl.tensor, rows: gl.tensor, live: gl.tens
         async_load(
             tiles[at].index(place), addresses, None if live is None and PIECES[at][1] == PIECES[at][2] else inside
         )
-
-
-@jit
-def mark_full_once_copied(channel: gl.tuple, step: gl.tensor) -> None:
-    async_copy.mbarrier_arrive(channel[0].index(stage_of(channel, step)), increment_count=False)
 
 
 @jit

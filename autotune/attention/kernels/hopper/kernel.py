@@ -2,11 +2,12 @@
 
 from autotune.attention.kernels.hopper.by_columns import take_first_columns, take_last_columns
 from autotune.attention.kernels.hopper.by_rows import take_rows
-from autotune.attention.kernels.hopper.channels import GROUP_ROWS, ITEM_ROOM, THREADS, open_channel, tile_layout
+from autotune.attention.kernels.hopper.items import ITEM_ROOM, tile_layout
 from autotune.attention.kernels.hopper.loader import load_items
 from autotune.attention.kernels.ragged import UNSPECIALISED
 from autotune.compat.gluon import gl, jit
 from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.runtime.channels import GROUP_ROWS, THREADS, open_channel
 
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 

@@ -6,11 +6,12 @@ keys, where slots that no query sees may hold NaN, is copied under a mask.
 """
 
 from autotune.attention.kernels.hopper import copies
-from autotune.attention.kernels.hopper.channels import GROUP_ROWS, await_empty, key_tiles, send_item
 from autotune.attention.kernels.hopper.copies import ROWS
+from autotune.attention.kernels.hopper.items import key_tiles, send_item
 from autotune.attention.kernels.schedule import NEXT_ITEM, SLOTS, find_item
 from autotune.attention.kernels.softmax import aligned, is_in_pool
 from autotune.compat.gluon import gl, jit, pinned
+from autotune.runtime.channels import GROUP_ROWS, await_empty, mark_full_once_copied
 
 _SURVEYED = gl.constexpr(1024)  # entries of a sparse table in one step
 
@@ -108,7 +109,7 @@ def _load_queries(
             offset += token // H.queries * aligned(strides[0], 8)
             token %= H.queries
         copies.start_rows(tiles, group, q + (offset + token * aligned(strides[1], 8)), row < rows, H.key_pieces)
-    copies.mark_full_once_copied(channel, step)
+    mark_full_once_copied(channel, step)
 
 
 @jit

@@ -1,9 +1,10 @@
 """The steps that the multiplying warp groups share: scores, the online softmax, and writing a result."""
 
-from autotune.attention.kernels.hopper.channels import GROUP_ROWS, sums_layout
+from autotune.attention.kernels.hopper.items import sums_layout
 from autotune.attention.kernels.schedule import sight
 from autotune.attention.kernels.softmax import LOG2_E, head_scale, is_in_pool
 from autotune.compat.gluon import constexpr_function, gl, hopper, jit
+from autotune.runtime.channels import GROUP_ROWS
 
 
 @constexpr_function

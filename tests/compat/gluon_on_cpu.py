@@ -1,21 +1,28 @@
-"""As much of Gluon as the Hopper kernel uses, on Triton's interpreter. It checks the kernel's logic, not its layouts.
+"""As much of Gluon as the Hopper kernels use, on Triton's interpreter. It checks their logic, not their layouts.
 
 Warp groups are threads, of which one runs at a time, until it has to wait. A product is worked out only when it is
 awaited, so a buffer that is given back too early gives a wrong result. Shared memory begins as NaN.
 """
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import pytest
 import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from autotune.machine import hopper_obstacle
+from tests.support import DEVICE, H100
+
 _baton = threading.Condition()
 _waiting = {}  # by warp group: what it waits for, or None while it can run
+_running = {}  # by warp group: its products that are not done
 
 
 def _plain(value):
@@ -98,21 +105,33 @@ class Barrier:
         _wait_until(lambda: self.phase % 2 != parity)
 
 
+class Product:
+    """One that was started. Each warp group's are finished in their order."""
+
+    def __init__(self, work):
+        self.work, self.result = work, None
+        _running.setdefault(threading.get_ident(), []).append(self)
+
+
 def _awaited(value):
-    return value() if callable(value) else value
+    return value.result if isinstance(value, Product) else value
 
 
 def warpgroup_mma(left, right, sums, use_acc=True, is_async=False):
-    def product():
+    def work():
         operands = (each.load() if isinstance(each, Shared) else each for each in (left, right))
         return tl.dot(*operands, _awaited(sums) if use_acc else None)
 
-    return product
+    return Product(work)
 
 
 def warpgroup_mma_wait(outstanding, deps):
-    results = tuple(map(_awaited, deps))
-    return results if len(results) > 1 else results[0]
+    running = _running.get(threading.get_ident(), [])
+    while len(running) > outstanding:
+        product = running.pop(0)
+        product.result = product.work()
+    deps = [each if any(each is other for other in running) else _awaited(each) for each in deps]
+    return tuple(deps) if len(deps) > 1 else deps[0]
 
 
 class _Language:
@@ -132,7 +151,7 @@ class _Language:
 
 
 def jit(function=None, **options):
-    """Only the kernel itself has options. The interpreter wants to find its language among the kernel's names."""
+    """Only a kernel itself is decorated with brackets. The interpreter wants to find its language among the kernel's names."""
 
     def kernel(function):
         function.__globals__["tl"] = tl
@@ -160,3 +179,14 @@ GLUON = SimpleNamespace(
         wait=lambda barrier, parity: barrier.array[0].wait(parity.__index__()),
     ),
 )
+
+
+def hopper_or_its_model(monkeypatch):
+    """The device for a test of a Gluon kernel."""
+    if obstacle := hopper_obstacle(H100 if DEVICE.is_interpreter else DEVICE):
+        pytest.skip(obstacle)
+    if not DEVICE.is_interpreter:
+        return DEVICE
+    monkeypatch.setitem(sys.modules, "autotune.compat.gluon", GLUON)
+    monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
+    return replace(DEVICE, processors=6)
