@@ -151,7 +151,7 @@ class _Language:
 
 
 def jit(function=None, **options):
-    """Only a kernel itself is decorated with brackets. The interpreter wants to find its language among the kernel's names."""
+    """Only a kernel is decorated with brackets. The interpreter wants to find its language among its names."""
 
     def kernel(function):
         function.__globals__["tl"] = tl

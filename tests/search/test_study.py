@@ -23,7 +23,9 @@ BEST = {
 
 
 def time_us(config, bucket):
-    return bucket * (1 + 0.1 * sum(abs(math.log2(getattr(config, name) / best)) for name, best in BEST[bucket].items()))
+    return bucket * (
+        1 + 0.1 * sum(abs(math.log2(getattr(config, name, 1) / best)) for name, best in BEST[bucket].items())
+    )
 
 
 class Landscape:
