@@ -1,4 +1,4 @@
-"""What the end-to-end benchmarks share: a few layers of Qwen3-30B-A3B, and a table of decode speeds."""
+"""For in_transformers.py: a few layers of Qwen3-30B-A3B, and a table of decode speeds."""
 
 import argparse
 from collections.abc import Sequence

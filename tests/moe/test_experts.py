@@ -13,6 +13,7 @@ from autotune.moe.reference import reference
 from autotune.moe.target import MoETarget
 from autotune.target import Case
 from tests.moe.layouts import as_awq, as_gptq
+from tests.moe.test_kernels import DIRECT, FANCY, LARGE
 from tests.support import site
 
 LAYERS = {
@@ -56,13 +57,14 @@ def test_each_format_with_gate_and_up_apart_or_interleaved(name, repack, tokens)
     assert_right(Experts(**given | mixed, interleaved=True)(**step), problem, args)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_blocks_of_fp8_scales_follow_interleaved_rows(tokens):
-    problem, args, given, step = layer(MoEProblem(2, 64, 64, 2, "fp8", block_shape=(16, 32)), tokens)
+@pytest.mark.parametrize("config", [DIRECT, FANCY, LARGE], ids=["direct", "fancy", "large"])
+def test_blocks_of_fp8_scales_follow_interleaved_rows(config):
+    problem, args, given, step = layer(MoEProblem(2, 64, 64, 2, "fp8", block_shape=(16, 32)))
     shared = args.w1_scale[:, :4]  # a block of 32 interleaved rows holds 16 of gate and 16 of up
     given |= {"w1": interleave(args.w1), "w1_scale": shared, "w2_scale": args.w2_scale[:, ::2], "block_shape": (32, 32)}
     args = args._replace(w1_scale=shared.repeat(1, 2, 1), w2_scale=given["w2_scale"].repeat_interleave(2, 1))
-    assert_right(Experts(**given, interleaved=True)(**step), problem, args)
+    result = Experts(**given, interleaved=True)(**step, config=config)
+    correctness.check(result, MoETarget(problem).reference(args, config))
 
 
 @pytest.mark.parametrize(("dtype", "convert"), [("gptq", as_gptq), ("awq", as_awq)])

@@ -39,18 +39,14 @@ class Quantizer(Mxfp4HfQuantizer):
     _is_ours = False
 
     def validate_environment(self, *args: Any, **named: Any) -> None:
-        """That waits for the next step, the first that sees the model's config."""
+        """That may decide to dequantise, so it waits for a step that sees the model's config."""
         self._validate = partial(super().validate_environment, *args, **named)
 
-    def update_tp_plan(self, config: Any) -> Any:
-        is_asked = config.model_type == "gpt_oss" and config._experts_implementation == NAME
+    def _process_model_before_weight_loading(self, model: Any, *args: Any, **named: Any) -> None:
+        is_asked = model.config.model_type == "gpt_oss" and model.config._experts_implementation == NAME
         self._is_ours = is_asked and self.pre_quantized and not self.quantization_config.dequantize
         if not self._is_ours:
             self._validate()
-        return super().update_tp_plan(config)
-
-    def _process_model_before_weight_loading(self, model: Any, *args: Any, **named: Any) -> None:
-        if not self._is_ours:
             return super()._process_model_before_weight_loading(model, *args, **named)
         for name, module in list(model.named_modules()):
             if isinstance(module, GptOssExperts) and should_convert_module(

@@ -153,7 +153,9 @@ def test_gpt_oss_with_its_sinks_and_biases_even_when_one_changes(pair, launches,
     assert launches == {"varlen": 4, "moe": 4} and reasons(caplog) == []
 
 
-def test_mxfp4_gpt_oss_stays_packed_compiles_and_saves_as_it_was(pair, launches, tmp_path):
+def test_mxfp4_gpt_oss_stays_packed_compiles_and_saves_as_it_was(pair, launches, tmp_path, monkeypatch):
+    validated, theirs = [], "transformers.quantizers.quantizer_mxfp4.Mxfp4HfQuantizer.validate_environment"
+    monkeypatch.setattr(theirs, lambda *args, **named: validated.append(named))  # for the other implementation only
     described = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     plain = pair("gpt_oss", **GPT_OSS)[1]
     exact = checkpoints.quantise_experts(plain, tmp_path, checkpoints.gpt_oss, lambda others: described).to(HERE)
@@ -166,6 +168,7 @@ def test_mxfp4_gpt_oss_stays_packed_compiles_and_saves_as_it_was(pair, launches,
     dequantised = transformers.Mxfp4Config(dequantize=True)
     theirs = type(plain).from_pretrained(tmp_path / "again", dtype=torch.float32, quantization_config=dequantised)
     assert torch.equal(*(model.model.layers[1].mlp.experts.down_proj.float().cpu() for model in (theirs, exact)))
+    assert len(validated) == 1
     with torch.enable_grad(), pytest.raises(autotune.InputError, match="needs gradients"):
         ours(**prompt())
 
@@ -175,7 +178,9 @@ def test_mxfp4_experts_as_deepseek_v4_has_them_with_their_clamp(pair, launches):
 
     ours, eager = pair("qwen3_moe", num_hidden_layers=1, expert_dtype="fp4", swiglu_limit=0.5)
     others = [name for name, module in ours.named_modules() if isinstance(module, torch.nn.Linear)]
-    replace_with_fp8_linear(ours, others, transformers.FineGrainedFP8Config(scale_fmt="ue8m0"))
+    described = transformers.FineGrainedFP8Config(scale_fmt="ue8m0")
+    described.expert_dtype = "fp4"  # where later versions read it
+    replace_with_fp8_linear(ours, others, described)
     experts, plain = ours.model.layers[0].mlp.experts.to_empty(device=HERE), eager.model.layers[0].mlp.experts
     for name in ("gate_up_proj", "down_proj"):
         stored, exact = checkpoints.gpt_oss(name, getattr(plain, name).mT.shape)
