@@ -3,6 +3,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -190,7 +191,8 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch, use_trito
         file = schema.read(path)
         device = replace(devices.named(file.device), name=file.device)
         (triton,) = {entry.provenance.triton for entry in file.entries.values()}
-        use_triton(triton.rpartition(".")[0])
+        use_triton(series := triton.rpartition(".")[0])
+        monkeypatch.setattr("autotune.machine.triton_series", partial(str, series))  # which the Gluon kernels ask for
         (item,) = (item for item in list_files(device, PROBLEMS) if item.path == path)
         assert (item.served, item.notes) == (list(PROBLEMS[file.op].buckets), [])
 
