@@ -1,6 +1,8 @@
 """Times `autotune.Experts`, as it is served, beside each of vLLM's back ends that starts. docs/benchmarks.md.
 
-python benchmarks/moe_backends.py [SHAPE ...] [--backends humming,triton] [--csv FILE]
+python benchmarks/moe_backends.py [SHAPE ...] [--backends humming,triton] [--all-buckets] [--csv FILE]
+
+The back end `flashinfer_gemms` is for bf16, and is that of `flashinfer_gemms.py`.
 """
 
 import argparse
@@ -11,6 +13,7 @@ from statistics import mean
 from typing import Any
 
 import torch
+from flashinfer_gemms import FlashInferGemms
 from shapes import MOE_SHAPES, PACKED_SHAPES
 from timing import Row, announce, head_to_head, print_ratio, times, write_csv
 from torch import Tensor
@@ -31,6 +34,7 @@ from autotune.target import Case, Expected, Site
 
 SHAPES = PACKED_SHAPES | MOE_SHAPES
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
+GEMMS = "flashinfer_gemms"
 Draw = tuple[MoEArguments, Tensor]  # with the router's scores that lead to its choices
 Layer = Callable[[Draw], Tensor]
 
@@ -65,14 +69,21 @@ def peers(problem: autotune.MoEProblem, sample: Draw, flags: Sequence[str]) -> d
     return started
 
 
-def measure(shape: str, flags: Sequence[str]) -> list[Row]:
+def measure(shape: str, flags: Sequence[str], sizes: Sequence[int]) -> list[Row]:
     problem, device, rows = SHAPES[shape], devices.select("cuda"), []
     site = Site(device, torch.device(device.torch_name), seed=1234)
-    rates, timer, largest = measure_peak_rates(device), Timer(site.tensors), draw(problem, TOKENS[-1], 0, site)
-    experts, theirs = experts_of(problem, largest[0]), peers(problem, largest, flags)
-    layers = {"ours": lambda step: experts(step[0].x, step[0].topk_weights, step[0].topk_ids), **theirs}
-    for tokens in TOKENS:
+    rates, timer, largest = measure_peak_rates(device), Timer(site.tensors), draw(problem, sizes[-1], 0, site)
+    experts, theirs = (
+        experts_of(problem, largest[0]),
+        peers(problem, largest, [flag for flag in flags if flag != GEMMS]),
+    )
+    gemms = FlashInferGemms(problem, largest[0]) if GEMMS in flags and problem.dtype == "bf16" else None
+    for tokens in sizes:
         draws = [draw(problem, tokens, nth, site) for nth in range(32 if tokens <= 16 else 8 if tokens <= 256 else 2)]
+        if gemms:
+            fastest = gemms.fastest(timer, [args for args, _ in draws])
+            theirs[GEMMS] = lambda step, run=fastest: run(step[0])
+        layers = {"ours": lambda step: experts(step[0].x, step[0].topk_weights, step[0].topk_ids), **theirs}
         limit_us = mean(rates.time_us(autotune.MoETarget(problem).cost(args)) for args, _ in draws)
         row: Row = {"shape": shape, "tokens": tokens, "limit_us": limit_us}
         exact = Expected(reference(problem, draws[0][0]).value, 0.15 if problem.dtype == "fp8" else 0.03)
@@ -90,12 +101,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(SHAPES)}")
     parser.add_argument("--backends", default="triton,humming,deep_gemm,marlin,flashinfer_cutlass")
+    parser.add_argument("--all-buckets", action="store_true", help="the 18 that are tuned, and 8192")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), []
     announce(devices.select("cuda"))
     for shape in flags.shapes or PACKED_SHAPES:
+        sizes = SHAPES[shape].buckets_up_to(TOKENS[-1]) if flags.all_buckets else TOKENS
         with torch.no_grad():
-            rows += measure(shape, flags.backends.split(","))
+            rows += measure(shape, flags.backends.split(","), sizes)
         write_csv(flags.csv, rows)
         torch.cuda.empty_cache()
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
-from autotune.moe.formats.packed import Packed, repacked
+from autotune.moe.formats.packed import Packed
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
@@ -23,6 +23,7 @@ from autotune.target import Site
 
 _REGISTERS = 255  # of a thread
 _BLOCK_REGISTERS = 65_536
+_MATRICES = "w1", "w2", "w1_scale", "w2_scale"
 
 
 class Loaded(NamedTuple):
@@ -49,12 +50,10 @@ class TritonMoE(Backend):
         p = self.problem
         if not isinstance(p.format, Packed):
             return args
-        given = args.w1, args.w2, args.w1_scale, args.w2_scale
+        given = [getattr(args, name) for name in _MATRICES]
         if self not in site.kept or not all(map(operator.is_, site.kept[self][0], given)):
-            group, made = p.format.group_of(p), dict[str, Any](w1=repacked(args.w1), w2=repacked(args.w2))
-            made["w1_scale"] = p.format.for_kernel(args.w1_scale, p.parts, group)
-            made["w2_scale"] = p.format.for_kernel(args.w2_scale, 1, group)
-            site.kept[self] = given, made
+            prepared = p.format.for_kernel(args, p.parts, p.format.group_of(p))
+            site.kept[self] = given, {name: getattr(prepared, name) for name in _MATRICES}
         return Loaded(args, args._replace(**site.kept[self][1]))
 
     def plain(self, loaded: MoEArguments | Loaded) -> MoEArguments:
@@ -63,7 +62,7 @@ class TritonMoE(Backend):
     def launch(self, loaded: MoEArguments | Loaded, config: Config, device: Device) -> Tensor:
         args = loaded.for_kernel if isinstance(loaded, Loaded) else loaded
         out = args.x.new_empty(args.x.shape)
-        launch(self.problem, args, config, out)
+        launch(self.problem, args, config, out, device)
         return out
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:

@@ -14,9 +14,9 @@ from autotune.device import INTERPRETER, Device
 from autotune.errors import InputError, printable
 from autotune.moe.activations import Activation
 from autotune.moe.checks import check_step, check_weights, named_tensors
-from autotune.moe.formats import ALIASES, FORMATS, WeightFormat
+from autotune.moe.formats import ALIASES, FORMATS, INT4_NAMES, WeightFormat
 from autotune.moe.formats.checkpoints import CONVERTERS
-from autotune.moe.formats.packed import PACKED, Packed, repacked, require_absent
+from autotune.moe.formats.packed import PACKED, Packed, require_absent
 from autotune.moe.kernels.layout import SCALE_SUFFIXES, MoEArguments, Scales
 from autotune.moe.op import run_layer
 from autotune.moe.problem import MoEProblem
@@ -87,10 +87,10 @@ class Experts(torch.nn.Module):
         if interleaved:
             args = _gates_first(args, fields)
         if isinstance(weight_format, Packed):
-            first = weight_format.for_kernel(args.w1_scale, 2 - fields["ungated"], group := fields["group_size"])
-            args = args._replace(w1_scale=first, w2_scale=weight_format.for_kernel(args.w2_scale, 1, group))
-            if repack:
-                args, interleaved = args._replace(w1=repacked(w1, bool(interleaved)), w2=repacked(w2)), False
+            args = weight_format.for_kernel(
+                args, 2 - fields["ungated"], fields["group_size"], repack, bool(interleaved)
+            )
+            interleaved = interleaved and not repack
         tensors = named_tensors(args)
         for name in _HELD:
             self.register_buffer(name, tensors.get(name))
@@ -165,7 +165,7 @@ def _format(dtype: str | None, w1: Tensor) -> WeightFormat:
     if dtype is None and w1.dtype in PACKED:
         raise InputError(f"w1 is {w1.dtype}, so dtype is needed: mxfp4, nvfp4, int4, gptq or awq.")
     own = HALVES.get(w1.dtype, "fp8")
-    spellings = {**{name: name for name in MoEProblem.dtypes}, **dict.fromkeys((*CONVERTERS, "int4_w4a16"), "int4")}
+    spellings = {**{name: name for name in MoEProblem.dtypes}, **dict.fromkeys((*CONVERTERS, *INT4_NAMES), "int4")}
     if not isinstance(given := dtype or own, str) or (name := spellings.get(ALIASES.get(given, given))) is None:
         raise InputError(f"dtype {printable(dtype)} is not supported. {suggest(dtype, spellings)}")
     if not FORMATS[name].is_packed and (name != own or w1.dtype in PACKED):

@@ -163,7 +163,9 @@ def run_layer(
             require_output(out, x.shape, x)
         result = out if out is not None and _can_write(out, args) else x.new_empty(x.shape)
         if len(x) > 0:
-            serving.run(problem, len(x), device, config, lambda use: launch(problem, args, use, result, **options))
+            serving.run(
+                problem, len(x), device, config, lambda use: launch(problem, args, use, result, device, **options)
+            )
         return (result if out is None or out is result else out.copy_(result),)
 
     (result,) = launch_cache.run(arguments[0], (*arguments, config, out), check_and_launch)

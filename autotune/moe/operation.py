@@ -76,10 +76,10 @@ def _constants(text: str) -> tuple[float, ...]:
 
 
 def _require_ours(sizes: Sizes) -> None:
-    from autotune.moe.formats import FORMATS
+    from autotune.moe.formats import FORMATS, INT4_NAMES
     from autotune.moe.problem import MoEProblem
 
-    if (dtype := sizes["dtype"]) in FORMATS and dtype not in (*MoEProblem.dtypes, "int4_w4a16"):
+    if (dtype := sizes["dtype"]) in FORMATS and dtype not in (*MoEProblem.dtypes, *INT4_NAMES):
         fix = "our kernel cannot run them. Tune the engine's own kernel: add --engine vllm or sglang."
         raise UnsupportedError(f"{dtype} experts", fix)
 

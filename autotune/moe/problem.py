@@ -13,13 +13,12 @@ from autotune.machine import hopper_obstacle
 from autotune.moe import defaults
 from autotune.moe.activations import Activation
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
-from autotune.moe.formats import FORMATS, WeightFormat
+from autotune.moe.formats import FORMATS, INT4_NAMES, WeightFormat
 from autotune.problem import Config, Problem
 
 MOST_EXPERTS = 1 << 16
 _WIDEST = 1 << 20
 _MOST_CHOICES = 1 << 10
-_INT4 = "int4", "int4_w4a16"  # our name and the engines'; either is taken for the other
 _UNPACKS_WITH = {"ptx": "4-bit weights and an NVIDIA GPU", "scaled": "mxfp4, and a GPU that unpacks it in hardware"}
 _activation = cache(Activation)
 
@@ -85,8 +84,8 @@ class MoEProblem(Problem):
         self.require_positive("hidden", "intermediate", "group_size", most=_WIDEST)
         self.require_positive("topk", most=_MOST_CHOICES)
         self.require_switches("static_scales", "ungated", "bias", "zero_points")
-        if self.dtype in _INT4:
-            object.__setattr__(self, "dtype", next(name for name in _INT4 if name in self.dtypes))
+        if self.dtype in INT4_NAMES:
+            object.__setattr__(self, "dtype", next(name for name in INT4_NAMES if name in self.dtypes))
         self.require_one_of("dtype", self.dtypes)
         if self.input_dtype is not None:
             self.require_one_of("input_dtype", ("bf16", "fp16"))

@@ -27,10 +27,9 @@ def assert_right(problem, args, config, device):
 @pytest.mark.parametrize(("problem", "config"), LAYERS.values(), ids=LAYERS)
 def test_loads_on_both_sides_of_a_warp_groups_rows_and_of_a_tile(problem, config, monkeypatch):
     device, loads = hopper_or_its_model(monkeypatch), torch.tensor([1, 64, 0, 65, 129, 3])  # the last is no expert
-    monkeypatch.setattr("autotune.moe.kernels.launch._device_of", lambda x: replace(device, processors=2))
     args = MoETarget(problem).inputs(Case(int(loads.sum()), "uniform"), site())
     args.topk_ids[:, 0] = torch.repeat_interleave(loads)[torch.randperm(len(args.x))]
-    assert_right(problem, args, config, device)
+    assert_right(problem, args, config, replace(device, processors=2))
 
 
 def test_several_choices_and_tensors_that_it_cannot_copy(monkeypatch):

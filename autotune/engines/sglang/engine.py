@@ -67,9 +67,11 @@ class Sglang(Engine):
         return layers
 
     def asks_for(self, operation: Operation, layer: Sizes, server: Server) -> list[tuple[str, Sizes]]:
+        from autotune.moe.formats import FORMATS
+
         if operation.name != "moe":
             raise UnsupportedError(operation.layer_name, "SGLang keeps its own kernel, and reads no tuned file for it.")
-        if "4" in layer["dtype"]:
+        if layer["dtype"] in FORMATS and FORMATS[layer["dtype"]].bits == 4:
             raise UnsupportedError(f"our kernel for {layer['dtype']} experts", "SGLang keeps its own for 4 bits.")
         asked = self.moe_asked(operation, layer, server)
         if any(len(set(sizes.get("block_shape") or ())) > 1 for _, sizes in asked):

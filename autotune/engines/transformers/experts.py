@@ -115,16 +115,16 @@ def _prepare(module_id: int, gate: Gate) -> None:
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    (gate, reason), given = _judge(id(module)), _weights(module)
+    gate, reason = _judge(id(module))
     reason = reason or cannot_take(hidden_states, top_k_weights, *module.parameters())
     if gate and not reason:
         try:
-            if gate[3] or given["w1"].dtype in PACKED:
+            if gate[3] or not hasattr(module, "down_proj") or module.down_proj.dtype in PACKED:
                 _prepare(id(module), gate)
                 return module._autotune_experts(hidden_states, top_k_weights, top_k_index)
             step: dict[str, Any] = {"x": hidden_states, "topk_weights": top_k_weights, "topk_ids": top_k_index}
             activation = Activation(*gate[:3]) if gate[2] else gate[0]
-            return fused_moe(**step, **given, activation=activation, swiglu_limit=gate[1])
+            return fused_moe(**step, **_weights(module), activation=activation, swiglu_limit=gate[1])
         except InputError as error:
             reason = as_reason(error)
     if not hasattr(module, "down_proj"):

@@ -1,6 +1,6 @@
 """What the 4-bit formats share: two weights in a byte, the even column in the low nibble, and 16-bit activations.
 
-Scales are rearranged once, by `for_kernel`. The kernels read weights where they lie, or faster once `repacked`.
+Scales are rearranged once, by `for_kernel`. The kernels read weights where they lie, or faster once repacked.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def e2m1_values(codes: Tensor) -> Tensor:
     return torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
 
 
-def repacked(w: Tensor, interleaved: bool = False) -> Tensor:
+def _repacked(w: Tensor, interleaved: bool = False) -> Tensor:
     """As `kernels.unpack.step_offset` reads them, with gate's rows first. The last two dimensions only give sizes.
 
     In a checkpoint's layout a step takes 64 bytes from each of many rows, for which the GPU's memory is slower.
@@ -128,8 +128,16 @@ class Packed(WeightFormat):
     def _rebased(self, scales: Scales, parts: int) -> Scales:
         """The same weights, from scales that suit `kernels.unpack.multiplier`."""
 
-    def for_kernel(self, scales: Scales, parts: int, group: int) -> Scales:
-        """From scales that have gate's rows before up's."""
+    def for_kernel(
+        self, args: MoEArguments, parts: int, group: int, repack: bool = True, interleaved: bool = False
+    ) -> MoEArguments:
+        """From scales that have gate's rows before up's. Once repacked, w1 has them so too."""
+        if repack:
+            args = args._replace(w1=_repacked(args.w1, interleaved), w2=_repacked(args.w2))
+        first, second = self._arranged(args.w1_scale, parts, group), self._arranged(args.w2_scale, 1, group)
+        return args._replace(w1_scale=first, w2_scale=second)
+
+    def _arranged(self, scales: Scales, parts: int, group: int) -> Scales:
         groups, overall, zeros = self._rebased(scales, parts)
         overall = None if overall is None else overall.contiguous()
         return Scales(_in_blocks(groups, group), overall, None if zeros is None else _in_blocks(zeros, group))

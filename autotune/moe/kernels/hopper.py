@@ -38,8 +38,8 @@ class Gemm(Constants):
 
 
 @constexpr_function
-def _sums_layout(step_k: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, step_k // 4])
+def _sums_layout(step_k: int, width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, step_k // 4])
 
 
 @constexpr_function
@@ -78,7 +78,7 @@ def _first_output(block: gl.tensor, SET: gl.constexpr, G: gl.constexpr) -> gl.te
 def _load_items(sources: gl.tuple, ring: gl.tuple, plan: gl.tuple, W: gl.constexpr, G: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = _rows_layout(G.step_k)
     x, x_stride, w, order = sources
-    channel, rows, firsts, seconds = ring
+    channel, rows, sets = ring
     at, column = (
         gl.arange(0, _SIDE, gl.SliceLayout(1, LAYOUT)),
         gl.arange(0, G.step_k, gl.SliceLayout(0, LAYOUT))[None, :],
@@ -96,8 +96,10 @@ def _load_items(sources: gl.tuple, ring: gl.tuple, plan: gl.tuple, W: gl.constex
                 stage, k = pinned(stage_of(channel, step)), pinned(start // G.step_k) * G.step_k
                 # Only here, or the compiler would keep an address for each row, for which there are too few registers.
                 weights = matrix + k + column + at.to(gl.int64)[:, None] * W.stride_n
-                async_load(firsts.index(stage), weights, None)
-                async_load(seconds.index(stage), weights + (W.n if G.is_up else _SIDE) * W.stride_n, None)
+                async_load(sets.index(stage).slice(0, _SIDE), weights, None)
+                async_load(
+                    sets.index(stage).slice(_SIDE, _SIDE), weights + (W.n if G.is_up else _SIDE) * W.stride_n, None
+                )
                 own = pinned(row)[:, None]
                 async_load(rows.index(stage), x + k + column + own.to(gl.int64) * x_stride, own >= 0)
                 mark_full_once_copied(channel, step)
@@ -109,30 +111,31 @@ def _operands(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
     await_full(ring[0], step)
     stage = stage_of(ring[0], step)
     rows = ring[1].index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    return rows, ring[2].index(stage).permute((1, 0)), ring[3].index(stage).permute((1, 0))
+    return rows, ring[2].index(stage)
 
 
 @jit
-def _zeros(G: gl.constexpr) -> gl.tensor:
-    return gl.zeros([GROUP_ROWS, _SIDE], gl.float32, _sums_layout(G.step_k))
+def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, _sums_layout(G.step_k, WIDTH))
 
 
 @jit
 def _sum_plainly(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr, W: gl.constexpr, G: gl.constexpr) -> gl.tuple:
-    """A step's products are started before those of the step before it are awaited."""
-    rows, firsts, seconds = _operands(ring, step, GROUP)
-    first = hopper.warpgroup_mma(rows, firsts, _zeros(G), use_acc=False, is_async=True)
-    second = hopper.warpgroup_mma(rows, seconds, _zeros(G), use_acc=False, is_async=True)
-    first, second = hopper.warpgroup_mma_wait(2, deps=[first, second])  # waits for nothing, but gives the loop's types
+    """One product serves both sets, so the rows are read once. It is started before the last step's is awaited."""
+    rows, sets = _operands(ring, step, GROUP)
+    sums = hopper.warpgroup_mma(rows, sets.permute((1, 0)), _zeros(2 * _SIDE, G), use_acc=False, is_async=True)
+    sums = hopper.warpgroup_mma_wait(1, deps=[sums])  # waits for nothing, but gives the loop's type
     for nth in range(1, W.k // G.step_k):
-        rows, firsts, seconds = _operands(ring, step + nth, GROUP)
-        first = hopper.warpgroup_mma(rows, firsts, first, is_async=True)
-        second = hopper.warpgroup_mma(rows, seconds, second, is_async=True)
-        first, second = hopper.warpgroup_mma_wait(2, deps=[first, second])
+        rows, sets = _operands(ring, step + nth, GROUP)
+        sums = hopper.warpgroup_mma_wait(
+            1, deps=[hopper.warpgroup_mma(rows, sets.permute((1, 0)), sums, is_async=True)]
+        )
         mark_empty(ring[0], step + nth - 1)
-    sums = hopper.warpgroup_mma_wait(0, deps=[first, second])
+    sums = hopper.warpgroup_mma_wait(0, deps=[sums])
     mark_empty(ring[0], step + W.k // G.step_k - 1)
-    return sums
+    first, second = gl.split(sums.reshape([GROUP_ROWS, 2, _SIDE]).permute((0, 2, 1)))
+    HALF: gl.constexpr = _sums_layout(G.step_k, _SIDE)
+    return gl.convert_layout(first, HALF, assert_trivial=True), gl.convert_layout(second, HALF, assert_trivial=True)
 
 
 @jit
@@ -141,11 +144,12 @@ def _sum_scaled(
 ) -> gl.tuple:
     """Each product has a scale of its own, so it is awaited at once. The other warp group fills the gap."""
     of_rows, of_firsts, of_seconds = scales
-    first, second, product = _zeros(G), _zeros(G), _zeros(G)
+    first, second, product = _zeros(_SIDE, G), _zeros(_SIDE, G), _zeros(_SIDE, G)
     for nth in range(W.k // G.step_k):
         scale, place = gl.load(of_rows + nth), nth * G.step_k // W.scale_k * W.scale_stride_k
         factors = gl.load(of_firsts + place).to(gl.float32), gl.load(of_seconds + place).to(gl.float32)
-        rows, firsts, seconds = _operands(ring, step + nth, GROUP)
+        rows, sets = _operands(ring, step + nth, GROUP)
+        firsts, seconds = sets.slice(0, _SIDE).permute((1, 0)), sets.slice(_SIDE, _SIDE).permute((1, 0))
         product = hopper.warpgroup_mma_wait(
             0, deps=[hopper.warpgroup_mma(rows, firsts, product, use_acc=False, is_async=True)]
         )
@@ -179,7 +183,7 @@ def _multiply(
     G: gl.constexpr,
     A: gl.constexpr,
 ) -> None:
-    SUMS: gl.constexpr = _sums_layout(G.step_k)
+    SUMS: gl.constexpr = _sums_layout(G.step_k, _SIDE)
     order, x_scale, w_scale, bias, out, out_scale = tensors
     expert, first_row, count, block = item
     n = _first_output(block, 0, G), _first_output(block, 1, G)
@@ -250,11 +254,9 @@ def gemm_on_hopper(
     A: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    ring = (open_channel(G.stages, THREADS, 2),)  # type: tuple
-    for _ in gl.static_range(3):  # the rows, and the two sets of weights
-        ring = ring + (
-            gl.allocate_shared_memory(w.dtype.element_ty, [G.stages, _SIDE, G.step_k], _buffer_layout(G.step_k)),
-        )
+    rows = gl.allocate_shared_memory(w.dtype.element_ty, [G.stages, _SIDE, G.step_k], _buffer_layout(G.step_k))
+    sets = gl.allocate_shared_memory(w.dtype.element_ty, [G.stages, 2 * _SIDE, G.step_k], _buffer_layout(G.step_k))
+    ring = open_channel(G.stages, THREADS, 2), rows, sets
     await_previous(OVERLAP)
     admit_next(OVERLAP)
     plan, tensors = (tiles, gl.load(tiles)), (order, x_scale, w_scale, bias, out, out_scale)

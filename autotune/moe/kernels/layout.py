@@ -3,14 +3,19 @@
 Sizes and weight strides are constants of a model, so they are compiled in. Token counts never are.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from autotune.compat.constants import Constants
 from autotune.moe.activations import Activation
 from autotune.problem import cdiv
+
+if TYPE_CHECKING:
+    from autotune.moe.problem import MoEProblem
 
 
 class Scales(NamedTuple):
@@ -48,6 +53,10 @@ class Routing(Constants):
     topk: int
     experts: int  # held here
     ids: int  # valid ids are below this
+
+    @classmethod
+    def of(cls, problem: MoEProblem) -> Routing:
+        return cls(problem.topk, problem.experts, problem.routed_experts)
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,12 @@ class Activated(Constants):
     limit: float
     first: float  # of its constants
     second: float
+
+
+def scale_arguments(scale: Tensor | Scales | None) -> dict[str, Any]:
+    """One matrix's scales, under the names that the kernels give them."""
+    parts = scale if isinstance(scale, Scales) else (scale, None, None)
+    return dict(zip(("w_scale", "w_overall", "w_zero"), parts, strict=True))
 
 
 def describe_activation(activation: Activation) -> Activated:

@@ -12,13 +12,23 @@ import torch
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
-from autotune import DecodeProblem, MLAProblem, MoEProblem, MoETarget, SparseMLAProblem, VarlenProblem, lookup
+from autotune import (
+    DecodeProblem,
+    MLAProblem,
+    MoEProblem,
+    MoETarget,
+    SparseMLAProblem,
+    SparseMLATarget,
+    VarlenProblem,
+    lookup,
+)
 from autotune.engines.choosing import Choice, Switch
 from autotune.engines.layer import load_experts
 from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
-from autotune.engines.vllm.layers import server
 from autotune.engines.vllm.plugin import hooks, moe, register
 from autotune.measure import correctness
 from autotune.store.comparisons import OURS
@@ -75,6 +85,27 @@ def test_vllms_default_passes_the_check(problem):
 @pytest.mark.parametrize("problem", EACH_KIND + OTHERS, ids=str)
 def test_ours_passes_it_through_the_plugin(problem):
     assert checked(VLLM, problem, OURS) is None
+
+
+@pytest.mark.gpu
+def test_sparse_layers_that_share_an_indexer_convert_its_choice_once():
+    hooks.install(Switch(forced=frozenset({"sparse-mla"})))
+    target, ours = SparseMLATarget(problem := SparseMLAProblem(16, topk=128)), []
+    args = target.inputs(Case(3, target.timed_kinds[0]), site())
+    requests, places = sparse._as_requests(args, problem.page_size)
+    config = attention.start(problem, tokens=3)
+    config.cache_config.num_gpu_blocks = len(args.k)
+    shared = {"topk_indices_buffer": places, "index_group_builder": SparseMLAIndexGroupBuilder(places)}
+    for _ in range(2):
+        config.compilation_config.static_forward_context.clear()
+        with server.building(config):
+            ours.append(attention.build(problem, config, args.scale, use_sparse=True, **shared))
+    metadata = attention.step_metadata(config, ours[1], requests)
+    for layer in ours:
+        result = layer.impl.forward_mqa(args.q[:, 0], args.k[:, :, 0], metadata, layer)[0]
+        assert layer.impl.forward_mqa.choice.is_ours(3)
+        correctness.check(result.unsqueeze(1), target.reference(args, None))
+        places.fill_(-1)  # so the second layer can have its keys only from the first
 
 
 def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):

@@ -121,7 +121,7 @@ def with_one_global_scale(args: MoEArguments) -> MoEArguments:
 class Layer(EngineLayer):
     problem: MoEProblem
 
-    def built(self, args: MoEArguments) -> tuple[Any, Tensor]:
+    def _built(self, args: MoEArguments) -> tuple[Any, Tensor]:
         """The layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
         runner = build(p, config, "auto" if self.name == OURS else _flags(p, config)[0][self.name])
@@ -136,7 +136,7 @@ class Layer(EngineLayer):
     def load(self, args: MoEArguments, site: Site) -> Step:
         args = with_one_global_scale(args)
         if self not in site.kept:
-            site.kept[self] = self.built(args)
+            site.kept[self] = self._built(args)
         runner, ids = site.kept[self]
         # Scores from which the router chooses our experts, with our weights.
         scores = args.topk_weights.new_full((len(args.x), len(ids)), _NEVER_CHOSEN)

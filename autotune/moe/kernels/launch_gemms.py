@@ -1,0 +1,161 @@
+"""Starts the two grouped GEMMs, in Triton or in Gluon, on pairs that are sorted already."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotune.compat.kernel_steps import TensorDescriptor, suits_tma
+from autotune.device import Device
+from autotune.moe.config import HopperConfig, TiledConfig
+from autotune.moe.kernels import tiled, unpack
+from autotune.moe.kernels.layout import MoEArguments, Quantised, Weights, describe_activation, scale_arguments
+from autotune.moe.problem import MoEProblem
+from autotune.problem import cdiv
+from autotune.runtime.launching import start
+
+
+class Work(NamedTuple):
+    """What the two GEMMs read and write, once the pairs are sorted."""
+
+    xq: Tensor
+    x_scale: Tensor | None
+    qx: Quantised
+    h: Tensor
+    h_scale: Tensor | None
+    qh: Quantised
+    y: Tensor
+    order: Tensor
+    tiles: Tensor
+    most_tiles: int
+
+
+def _tiling(
+    config: TiledConfig, gemm: str, w: Tensor, matrix: Weights, rows: Quantised, x: Tensor, paired: bool = False
+) -> tuple[Tensor, tiled.Tiling, tiled.Tiling | None]:
+    """The weights as the GEMM ("up" or "down") takes them, how it is tiled, and how a tile of few rows is."""
+    block_n, block_k, stages, swap, tma, tail = (
+        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma", "tail")
+    )
+    step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
+    tma = tma and suits_tma(w) and not matrix.code and (paired or matrix.row_step == 1)
+    span = block_n * (config.down_walk if gemm == "down" else 1)
+    tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap, paired, span)
+    if matrix.code:
+        text = unpack.ptx_text(matrix.code, "bf16" if x.dtype == torch.bfloat16 else "f16") * (config.unpack == "ptx")
+        # With a longer step, the compiler sends the unpacked weights through shared memory.
+        tiling = replace(tiling, block_k=max(block_k, unpack.STEP), step_k=unpack.STEP, unpack=config.unpack, ptx=text)
+    elif tma and paired:
+        (experts, n, k), (by_expert, by_row, _) = w.shape, w.stride()
+        shape, strides = [experts, n // 2, 2, k], [by_expert, matrix.row_step * by_row, matrix.up_row * by_row, 1]
+        w = TensorDescriptor(w, shape, strides, [1, block_n, 2, step_k])
+    elif tma:
+        w = TensorDescriptor.from_tensor(w, [1, block_n, step_k])
+    return w, tiling, replace(tiling, block_m=tail, swap=swap or tail < 64) if tail else None
+
+
+def start_tiled(
+    problem: MoEProblem, args: MoEArguments, matrices: tuple[Weights, Weights], config: TiledConfig, work: Work
+) -> None:
+    xq, x_scale, qx, h, h_scale, qh, y, order, tiles, most_tiles = work
+    (w1, w2), x, hidden, overlap = matrices, args.x, problem.hidden, config.overlap
+    weights, tiling, tail = _tiling(config, "up", args.w1, w1, qx, x, config.up_paired and not problem.ungated)
+    group, producers = config.up_group, cdiv(h.shape[1], tiling.block_n)
+    start(
+        tiled.gate_up,
+        cdiv(most_tiles, group) * group * producers,
+        x=xq,
+        x_scale=x_scale,
+        w=weights,
+        **scale_arguments(args.w1_scale),
+        bias=args.w1_bias,
+        order=order,
+        tiles=tiles,
+        h=h,
+        h_scale=h_scale,
+        x_stride=xq.stride(0),
+        group=group,
+        TOPK=problem.topk,
+        W=w1,
+        T=tiling,
+        TAIL=tail,
+        QX=qx,
+        QH=qh,
+        A=describe_activation(problem.activation_function),
+        warps=config.up_warps,
+        stages=tiling.stages,
+        overlap=overlap,
+    )
+
+    weights, tiling, tail = _tiling(config, "down", args.w2, w2, qh, x)
+    group, blocks = config.down_group, cdiv(hidden, tiling.span)
+    start(
+        tiled.down,
+        cdiv(most_tiles, group) * group * blocks,
+        h=h,
+        h_scale=h_scale,
+        w=weights,
+        **scale_arguments(args.w2_scale),
+        bias=args.w2_bias,
+        order=order,
+        tiles=tiles,
+        y=y,
+        group=group,
+        producers=producers,
+        W=w2,
+        T=tiling,
+        TAIL=tail,
+        QH=qh,
+        warps=config.down_warps,
+        stages=tiling.stages,
+        overlap=overlap,
+    )
+
+
+def suits_hopper(args: MoEArguments) -> bool:
+    """It copies 16 bytes at once, as TMA does. Of a stride that is no constant, Triton knows only if 16 divides it."""
+    return all(map(suits_tma, (args.x, args.w1, args.w2))) and args.x.stride(0) % 16 == 0
+
+
+def start_on_hopper(
+    problem: MoEProblem,
+    args: MoEArguments,
+    matrices: tuple[Weights, Weights],
+    config: HopperConfig,
+    work: Work,
+    device: Device,
+) -> None:
+    from autotune.moe.kernels.hopper import Gemm, gemm_on_hopper  # importing Gluon takes a while
+
+    ups: dict[str, Any] = {
+        "x": work.xq,
+        "x_scale": work.x_scale,
+        "w": args.w1,
+        "w_scale": args.w1_scale,
+        "bias": args.w1_bias,
+    }
+    downs: dict[str, Any] = {
+        "x": work.h,
+        "x_scale": work.h_scale,
+        "w": args.w2,
+        "w_scale": args.w2_scale,
+        "bias": args.w2_bias,
+    }
+    ups |= {"out": work.h, "out_scale": work.h_scale, "x_stride": work.xq.stride(0)}
+    downs |= {"out": work.y, "out_scale": None, "x_stride": work.h.stride(0)}
+    for named, matrix, group in zip((ups, downs), matrices, (config.up_group, config.down_group), strict=True):
+        blocks, step_k = matrix.n // (128 if named is ups else 256), 128 // args.w1.itemsize
+        start(
+            gemm_on_hopper,
+            min(work.most_tiles * blocks, device.processors),
+            **named,
+            order=work.order,
+            tiles=work.tiles,
+            W=matrix,
+            G=Gemm(named is ups, problem.topk, group, blocks, step_k, config.stages, work.qx.largest),
+            A=describe_activation(problem.activation_function),
+            OVERLAP=config.overlap,
+            warps=4,
+            overlap=config.overlap,
+        )
