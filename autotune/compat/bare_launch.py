@@ -9,13 +9,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.compat import triton36
 
 # One C function serves all kernels there, and takes a kernel's arguments as one sequence. 3.6 has one for each.
 _HAS_ONE_LAUNCHER = triton.__version__.startswith(("3.8.", "3.9."))
 _MOST_ADDRESSES = 512  # of one layout: a model has as many as it has layers
+_DESCRIPTORS = "triton.tools.tensor_descriptor", "triton.experimental.gluon.nvidia.hopper"
 _Frozen = tuple[tuple[str, Any], ...]
 
 
@@ -24,6 +24,11 @@ class BareLaunch(NamedTuple):
     args: list[Any]  # a descriptor stays where its TMA map belongs
     encoders: list[Callable[[int], Any]]  # for each descriptor, from an address to that map
     packed_from: int | None = None  # the arguments from here on are passed as one
+
+
+def is_descriptor(value: object) -> bool:
+    """Triton's or Gluon's. They are known by name, since importing Gluon takes a while."""
+    return type(value).__name__ == "TensorDescriptor" and type(value).__module__ in _DESCRIPTORS
 
 
 def _frozen(fields: Mapping[str, Any]) -> _Frozen:
@@ -64,7 +69,7 @@ def bare_launch(kernel: Any, args: Sequence[Any]) -> BareLaunch | None:
     layouts, encoders = list(getattr(kernel.metadata, "tensordesc_meta", None) or ()), []
     for arg in given:
         bare.append(arg)
-        if isinstance(arg, TensorDescriptor):
+        if is_descriptor(arg):
             if not layouts:  # a GPU without TMA
                 return None
             layout = layouts.pop(0)

@@ -3,9 +3,11 @@
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
+    "TensorDescriptor",
     "async_copy",
     "async_load",
     "constexpr_function",
@@ -15,10 +17,12 @@ __all__ = [
     "mbarrier",
     "pack_pairs",
     "pinned",
+    "tma_load",
     "unpack_pairs",
 ]
 
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @jit

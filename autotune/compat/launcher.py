@@ -11,9 +11,8 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
-from autotune.compat.bare_launch import BareLaunch, bare_launch
+from autotune.compat.bare_launch import BareLaunch, bare_launch, is_descriptor
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import TensorDescriptor
 
 # The series whose launcher is known to take the arguments that `prepare` gives it. The tests check each of them.
 CAN_REPEAT = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
@@ -70,7 +69,7 @@ class PreparedLaunch:
     launcher: Callable[..., None]
     args: tuple[Any, ...]  # the launcher's own, then the kernel's
     pointers: Sequence[tuple[int, int, int]]  # argument, tensor, offset in bytes
-    descriptors: Sequence[tuple[int, int, dict[str, Any]]]  # argument, tensor, the descriptor's fields
+    descriptors: Sequence[tuple[int, int, type, dict[str, Any]]]  # argument, tensor, the descriptor's class and fields
     maps: Sequence[tuple[int, int, Callable[[int], Any]]]  # or, for a bare launch, what encodes the tensor's address
     packed_from: int | None
 
@@ -79,8 +78,8 @@ class PreparedLaunch:
         args[_STREAM] = stream
         for at, tensor, offset in self.pointers:
             args[at] = addresses[tensor] + offset
-        for at, tensor, fields in self.descriptors:
-            args[at] = object.__new__(TensorDescriptor)  # its own checks passed when it was first made
+        for at, tensor, kind, fields in self.descriptors:
+            args[at] = object.__new__(kind)  # its own checks passed when it was first made
             vars(args[at]).update(fields, base=tensors[tensor])
         for at, tensor, encode in self.maps:
             args[at] = encode(addresses[tensor])
@@ -103,7 +102,7 @@ def prepare(done: Launch, tensors: Sequence[Tensor], places: Mapping[int, tuple[
         places: For an address, the number of the tensor that holds it and the offset there.
     """
     kernel, grid, given = done
-    if not all(isinstance(arg, Tensor) or type(arg) is TensorDescriptor or _is_constant(arg) for arg in given):
+    if not all(isinstance(arg, Tensor) or is_descriptor(arg) or _is_constant(arg) for arg in given):
         return None
     # The grid, the stream, the kernel, and no hooks.
     args = [*(*grid, 1, 1)[:3], None, kernel.function, kernel.packed_metadata, None, None, None, *given]
@@ -114,14 +113,14 @@ def prepare(done: Launch, tensors: Sequence[Tensor], places: Mapping[int, tuple[
             if (place := places.get(arg.data_ptr())) is None:
                 return None
             pointers.append((at, *place))
-        elif isinstance(arg, TensorDescriptor):
+        elif is_descriptor(arg):
             # A descriptor is made anew from a whole tensor, so a part of the scratch block will not do.
             if (number := next((n for n, tensor in enumerate(tensors) if tensor is arg.base), None)) is None:
                 return None
             if encoders:
                 maps.append((at, number, encoders.pop(0)))
             else:
-                descriptors.append((at, number, {**vars(arg), "base": None}))
+                descriptors.append((at, number, type(arg), {**vars(arg), "base": None}))
         else:
             continue
         args[at] = None

@@ -66,6 +66,5 @@ class HopperConfig(Config):
 
     overlap: bool = one_of(False, True, default=True)
     sort_programs: int = one_of(*powers_of_two(1, 64), default=32)
-    stages: int = one_of(2, 3, 4, default=4)
     up_group: int = one_of(*_GROUPS, default=1)
     down_group: int = one_of(*_GROUPS, default=1)

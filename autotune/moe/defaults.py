@@ -126,7 +126,7 @@ def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device)
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1
     tail = block_m // 2 if is_large and device.arch.has_tails else 0
     walk = ceil_power_of_two(cdiv(2048 if block_m > 16 else 1024, problem.intermediate), 1, 8)
-    return TiledConfig(
+    config = TiledConfig(
         block_m=block_m,
         overlap=device.arch.has_dependent_launch,
         sort_programs=1 if tokens * problem.topk <= 1024 else 32,
@@ -145,3 +145,8 @@ def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device)
         down_stages=3,
         down_tail=tail,
     )
+    if block_m < 128:
+        return config
+    # Two narrower programs are faster where both fit, since one unpacks while the other multiplies.
+    narrow = replace(config, up_block_n=128 // problem.parts, up_warps=4, up_stages=3, down_warps=4, down_walk=1)
+    return narrow if 2 * problem.shared_bytes(narrow, device) < device.arch.shared_bytes else config

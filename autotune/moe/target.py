@@ -56,6 +56,10 @@ class MoETarget(OperationTarget):
     def hard_kinds(self) -> Sequence[str]:
         return ("crowded", "padded")
 
+    def usual_trials(self, buckets: int) -> int:
+        """The 4-bit kernels have fewer choices, and take longer to compile."""
+        return 40 + 20 * buckets if self.problem.format.is_packed else super().usual_trials(buckets)
+
     def memory_bytes(self, size: int) -> int:
         p = self.problem
         expert = p.expert_elements

@@ -4,10 +4,13 @@ A channel is a ring of buffers, each with a barrier that says it is full and one
 the steps that have gone through it, which gives a step's buffer and its barriers' phase.
 """
 
-from autotune.compat.gluon import async_copy, gl, jit, mbarrier
+from autotune.compat.gluon import async_copy, gl, jit, mbarrier, tma_load
 
 GROUP_ROWS = gl.constexpr(64)  # of one matrix instruction
 THREADS = gl.constexpr(128)  # of a warp group
+_ITEM_ROOM = gl.constexpr(16)
+_ALIKE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @jit
@@ -53,3 +56,44 @@ def mark_empty(channel: gl.tuple, step: gl.tensor) -> None:
 @jit
 def mark_full_once_copied(channel: gl.tuple, step: gl.tensor) -> None:
     async_copy.mbarrier_arrive(channel[0].index(stage_of(channel, step)), increment_count=False)
+
+
+@jit
+def expect_bytes(channel: gl.tuple, step: gl.tensor, BYTES: gl.constexpr) -> None:
+    """Counts as one writer, which is done when `copy_block` has brought so many."""
+    mbarrier.expect(channel[0].index(stage_of(channel, step)), BYTES)
+
+
+@jit
+def copy_block(
+    channel: gl.tuple, step: gl.tensor, source: gl.tensor, corner: gl.tuple, into: gl.shared_memory_descriptor
+) -> None:
+    tma_load(source, corner, channel[0].index(stage_of(channel, step)), into)
+
+
+@jit
+def open_items(STAGES: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+    """A channel for items of work, each a few numbers."""
+    return open_channel(STAGES, 1, READERS), gl.allocate_shared_memory(gl.int32, [STAGES, _ITEM_ROOM], PLAIN)
+
+
+@jit
+def send_item(items: gl.tuple, step: gl.tensor, item: gl.tuple) -> None:
+    channel, fields = items
+    await_empty(channel, step)
+    place, record = gl.arange(0, _ITEM_ROOM, _ALIKE), gl.zeros([_ITEM_ROOM], gl.int32, _ALIKE)
+    for at in gl.static_range(len(item)):
+        record = gl.where(place == at, item[at], record)
+    fields.index(stage_of(channel, step)).store(record)
+    mark_full(channel, step)
+
+
+@jit
+def receive_item(items: gl.tuple, step: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
+    channel, fields = items
+    await_full(channel, step)
+    item, record = (), fields.index(stage_of(channel, step))  # type: tuple, gl.shared_memory_descriptor
+    for at in gl.static_range(FIELDS):
+        item = item + (gl.max(record.slice(at, 1).load(_ALIKE), 0),)
+    mark_empty(channel, step)
+    return item

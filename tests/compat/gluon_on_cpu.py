@@ -16,6 +16,7 @@ import pytest
 import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.machine import hopper_obstacle
 from tests.support import DEVICE, H100
@@ -93,12 +94,12 @@ class Shared:
 
 class Barrier:
     def __init__(self, count=0):
-        self.count, self.arrived, self.phase = _plain(count), 0, 0
+        self.count, self.arrived, self.phase, self.bytes_due = _plain(count), 0, 0, 0
 
-    def arrive(self, count=1):
-        self.arrived += count
-        assert self.arrived <= self.count
-        if self.arrived == self.count:
+    def arrive(self, count=1, bytes_due=0):
+        self.arrived, self.bytes_due = self.arrived + count, self.bytes_due + bytes_due
+        assert self.arrived <= self.count and self.bytes_due >= 0
+        if self.arrived == self.count and not self.bytes_due:
             self.arrived, self.phase = 0, self.phase + 1
 
     def wait(self, parity):
@@ -134,6 +135,11 @@ def warpgroup_mma_wait(outstanding, deps):
     return tuple(deps) if len(deps) > 1 else deps[0]
 
 
+def tma_load(source, corner, barrier, into):
+    into.store(source.load(corner))
+    barrier.array[0].arrive(0, -into.array.nbytes)
+
+
 class _Language:
     """What is not named here is Triton's own."""
 
@@ -165,6 +171,8 @@ GLUON = SimpleNamespace(
     jit=jit,
     constexpr_function=lambda function: lambda *args: function(*map(_plain, args)),
     async_load=lambda into, addresses, mask: into.store(tl.load(addresses, mask, None if mask is None else 0.0)),
+    tma_load=tma_load,
+    TensorDescriptor=lambda *fields: TensorDescriptor(*fields[:4]),
     pinned=lambda number: number,
     pack_pairs=lambda values, like: values.to(like.dtype),
     unpack_pairs=lambda pairs, like: pairs,
@@ -176,6 +184,7 @@ GLUON = SimpleNamespace(
         MBarrierLayout=Mock,
         init=lambda barrier, count: barrier.array.fill(Barrier(count)),
         arrive=lambda barrier: barrier.array[0].arrive(),
+        expect=lambda barrier, count: barrier.array[0].arrive(1, _plain(count)),
         wait=lambda barrier, parity: barrier.array[0].wait(parity.__index__()),
     ),
 )

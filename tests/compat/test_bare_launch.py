@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.compat import bare_launch, launcher, triton36
@@ -57,12 +59,14 @@ def compiled(weights="tensordesc<bf16[16,64]>", layouts=(LAYOUT,), scratch=0):
     return SimpleNamespace(src=src, metadata=metadata, run=run, function=77, packed_metadata=(4, 1, 0))
 
 
-@pytest.mark.parametrize("has_tma", [True, False])
-def test_a_repeated_launch_gives_the_c_function_what_triton_would(has_tma, seen):
+@pytest.mark.parametrize(("has_tma", "is_gluon"), [(True, False), (True, True), (False, False)])
+def test_a_repeated_launch_gives_the_c_function_what_triton_would(has_tma, is_gluon, seen):
     kernel = compiled() if has_tma else compiled("*bf16", ())
     x, *layers = (torch.zeros(32, 64, dtype=torch.bfloat16) for _ in range(3))
 
     def described(w):
+        if is_gluon:
+            return GluonDescriptor.from_tensor(w, [16, 64], NVMMASharedLayout(128, 16, rank=2))
         return TensorDescriptor.from_tensor(w, [16, 64]) if has_tma else w
 
     first = launcher.Launch(kernel, (5,), (x, described(layers[0]), (9, 1), 16))

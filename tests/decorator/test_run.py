@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import autotune
-from tests.support import DEVICE, cli, python, user_environment
+from tests.support import DEVICE, cli, package_folder, python, user_environment
 
 INTERPRET = {"TRITON_INTERPRET": str(int(DEVICE.is_interpreter))}
 PROGRAM = """
@@ -85,6 +85,7 @@ def kernel(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
 
 
 def test_a_notebooks_kernel_is_tuned_in_a_worker(home, tmp_path):
+    package_folder("IPython")
     ran = python("-c", NOTEBOOK, IPYTHONDIR=str(tmp_path), **INTERPRET)
     assert ran.stdout == "True\n" and "1 of 4" in ran.stderr and "in this process" not in ran.stderr, ran.stderr
     assert [file.name.split(",")[1] for file in home.glob("*.json")] == ["kernel=notebook.kernel"]

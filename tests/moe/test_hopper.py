@@ -12,9 +12,9 @@ from tests.compat.gluon_on_cpu import hopper_or_its_model
 from tests.support import H100, site
 
 LAYERS = {
-    "bf16": (MoEProblem(5, 256, 128, 1, activation="swigluoai", bias=True), HopperConfig(stages=3, up_group=4)),
+    "bf16": (MoEProblem(5, 256, 128, 1, activation="swigluoai", bias=True), HopperConfig(up_group=4)),
     "fp8": (MoEProblem(5, 512, 256, 1, "fp8"), HopperConfig(sort_programs=2, down_group=2)),
-    "fp8-tensor": (MoEProblem(5, 256, 128, 1, "fp8", scales="tensor", bias=True), HopperConfig(False, 1, 2)),
+    "fp8-tensor": (MoEProblem(5, 256, 128, 1, "fp8", scales="tensor", bias=True), HopperConfig(False, 1)),
 }
 
 

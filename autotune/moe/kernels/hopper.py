@@ -1,29 +1,41 @@
 """A grouped GEMM in Gluon, for large batches on Hopper. It stands for either of the two in `tiled.py`.
 
-One program on each processor takes items in turn: 128 rows of one expert, by two sets of 128 weight rows. Those sets
-are gate and up, or else neighbouring outputs. One warp group only loads, and runs ahead into the next item while the
-other two finish theirs. Each of those multiplies 64 of the rows, and sits out an item that has none for it.
+One program on each processor takes the next item that is left: 128 rows of one expert, by two sets of 128 weight rows.
+Those sets are gate and up, or else neighbouring outputs. One warp group only loads, and runs ahead into the next item
+while the other two finish theirs. Each of those multiplies 64 of the rows, and sits out an item that has none for it.
 """
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from autotune.compat.constants import Constants
-from autotune.compat.gluon import async_load, constexpr_function, gl, hopper, jit, pinned
+from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
 from autotune.compat.kernel_steps import admit_next, await_previous
 from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias
 from autotune.runtime.channels import (
     GROUP_ROWS,
+    PLAIN,
     THREADS,
     await_empty,
     await_full,
+    copy_block,
+    expect_bytes,
     mark_empty,
     mark_full_once_copied,
     open_channel,
+    open_items,
+    receive_item,
+    send_item,
     stage_of,
 )
 
 _SIDE = gl.constexpr(128)  # the rows of an item, and of each set of weights
+_STEP_BYTES = gl.constexpr(128)  # of each row
+_STAGES = gl.constexpr(4)  # all that fit
+_ITEM_FIELDS = gl.constexpr(4)  # that `_find_item` gives
+_ROW_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,7 @@ class Gemm(Constants):
     topk: int
     group: int  # tiles that run side by side
     blocks: int  # items of a tile
-    step_k: int  # inputs in 128 bytes
-    stages: int
+    step_k: int  # inputs in a step
     largest: float  # of the fp8 type; 0 for 16 bits
 
 
@@ -53,20 +64,21 @@ def _buffer_layout(step_k: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=1024 // step_k, rank=2)
 
 
+def describe(w: Tensor) -> TensorDescriptor:
+    """As one matrix, of all experts' rows."""
+    (experts, rows, k), (by_expert, by_row, _), step_k = w.shape, w.stride(), _STEP_BYTES.value // w.itemsize
+    shape = [(experts - 1) * (by_expert // by_row) + rows, k]
+    return TensorDescriptor(w, shape, [by_row, 1], [_SIDE.value, step_k], _buffer_layout(step_k))
+
+
 @jit
-def _find_item(plan: gl.tuple, number: gl.tensor, G: gl.constexpr) -> gl.tuple:
+def _find_item(tiles: gl.tensor, tile_count: gl.tensor, number: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """Its expert, first row, count of rows, and block. The order is that of `tiled._find_tile`."""
-    tiles, count = plan
     within = number % (G.group * G.blocks)
     tile = number // (G.group * G.blocks) * G.group + within % G.group
-    entry, exists = tiles + (1 + tile) * TILE_FIELDS, tile < count
+    entry, exists = tiles + (1 + tile) * TILE_FIELDS, tile < tile_count
     expert, first = gl.load(entry + EXPERT, mask=exists, other=0), gl.load(entry + FIRST, mask=exists, other=0)
     return expert, first, gl.load(entry + ROWS, mask=exists, other=0), within // G.group
-
-
-@jit
-def _items(plan: gl.tuple, G: gl.constexpr) -> gl.tensor:
-    return (plan[1] + G.group - 1) // G.group * G.group * G.blocks
 
 
 @jit
@@ -75,35 +87,72 @@ def _first_output(block: gl.tensor, SET: gl.constexpr, G: gl.constexpr) -> gl.te
 
 
 @jit
-def _load_items(sources: gl.tuple, ring: gl.tuple, plan: gl.tuple, W: gl.constexpr, G: gl.constexpr) -> None:
+def _input_rows(order: gl.tensor, item: gl.tuple, LAYOUT: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """-1 where the item has none."""
+    first, count, at = item[1], item[2], gl.arange(0, _SIDE, LAYOUT)
+    row = gl.load(order + first + at, mask=at < count, other=0) // G.topk if G.is_up else first + at
+    return gl.where(at < count, row, -1)
+
+
+@jit
+def _load_scales(
+    sources: gl.tuple,
+    into: gl.tuple,
+    stage: gl.tensor,
+    item: gl.tuple,
+    row: gl.tensor,
+    nth: gl.tensor,
+    W: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    """Each row gets its own scale, and a copy of each set's."""
+    x_scale, w_scale = sources
+    async_load(into[0].index(stage), x_scale + (row * (W.k // G.step_k) + nth), row >= 0)
+    w_scale += item[0].to(gl.int64) * W.scale_stride_e + nth * G.step_k // W.scale_k * W.scale_stride_k
+    for SET in gl.static_range(2):
+        scale_row = (_first_output(item[3], SET, G) + (SET * W.scale_up if G.is_up else 0)) // W.scale_n
+        async_load(into[1 + SET].index(stage), w_scale + scale_row * W.scale_stride_n + row * 0, None)
+
+
+@jit
+def _load_item(
+    sources: gl.tuple, ring: gl.tuple, step: gl.tensor, item: gl.tuple, W: gl.constexpr, G: gl.constexpr
+) -> None:
     LAYOUT: gl.constexpr = _rows_layout(G.step_k)
-    x, x_stride, w, order = sources
-    channel, rows, sets = ring
-    at, column = (
-        gl.arange(0, _SIDE, gl.SliceLayout(1, LAYOUT)),
-        gl.arange(0, G.step_k, gl.SliceLayout(0, LAYOUT))[None, :],
-    )
-    step, item = gl.to_tensor(0), _find_item(plan, gl.program_id(0), G)
-    for number in range(gl.program_id(0), _items(plan, G), gl.num_programs(0)):
-        expert, first, count, block = item
-        item = _find_item(plan, number + gl.num_programs(0), G)  # now, or it would queue behind the copies
-        if count > 0:
-            row = gl.load(order + first + at, mask=at < count, other=0) // G.topk if G.is_up else first + at
-            row = gl.where(at < count, row, -1)
-            matrix = w + expert.to(gl.int64) * W.stride_e + _first_output(block, 0, G).to(gl.int64) * W.stride_n
-            for start in range(0, W.k, G.step_k):
-                await_empty(channel, step)
-                stage, k = pinned(stage_of(channel, step)), pinned(start // G.step_k) * G.step_k
-                # Only here, or the compiler would keep an address for each row, for which there are too few registers.
-                weights = matrix + k + column + at.to(gl.int64)[:, None] * W.stride_n
-                async_load(sets.index(stage).slice(0, _SIDE), weights, None)
-                async_load(
-                    sets.index(stage).slice(_SIDE, _SIDE), weights + (W.n if G.is_up else _SIDE) * W.stride_n, None
-                )
-                own = pinned(row)[:, None]
-                async_load(rows.index(stage), x + k + column + own.to(gl.int64) * x_stride, own >= 0)
-                mark_full_once_copied(channel, step)
-                step += 1
+    x, x_stride, w, order, scale_sources = sources
+    channel, rows, sets, scales = ring
+    row, scaled_row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), G), _input_rows(order, item, _ROW_EACH, G)
+    column = gl.arange(0, G.step_k, gl.SliceLayout(0, LAYOUT))[None, :]
+    first_weight = item[0] * (W.stride_e // W.stride_n) + _first_output(item[3], 0, G)
+    for nth in range(W.k // G.step_k):
+        await_empty(channel, step + nth)
+        stage, k = pinned(stage_of(channel, step + nth)), pinned(nth) * G.step_k
+        expect_bytes(channel, step + nth, 2 * _SIDE * _STEP_BYTES)
+        for SET in gl.static_range(2):
+            corner = first_weight + SET * (W.n if G.is_up else _SIDE), k
+            copy_block(channel, step + nth, w, corner, sets.index(stage).slice(SET * _SIDE, _SIDE))
+        # Only here, or the compiler would keep an address for each row, for which there are too few registers.
+        own = pinned(row)[:, None]
+        async_load(rows.index(stage), x + k + column + own.to(gl.int64) * x_stride, own >= 0)
+        if G.largest > 0:
+            _load_scales(scale_sources, scales, stage, item, scaled_row, nth, W, G)
+        mark_full_once_copied(channel, step + nth)
+
+
+@jit
+def _load_items(
+    sources: gl.tuple, ring: gl.tuple, items: gl.tuple, tiles: gl.tensor, W: gl.constexpr, G: gl.constexpr
+) -> None:
+    """Items differ in cost, so each program takes its next from a counter. An expert of -1 ends the work."""
+    tile_count, number, done = gl.load(tiles), gl.program_id(0), gl.to_tensor(0)
+    while number < (tile_count + G.group - 1) // G.group * G.group * G.blocks:
+        item = _find_item(tiles, tile_count, number, G)
+        if item[2] > 0:
+            send_item(items, done, item)
+            _load_item(sources, ring, done * (W.k // G.step_k), item, W, G)
+            done += 1
+        number = gl.num_programs(0) + gl.atomic_add(tiles + (1 if G.is_up else 2), 1, sem="relaxed")
+    send_item(items, done, (-1,))
 
 
 @jit
@@ -139,26 +188,29 @@ def _sum_plainly(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr, W: gl.con
 
 
 @jit
-def _sum_scaled(
-    ring: gl.tuple, step: gl.tensor, scales: gl.tuple, GROUP: gl.constexpr, W: gl.constexpr, G: gl.constexpr
-) -> gl.tuple:
+def _factor(ring: gl.tuple, step: gl.tensor, SET: gl.constexpr, GROUP: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, _sums_layout(G.step_k, _SIDE))
+    stage, scales = stage_of(ring[0], step), ring[3]
+    of_rows = scales[0].index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS).load(LAYOUT)
+    return (of_rows * scales[1 + SET].index(stage).slice(0, GROUP_ROWS).load(LAYOUT))[:, None]
+
+
+@jit
+def _sum_scaled(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr, W: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """Each product has a scale of its own, so it is awaited at once. The other warp group fills the gap."""
-    of_rows, of_firsts, of_seconds = scales
     first, second, product = _zeros(_SIDE, G), _zeros(_SIDE, G), _zeros(_SIDE, G)
     for nth in range(W.k // G.step_k):
-        scale, place = gl.load(of_rows + nth), nth * G.step_k // W.scale_k * W.scale_stride_k
-        factors = gl.load(of_firsts + place).to(gl.float32), gl.load(of_seconds + place).to(gl.float32)
         rows, sets = _operands(ring, step + nth, GROUP)
         firsts, seconds = sets.slice(0, _SIDE).permute((1, 0)), sets.slice(_SIDE, _SIDE).permute((1, 0))
-        product = hopper.warpgroup_mma_wait(
-            0, deps=[hopper.warpgroup_mma(rows, firsts, product, use_acc=False, is_async=True)]
-        )
-        first += product * (scale * factors[0])[:, None]
-        product = hopper.warpgroup_mma_wait(
-            0, deps=[hopper.warpgroup_mma(rows, seconds, product, use_acc=False, is_async=True)]
-        )
+        running = hopper.warpgroup_mma(rows, firsts, product, use_acc=False, is_async=True)
+        factors = _factor(ring, step + nth, 0, GROUP, G), _factor(ring, step + nth, 1, GROUP, G)
+        product = hopper.warpgroup_mma_wait(0, deps=[running])
+        # Without this wait, the compiler would put the sum off, and spill registers to hold both products.
+        first = hopper.warpgroup_mma_wait(0, deps=[first + product * factors[0]])
+        running = hopper.warpgroup_mma(rows, seconds, product, use_acc=False, is_async=True)
+        product = hopper.warpgroup_mma_wait(0, deps=[running])
         mark_empty(ring[0], step + nth)
-        second += product * (scale * factors[1])[:, None]
+        second += product * factors[1]
     return first, second
 
 
@@ -184,19 +236,14 @@ def _multiply(
     A: gl.constexpr,
 ) -> None:
     SUMS: gl.constexpr = _sums_layout(G.step_k, _SIDE)
-    order, x_scale, w_scale, bias, out, out_scale = tensors
+    order, bias, out, out_scale = tensors
     expert, first_row, count, block = item
     n = _first_output(block, 0, G), _first_output(block, 1, G)
     at = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SUMS)) + GROUP * GROUP_ROWS
     place = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, _rows_layout(G.step_k if G.is_up else 64))) + GROUP * GROUP_ROWS
     written = first_row + place if G.is_up else gl.load(order + first_row + place, mask=place < count, other=0)
     if G.largest > 0:
-        row = first_row + gl.minimum(at, count - 1)
-        row = gl.load(order + row) // G.topk if G.is_up else row
-        own = w_scale + expert.to(gl.int64) * W.scale_stride_e
-        of_seconds = own + ((W.scale_up if G.is_up else 0) + n[1]) // W.scale_n * W.scale_stride_n
-        scales = x_scale + row * (W.k // G.step_k), own + n[0] // W.scale_n * W.scale_stride_n, of_seconds
-        first, second = _sum_scaled(ring, step, scales, GROUP, W, G)
+        first, second = _sum_scaled(ring, step, GROUP, W, G)
     else:
         first, second = _sum_plainly(ring, step, GROUP, W, G)
     if bias is not None:
@@ -217,24 +264,25 @@ def _multiply(
 @jit
 def _take_rows(
     ring: gl.tuple,
-    plan: gl.tuple,
+    items: gl.tuple,
     tensors: gl.tuple,
     GROUP: gl.constexpr,
     W: gl.constexpr,
     G: gl.constexpr,
     A: gl.constexpr,
 ) -> None:
-    step, coming = gl.to_tensor(0), _find_item(plan, gl.program_id(0), G)
-    for number in range(gl.program_id(0), _items(plan, G), gl.num_programs(0)):
-        item = coming
-        coming = _find_item(plan, number + gl.num_programs(0), G)
+    done = gl.to_tensor(0)
+    item = receive_item(items, done, _ITEM_FIELDS)
+    while item[0] >= 0:
+        step = done * (W.k // G.step_k)
         if item[2] > GROUP * GROUP_ROWS:
             _multiply(ring, step, item, tensors, GROUP, W, G, A)
-        elif item[2] > 0:
+        else:
             for nth in range(W.k // G.step_k):
                 await_full(ring[0], step + nth)
                 mark_empty(ring[0], step + nth)
-        step += gl.where(item[2] > 0, W.k // G.step_k, 0)
+        done += 1
+        item = receive_item(items, done, _ITEM_FIELDS)
 
 
 @jit()
@@ -254,17 +302,21 @@ def gemm_on_hopper(
     A: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    rows = gl.allocate_shared_memory(w.dtype.element_ty, [G.stages, _SIDE, G.step_k], _buffer_layout(G.step_k))
-    sets = gl.allocate_shared_memory(w.dtype.element_ty, [G.stages, 2 * _SIDE, G.step_k], _buffer_layout(G.step_k))
-    ring = open_channel(G.stages, THREADS, 2), rows, sets
+    rows = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, _SIDE, G.step_k], _buffer_layout(G.step_k))
+    sets = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, 2 * _SIDE, G.step_k], _buffer_layout(G.step_k))
+    scales = ()  # type: tuple
+    for _ in gl.static_range(3 if G.largest > 0 else 0):  # of the rows, and of the two sets
+        scales = scales + (gl.allocate_shared_memory(gl.float32, [_STAGES, _SIDE], PLAIN),)
+    ring, items = (open_channel(_STAGES, THREADS + 1, 2), rows, sets, scales), open_items(_STAGES, 2)
+    hopper.fence_async_shared()  # so that TMA finds the barriers set up
     await_previous(OVERLAP)
     admit_next(OVERLAP)
-    plan, tensors = (tiles, gl.load(tiles)), (order, x_scale, w_scale, bias, out, out_scale)
+    tensors = order, bias, out, out_scale
     gl.warp_specialize(
         [
-            (_take_rows, (ring, plan, tensors, gl.constexpr(0), W, G, A)),
-            (_take_rows, (ring, plan, tensors, gl.constexpr(1), W, G, A)),
-            (_load_items, ((x, x_stride, w, order), ring, plan, W, G)),
+            (_take_rows, (ring, items, tensors, gl.constexpr(0), W, G, A)),
+            (_take_rows, (ring, items, tensors, gl.constexpr(1), W, G, A)),
+            (_load_items, ((x, x_stride, w, order, (x_scale, w_scale)), ring, items, tiles, W, G)),
         ],
         [4, 4],
         [232, 40],

@@ -115,7 +115,10 @@ def start_tiled(
 
 def suits_hopper(args: MoEArguments) -> bool:
     """It copies 16 bytes at once, as TMA does. Of a stride that is no constant, Triton knows only if 16 divides it."""
-    return all(map(suits_tma, (args.x, args.w1, args.w2))) and args.x.stride(0) % 16 == 0
+    if not all(map(suits_tma, (args.x, args.w1, args.w2))) or args.x.stride(0) % 16:
+        return False
+    has_wide_scales = all(scale is None or scale.dtype == torch.float32 for scale in (args.w1_scale, args.w2_scale))
+    return has_wide_scales and all(w.stride(0) % w.stride(1) == 0 for w in (args.w1, args.w2))
 
 
 def start_on_hopper(
@@ -126,19 +129,19 @@ def start_on_hopper(
     work: Work,
     device: Device,
 ) -> None:
-    from autotune.moe.kernels.hopper import Gemm, gemm_on_hopper  # importing Gluon takes a while
+    from autotune.moe.kernels.hopper import Gemm, describe, gemm_on_hopper  # importing Gluon takes a while
 
     ups: dict[str, Any] = {
         "x": work.xq,
         "x_scale": work.x_scale,
-        "w": args.w1,
+        "w": describe(args.w1),
         "w_scale": args.w1_scale,
         "bias": args.w1_bias,
     }
     downs: dict[str, Any] = {
         "x": work.h,
         "x_scale": work.h_scale,
-        "w": args.w2,
+        "w": describe(args.w2),
         "w_scale": args.w2_scale,
         "bias": args.w2_bias,
     }
@@ -153,7 +156,7 @@ def start_on_hopper(
             order=work.order,
             tiles=work.tiles,
             W=matrix,
-            G=Gemm(named is ups, problem.topk, group, blocks, step_k, config.stages, work.qx.largest),
+            G=Gemm(named is ups, problem.topk, group, blocks, step_k, work.qx.largest),
             A=describe_activation(problem.activation_function),
             OVERLAP=config.overlap,
             warps=4,

@@ -1,8 +1,9 @@
 """Into and out of expert order: a counting sort of the pairs (with the input's quantisation), and the weighted sum.
 
-The sort writes `order`, the pairs grouped by expert with no padding, and `tiles`, a table of int32 whose first
-row holds the number of tiles and whose other rows describe one tile each. Its integer atomics leave the order
-within an expert to chance, which changes no result: a row's arithmetic does not depend on its place in a tile.
+The sort writes `order`, the pairs grouped by expert with no padding, and `tiles`, a table of int32 whose first row
+holds the number of tiles and some zeroed counters, and whose other rows describe one tile each. Its integer atomics
+leave the order within an expert to chance, which changes no result: a row's arithmetic does not depend on its place in
+a tile.
 A smaller last tile must keep that so, which is why `MoEProblem.obstacle` is strict about tails.
 """
 
@@ -82,7 +83,8 @@ def _place(
 
     needed = tl.cdiv(load, BLOCK_M)
     after = tl.cumsum(needed, 0)
-    tl.store(tiles + bins * 0, after, mask=(bins == BINS - 1) & (me == 0))
+    field = BINS - 1 - bins
+    tl.store(tiles + field, tl.where(field == 0, after, 0), mask=(field < TILE_FIELDS) & (me == 0))
     for nth in range(me, tl.max(needed, 0), PROGRAMS):
         entry = tiles + (1 + after - needed + nth) * TILE_FIELDS
         tl.store(entry + EXPERT, bins, mask=nth < needed)

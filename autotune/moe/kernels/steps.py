@@ -34,9 +34,16 @@ def _at_most(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _sigmoid(values: tl.tensor) -> tl.tensor:
+    """In under half of the instructions of `tl.sigmoid`, whose power and quotient both guard against subnormals."""
+    root = tl.rsqrt(1 + tl.exp2(values * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def _bounded(values: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
     """BOUND * tanh(values / BOUND)."""
-    return (2 * tl.sigmoid(values * (2 / BOUND)) - 1) * BOUND if BOUND > 0 else values
+    return (2 * _sigmoid(values * (2 / BOUND)) - 1) * BOUND if BOUND > 0 else values
 
 
 @triton.jit
@@ -47,20 +54,20 @@ def activate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
     if A.name != "swiglustep":
         gate = _at_most(gate, A.limit)
     if A.name == "silu":
-        result = gate * tl.sigmoid(gate) * up
+        result = gate * _sigmoid(gate) * up
     elif A.name == "gelu":
         result = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)) * up
     elif A.name == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2 z)
-        result = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+        result = gate * _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     elif A.name == "relu2":
         result = gate * tl.where(gate < 0, 0.0, 1.0) * gate
     elif A.name == "swigluoai":
-        result = gate * tl.sigmoid(gate * A.first) * (up + 1)
+        result = gate * _sigmoid(gate * A.first) * (up + 1)
     elif A.name == "swiglustep":
-        result = _at_most(gate * tl.sigmoid(gate), A.limit) * up
+        result = _at_most(gate * _sigmoid(gate), A.limit) * up
     else:
         tl.static_assert(A.name == "situ", "this activation has no step in the kernels")
-        result = _bounded(gate, A.first) * tl.sigmoid(gate) * _bounded(up, A.second)
+        result = _bounded(gate, A.first) * _sigmoid(gate) * _bounded(up, A.second)
     return result
 
 

@@ -4,9 +4,9 @@ The first also makes the weights. It hands them to the second through shared mem
 """
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.items import ITEM_FIELDS, key_tiles, receive_item
+from autotune.attention.kernels.hopper.items import ITEM_FIELDS, key_tiles
 from autotune.compat.gluon import gl, hopper, jit
-from autotune.runtime.channels import await_empty, await_full, mark_empty, mark_full, stage_of
+from autotune.runtime.channels import await_empty, await_full, mark_empty, mark_full, receive_item, stage_of
 
 
 @jit
@@ -68,7 +68,7 @@ def take_last_columns(rings: gl.tuple, handed: gl.tuple, results: gl.tuple, H: g
     FIRST: gl.constexpr = len(H.value_pieces) // 2
     values = keys[FIRST : len(H.value_pieces)]
     done, step = gl.to_tensor(0), gl.to_tensor(0)
-    item = receive_item(items, done)
+    item = receive_item(items, done, ITEM_FIELDS)
     while item[0] >= 0:
         sums = steps.zero_sums(values)
         for _ in range(key_tiles(item, T)[1]):
@@ -85,4 +85,4 @@ def take_last_columns(rings: gl.tuple, handed: gl.tuple, results: gl.tuple, H: g
         mark_empty(channel, step + done)
         steps.store_sums(item, 0, sums, FIRST, results, H, T)
         done += 1
-        item = receive_item(items, done)
+        item = receive_item(items, done, ITEM_FIELDS)

@@ -1,9 +1,9 @@
 """A warp group that takes 64 rows of a tile. Its softmax of one tile of keys runs under the sums of the one before."""
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.items import key_tiles, receive_item
+from autotune.attention.kernels.hopper.items import ITEM_FIELDS, key_tiles
 from autotune.compat.gluon import gl, hopper, jit, pack_pairs, unpack_pairs
-from autotune.runtime.channels import GROUP_ROWS, await_full, mark_empty, stage_of
+from autotune.runtime.channels import GROUP_ROWS, await_full, mark_empty, receive_item, stage_of
 
 
 @jit
@@ -84,7 +84,7 @@ def take_rows(
     rings: gl.tuple, scales: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, H: gl.constexpr, T: gl.constexpr
 ) -> None:
     done, step = gl.to_tensor(0), gl.to_tensor(0)
-    item = receive_item(rings[0], done)
+    item = receive_item(rings[0], done, ITEM_FIELDS)
     while item[0] >= 0:
         tiles = key_tiles(item, T)[1]
         if GROUP > 0 and item[3] + GROUP * GROUP_ROWS >= item[4]:
@@ -92,4 +92,4 @@ def take_rows(
         else:
             _attend(rings, item, done, step, scales, results, GROUP, H, T)
         done, step = done + 1, step + tiles
-        item = receive_item(rings[0], done)
+        item = receive_item(rings[0], done, ITEM_FIELDS)

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 
 from autotune.compat.constants import Constants
 from autotune.compat.gluon import constexpr_function, gl, jit
-from autotune.runtime.channels import await_empty, await_full, mark_empty, mark_full
 
-ITEM_FIELDS = gl.constexpr(10)  # that `find_item` gives
-ITEM_ROOM = gl.constexpr(16)
-_ALIKE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+ITEM_FIELDS = gl.constexpr(10)  # that `find_item` gives; a request of -1 ends the work
 
 
 @dataclass(frozen=True)
@@ -37,29 +34,6 @@ def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
 @constexpr_function
 def tile_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.bfloat16)
-
-
-@jit
-def send_item(items: gl.tuple, step: gl.tensor, item: gl.tuple) -> None:
-    """A request of -1 ends the work."""
-    channel, fields = items
-    await_empty(channel, step)
-    place, record = gl.arange(0, ITEM_ROOM, _ALIKE), gl.zeros([ITEM_ROOM], gl.int32, _ALIKE)
-    for at in gl.static_range(len(item)):
-        record = gl.where(place == at, item[at], record)
-    fields.store(record)
-    mark_full(channel, step)
-
-
-@jit
-def receive_item(items: gl.tuple, step: gl.tensor, FIELDS: gl.constexpr = ITEM_FIELDS) -> gl.tuple:
-    channel, fields = items
-    await_full(channel, step)
-    item = ()  # type: tuple
-    for at in gl.static_range(FIELDS):
-        item = item + (gl.max(fields.slice(at, 1).load(_ALIKE), 0),)
-    mark_empty(channel, step)
-    return item
 
 
 @jit

@@ -2,14 +2,12 @@
 
 from autotune.attention.kernels.hopper.by_columns import take_first_columns, take_last_columns
 from autotune.attention.kernels.hopper.by_rows import take_rows
-from autotune.attention.kernels.hopper.items import ITEM_ROOM, tile_layout
+from autotune.attention.kernels.hopper.items import tile_layout
 from autotune.attention.kernels.hopper.loader import load_items
 from autotune.attention.kernels.ragged import UNSPECIALISED
 from autotune.compat.gluon import gl, jit
 from autotune.compat.kernel_steps import admit_next, await_previous
-from autotune.runtime.channels import GROUP_ROWS, THREADS, open_channel
-
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+from autotune.runtime.channels import GROUP_ROWS, PLAIN, THREADS, open_channel, open_items
 
 
 @jit
@@ -55,13 +53,13 @@ def attend_on_hopper(
     dtype: gl.constexpr = q.dtype.element_ty
     WRITERS: gl.constexpr = 1 if T.widens else THREADS  # each thread's copies arrive by themselves
     ROW_GROUPS: gl.constexpr = T.block_m // GROUP_ROWS
-    items = open_channel(1, 1, T.groups), gl.allocate_shared_memory(gl.int32, [ITEM_ROOM], _PLAIN)
+    items = open_items(1, T.groups)
     queries = open_channel(1, THREADS, ROW_GROUPS), _tiles(dtype, ROW_GROUPS, GROUP_ROWS, H.key_pieces)
     keys = open_channel(T.stages, WRITERS, T.groups), _tiles(dtype, T.stages, T.block_n, H.key_pieces)
     if H.values_in_keys:
         values = keys
         weights = gl.allocate_shared_memory(dtype, [GROUP_ROWS, T.block_n], tile_layout(GROUP_ROWS, T.block_n))
-        handed = open_channel(1, 1, 1), weights, gl.allocate_shared_memory(gl.float32, [GROUP_ROWS], _PLAIN)
+        handed = open_channel(1, 1, 1), weights, gl.allocate_shared_memory(gl.float32, [GROUP_ROWS], PLAIN)
     else:
         values = open_channel(T.stages, WRITERS, T.groups), _tiles(dtype, T.stages, T.block_n, H.value_pieces)
     rings = items, queries, keys, values

@@ -7,11 +7,11 @@ keys, where slots that no query sees may hold NaN, is copied under a mask.
 
 from autotune.attention.kernels.hopper import copies
 from autotune.attention.kernels.hopper.copies import ROWS
-from autotune.attention.kernels.hopper.items import key_tiles, send_item
+from autotune.attention.kernels.hopper.items import key_tiles
 from autotune.attention.kernels.schedule import NEXT_ITEM, SLOTS, find_item
 from autotune.attention.kernels.softmax import aligned, is_in_pool
 from autotune.compat.gluon import gl, jit, pinned
-from autotune.runtime.channels import GROUP_ROWS, await_empty, mark_full_once_copied
+from autotune.runtime.channels import GROUP_ROWS, await_empty, mark_full_once_copied, send_item
 
 _SURVEYED = gl.constexpr(1024)  # entries of a sparse table in one step
 
