@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
+from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for other people's kernels too)
 from autotune.compat.bare_launch import BareLaunch, bare_launch, is_descriptor
 from autotune.compat.constants import Constants
 

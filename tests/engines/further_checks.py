@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from autotune.compat import interpreter  # noqa: F401 (it mends the interpreter, for the engines' kernels too)
+from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for the engines' kernels too)
 from autotune.gemm.problem import SglangGemm, VllmGemm
 from autotune.gemm.target import GemmTarget
 from autotune.mamba.problem import MambaConfig, MambaProblem

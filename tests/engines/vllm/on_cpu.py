@@ -65,7 +65,7 @@ def stand_in_for_cuda():
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    from autotune.compat import interpreter  # noqa: F401 (it mends the interpreter, for vLLM's kernels too)
+    from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for vLLM's kernels too)
     from autotune.engines.interfaces import first_changed
     from autotune.engines.vllm.plugin import needs
 
