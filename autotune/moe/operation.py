@@ -103,7 +103,7 @@ class MoE(Operation):
 
         return {
             MoEProblem(8, 4096, 7168, 2, "bf16"): (1, 64, 128, 4096),
-            MoEProblem(128, 2048, 768, 8, "fp16", activation="swigluoai", bias=True): (1, 64),
+            MoEProblem(128, 2048, 768, 2, "fp16", activation="swigluoai", bias=True): (1, 64),
             MoEProblem(dtype="fp8"): (1, 8, 64, 1024, 4096),
             MoEProblem(32, 2880, 736, 2, "mxfp4", activation="swigluoai", bias=True): (1, 64, 4096),
             MoEProblem(128, 2688, 1856, 2, "nvfp4", ungated=True, input_dtype="fp16"): (1, 64),

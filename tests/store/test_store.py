@@ -194,7 +194,7 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch, use_trito
         use_triton(series := triton.rpartition(".")[0])
         monkeypatch.setattr("autotune.machine.triton_series", partial(str, series))  # which the Gluon kernels ask for
         (item,) = (item for item in list_files(device, PROBLEMS) if item.path == path)
-        assert (item.served, item.notes) == (list(PROBLEMS[file.op].buckets), [])
+        assert (item.served, item.notes) == (sorted({*PROBLEMS[file.op].buckets, *file.entries}), [])
 
 
 def test_the_store_imports_no_torch():

@@ -12,7 +12,7 @@ from torch import Tensor
 from autotune.compat.constants import Constants
 from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
 from autotune.compat.kernel_steps import admit_next, await_previous
-from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TILE_FIELDS
+from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias
 from autotune.runtime.channels import (
     GROUP_ROWS,
@@ -151,7 +151,7 @@ def _load_items(
             send_item(items, done, item)
             _load_item(sources, ring, done * (W.k // G.step_k), item, W, G)
             done += 1
-        number = gl.num_programs(0) + gl.atomic_add(tiles + (1 if G.is_up else 2), 1, sem="relaxed")
+        number = gl.num_programs(0) + gl.atomic_add(tiles + TAKEN + (0 if G.is_up else 1), 1, sem="relaxed")
     send_item(items, done, (-1,))
 
 

@@ -16,6 +16,7 @@ from autotune.moe.kernels.unpack import interlace
 
 # The columns of `tiles`. DONE counts the gate/up programs that have finished the tile.
 EXPERT, FIRST, ROWS, DONE, TILE_FIELDS = (tl.constexpr(column) for column in range(5))
+TAKEN = tl.constexpr(1)  # in the first row: the items that `hopper` has handed out of gate/up, and next to it of down
 SORT_BLOCK = tl.constexpr(1024)
 QUANTISE_GROUPS = tl.constexpr(32)  # to a program
 SUM_BLOCK = tl.constexpr(1024)
