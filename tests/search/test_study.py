@@ -43,7 +43,7 @@ class Landscape:
 
     def collect(self, timeout_s):
         self.clock += 1
-        return [self.queue.pop(0)]
+        return [self.queue.pop(0)] if self.queue else []  # the sampler may have proposed only what was refused
 
     def abandon(self):
         self.abandoned, self.queue = self.queue, []
