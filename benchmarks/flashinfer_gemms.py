@@ -38,7 +38,7 @@ def _import(name: str) -> Any:
 
 def sorted_pairs(ids: Tensor, experts: int, rows: int) -> tuple[Tensor | None, ...]:
     """As its `moe_sort` gives them: each tile's expert and end, each padded row's pair, and the count of tiles."""
-    most = (ids.numel() + (rows - 1) * experts) // rows if ids.numel() > experts else ids.numel()
+    most = _import("moe_utils").get_max_num_tiles(*ids.shape, experts, rows)
     owners, ends, pairs = (torch.zeros(size, dtype=torch.int32) for size in (most, most, most * rows))
     chosen, order = ids.flatten().cpu().sort(stable=True)
     loads, tile = chosen.bincount(minlength=experts).tolist(), 0

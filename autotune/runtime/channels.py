@@ -9,7 +9,7 @@ from autotune.compat.gluon import async_copy, gl, jit, mbarrier, tma_load
 GROUP_ROWS = gl.constexpr(64)  # of one matrix instruction
 THREADS = gl.constexpr(128)  # of a warp group
 _ITEM_ROOM = gl.constexpr(16)
-_ALIKE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the threads of a warp group take elements in turn
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -81,7 +81,7 @@ def open_items(STAGES: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
 def send_item(items: gl.tuple, step: gl.tensor, item: gl.tuple) -> None:
     channel, fields = items
     await_empty(channel, step)
-    place, record = gl.arange(0, _ITEM_ROOM, _ALIKE), gl.zeros([_ITEM_ROOM], gl.int32, _ALIKE)
+    place, record = gl.arange(0, _ITEM_ROOM, ONE_EACH), gl.zeros([_ITEM_ROOM], gl.int32, ONE_EACH)
     for at in gl.static_range(len(item)):
         record = gl.where(place == at, item[at], record)
     fields.index(stage_of(channel, step)).store(record)
@@ -94,6 +94,6 @@ def receive_item(items: gl.tuple, step: gl.tensor, FIELDS: gl.constexpr) -> gl.t
     await_full(channel, step)
     item, record = (), fields.index(stage_of(channel, step))  # type: tuple, gl.shared_memory_descriptor
     for at in gl.static_range(FIELDS):
-        item = item + (gl.max(record.slice(at, 1).load(_ALIKE), 0),)
+        item = item + (gl.max(record.slice(at, 1).load(ONE_EACH), 0),)
     mark_empty(channel, step)
     return item

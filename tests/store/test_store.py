@@ -3,7 +3,6 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
@@ -144,8 +143,8 @@ def test_a_merge_moves_a_corrupt_file_aside_and_refuses_to_touch_a_newer_one(hom
 @pytest.fixture
 def use_triton(monkeypatch):
     def use(series):
-        for module in ("loader", "listing"):
-            monkeypatch.setattr(f"autotune.store.{module}.triton_series", lambda: series)
+        for module in ("store.loader", "store.listing", "machine"):
+            monkeypatch.setattr(f"autotune.{module}.triton_series", lambda: series)
 
     return use
 
@@ -191,8 +190,7 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch, use_trito
         file = schema.read(path)
         device = replace(devices.named(file.device), name=file.device)
         (triton,) = {entry.provenance.triton for entry in file.entries.values()}
-        use_triton(series := triton.rpartition(".")[0])
-        monkeypatch.setattr("autotune.machine.triton_series", partial(str, series))  # which the Gluon kernels ask for
+        use_triton(triton.rpartition(".")[0])
         (item,) = (item for item in list_files(device, PROBLEMS) if item.path == path)
         assert (item.served, item.notes) == (sorted({*PROBLEMS[file.op].buckets, *file.entries}), [])
 

@@ -16,6 +16,7 @@ from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias
 from autotune.runtime.channels import (
     GROUP_ROWS,
+    ONE_EACH,
     PLAIN,
     THREADS,
     await_empty,
@@ -35,7 +36,6 @@ _SIDE = gl.constexpr(128)  # the rows of an item, and of each set of weights
 _STEP_BYTES = gl.constexpr(128)  # of each row
 _STAGES = gl.constexpr(4)  # all that fit
 _ITEM_FIELDS = gl.constexpr(4)  # that `_find_item` gives
-_ROW_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _load_item(
     LAYOUT: gl.constexpr = _rows_layout(G.step_k)
     x, x_stride, w, order, scale_sources = sources
     channel, rows, sets, scales = ring
-    row, scaled_row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), G), _input_rows(order, item, _ROW_EACH, G)
+    row, scaled_row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), G), _input_rows(order, item, ONE_EACH, G)
     column = gl.arange(0, G.step_k, gl.SliceLayout(0, LAYOUT))[None, :]
     first_weight = item[0] * (W.stride_e // W.stride_n) + _first_output(item[3], 0, G)
     for nth in range(W.k // G.step_k):

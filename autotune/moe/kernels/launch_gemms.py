@@ -131,34 +131,48 @@ def start_on_hopper(
 ) -> None:
     from autotune.moe.kernels.hopper import Gemm, describe, gemm_on_hopper  # importing Gluon takes a while
 
-    ups: dict[str, Any] = {
-        "x": work.xq,
-        "x_scale": work.x_scale,
-        "w": describe(args.w1),
-        "w_scale": args.w1_scale,
-        "bias": args.w1_bias,
-    }
-    downs: dict[str, Any] = {
-        "x": work.h,
-        "x_scale": work.h_scale,
-        "w": describe(args.w2),
-        "w_scale": args.w2_scale,
-        "bias": args.w2_bias,
-    }
-    ups |= {"out": work.h, "out_scale": work.h_scale, "x_stride": work.xq.stride(0)}
-    downs |= {"out": work.y, "out_scale": None, "x_stride": work.h.stride(0)}
-    for named, matrix, group in zip((ups, downs), matrices, (config.up_group, config.down_group), strict=True):
-        blocks, step_k = matrix.n // (128 if named is ups else 256), 128 // args.w1.itemsize
+    def start_gemm(is_up: bool, matrix: Weights, group: int, x: Tensor, w: Tensor, **tensors: Any) -> None:
+        weights = describe(w)
+        set_rows, step_k = weights.block_shape
+        blocks = matrix.n // (set_rows if is_up else 2 * set_rows)
         start(
             gemm_on_hopper,
             min(work.most_tiles * blocks, device.processors),
-            **named,
+            x=x,
+            x_stride=x.stride(0),
+            w=weights,
+            **tensors,
             order=work.order,
             tiles=work.tiles,
             W=matrix,
-            G=Gemm(named is ups, problem.topk, group, blocks, step_k, work.qx.largest),
+            G=Gemm(is_up, problem.topk, group, blocks, step_k, work.qx.largest),
             A=describe_activation(problem.activation_function),
             OVERLAP=config.overlap,
             warps=4,
             overlap=config.overlap,
         )
+
+    start_gemm(
+        is_up=True,
+        matrix=matrices[0],
+        group=config.up_group,
+        x=work.xq,
+        x_scale=work.x_scale,
+        w=args.w1,
+        w_scale=args.w1_scale,
+        bias=args.w1_bias,
+        out=work.h,
+        out_scale=work.h_scale,
+    )
+    start_gemm(
+        is_up=False,
+        matrix=matrices[1],
+        group=config.down_group,
+        x=work.h,
+        x_scale=work.h_scale,
+        w=args.w2,
+        w_scale=args.w2_scale,
+        bias=args.w2_bias,
+        out=work.y,
+        out_scale=None,
+    )

@@ -11,7 +11,7 @@ from autotune.attention.kernels.hopper.items import key_tiles
 from autotune.attention.kernels.schedule import NEXT_ITEM, SLOTS, find_item
 from autotune.attention.kernels.softmax import aligned, is_in_pool
 from autotune.compat.gluon import gl, jit, pinned
-from autotune.runtime.channels import GROUP_ROWS, await_empty, mark_full_once_copied, send_item
+from autotune.runtime.channels import GROUP_ROWS, ONE_EACH, await_empty, mark_full_once_copied, send_item
 
 _SURVEYED = gl.constexpr(1024)  # entries of a sparse table in one step
 
@@ -115,11 +115,10 @@ def _load_queries(
 @jit
 def _survey(source: gl.tuple, item: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     """In an item's range of a sparse table: where the first hole is, and where the padding at the end begins."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    table, end = source[2] + item[0].to(gl.int64) * source[3], gl.zeros([_SURVEYED], gl.int32, LAYOUT)
+    table, end = source[2] + item[0].to(gl.int64) * source[3], gl.zeros([_SURVEYED], gl.int32, ONE_EACH)
     hole = end + item[7]
     for first in range(item[6], item[7], _SURVEYED):
-        at = first + gl.arange(0, _SURVEYED, LAYOUT)
+        at = first + gl.arange(0, _SURVEYED, ONE_EACH)
         is_key = is_in_pool(gl.load(table + at, mask=at < item[7], other=-1), source[4])
         hole, end = gl.where(is_key, hole, gl.minimum(hole, at)), gl.where(is_key, at + 1, end)
     return gl.min(hole, 0), gl.max(end, 0)
