@@ -39,6 +39,10 @@ class MachineError(AutotuneError):
         )
 
 
+class MemoryTakenError(MachineError):
+    """The GPU's memory ran out while other processes held some of it."""
+
+
 _MACHINE_WORDS = re.compile(
     r"No space left on device|Disk quota exceeded|Too many open files|Read-only file system|Input/output error"
     r"|Cannot allocate memory|can't allocate memory|Memory allocation failure|MemoryError\b(?<!OfMemoryError)|bad_alloc"

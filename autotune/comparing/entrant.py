@@ -12,10 +12,12 @@ from autotune.device import Device
 from autotune.engines.choosing import Choice
 from autotune.engines.declining import forget_reasons
 from autotune.engines.engine import Engine, Lineup
-from autotune.errors import AutotuneError, machine_fault, summary
+from autotune.errors import AutotuneError, MemoryTakenError, machine_fault, summary
 from autotune.measure.bench import Bench
 from autotune.problem import Config, Problem
 from autotune.runtime import serving
+
+OUT_OF_MEMORY = "out of memory"
 
 
 class Entrant:
@@ -63,9 +65,11 @@ class Entrant:
 
     def record(self, config: Config, bucket: int, is_graphed: bool) -> str | None:
         assert self._bench is not None
-        if (failure := self._bench.record(config, bucket, is_graphed)) is None:
-            return None
-        return self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
+        try:
+            failure = self._bench.record(config, bucket, is_graphed)
+        except MemoryTakenError:  # most likely by the other back ends
+            return self._failed(f"{OUT_OF_MEMORY} on the GPU")
+        return failure and self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
 
     def sample(self) -> list[float]:
         assert self._bench is not None

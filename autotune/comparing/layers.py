@@ -15,7 +15,7 @@ import numpy as np
 
 from autotune import machine
 from autotune.backend import OperationTarget
-from autotune.comparing.entrant import Entrant
+from autotune.comparing.entrant import OUT_OF_MEMORY, Entrant
 from autotune.device import Device
 from autotune.engines.engine import Engine, Lineup
 from autotune.errors import AutotuneError
@@ -129,6 +129,9 @@ class Comparer:
         # Each holds our weights or cache, for the reference, and the engine's copy.
         for wave in self._waves([OURS, *lineup.flags], 2 * target.memory_bytes(max(buckets))):
             times.update(self._time(job, wave, not_run))
+        for name in [name for name, why in not_run.items() if OUT_OF_MEMORY in why]:  # it may fit alone
+            del not_run[name]
+            times.update(self._time(job, {self._child(int(name != OURS)): name}, not_run))
         if not times:
             raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
         rows = {

@@ -23,7 +23,7 @@ class EngineTarget(MoETarget):
         return ("crowded",)
 
     def usual_trials(self, buckets: int) -> int:
-        return (20 + 4 * buckets) * len(gemms_of(self.problem.structures[0]))
+        return (28 + 2 * buckets) * len(gemms_of(self.problem.structures[0]))
 
     def memory_bytes(self, size: int) -> int:
         p = self.problem

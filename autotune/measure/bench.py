@@ -16,7 +16,7 @@ import torch
 
 from autotune.compat.ptxas import settle_assembler
 from autotune.device import Device
-from autotune.errors import InputError, MachineError, machine_fault, summary
+from autotune.errors import InputError, MemoryTakenError, machine_fault, summary
 from autotune.measure import correctness
 from autotune.measure.originals import Originals
 from autotune.measure.results import Failure, HeadToHead, Outcome, Roofline, Status, Timing
@@ -29,6 +29,7 @@ _LEAST_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
 _HEAD_TO_HEAD_ROUNDS = 9
 _LONG_ENOUGH_US = 1000  # for one graph, by the roofline
+_LONG_ENOUGH_UNEVEN_US = 8000  # where the draws differ in cost
 
 
 def _bytes(expected: Sequence[Expected]) -> int:
@@ -97,7 +98,7 @@ class Bench:
             raise fault from None
         text = summary(error)
         if (status := launch_status(error)) == "out_of_memory" and not self._has_its_memory():
-            raise MachineError(f"other programs have taken the memory that tuning needs ({text})") from None
+            raise MemoryTakenError(f"other programs have taken the memory that tuning needs ({text})") from None
         return Failure(status, text, bucket)
 
     def _has_its_memory(self) -> bool:
@@ -143,8 +144,8 @@ class Bench:
         cost, count = self._costs[bucket, kind], 1
         if self._rates is not None:
             count = max(least, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1))))
-            if self._target.has_even_draws:
-                count = min(count, math.ceil(_LONG_ENOUGH_US / max(self._rates.time_us(cost), 1)))
+            enough_us = _LONG_ENOUGH_US if self._target.has_even_draws else _LONG_ENOUGH_UNEVEN_US
+            count = min(count, math.ceil(enough_us / max(self._rates.time_us(cost), 1)))
         return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
 
     def _checked_recording(

@@ -17,6 +17,9 @@ from autotune.moe.reference import local_experts, reference
 from autotune.problem import Config
 from autotune.target import Case, Cost, Expected, Site
 
+_USUAL_WORK = 2 << 30  # of timing a config, as bytes to read
+_ROWS_FOR_A_BYTE = 135  # multiplying a weight by so many rows takes about as long as reading a byte
+
 
 @dataclass(frozen=True)
 class MoETarget(OperationTarget):
@@ -57,8 +60,12 @@ class MoETarget(OperationTarget):
         return ("crowded", "padded")
 
     def usual_trials(self, buckets: int) -> int:
-        """The 4-bit kernels have fewer choices, and take longer to compile."""
-        return 40 + 20 * buckets if self.problem.format.is_packed else super().usual_trials(buckets)
+        """The 4-bit kernels have fewer choices and take longer to compile. A large layer takes longer to time."""
+        p = self.problem
+        usual = 40 + 20 * buckets if p.format.is_packed else super().usual_trials(buckets)
+        for_each_weight = max(p.weight_bytes, p.rows_per_expert(2048) / _ROWS_FOR_A_BYTE)
+        work = p.experts * p.expert_elements * for_each_weight * len(self.timed_kinds)
+        return round(usual * min(1, max(0.25, _USUAL_WORK / work)))
 
     def memory_bytes(self, size: int) -> int:
         p = self.problem

@@ -4,6 +4,9 @@ import os
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
+
+import torch
 
 from autotune.engines.engine import Lineup
 from autotune.engines.layer import EngineLayer, Step
@@ -11,6 +14,13 @@ from autotune.engines.vllm.engine import Vllm
 from autotune.moe.reference import reference
 
 DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05}
+
+
+def is_first_try():
+    mark = Path(os.environ["AUTOTUNE_HOME"], "tried")
+    is_first = not mark.exists()
+    mark.touch()
+    return is_first
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,8 @@ class Layer(EngineLayer):
         def run():
             if self.name == "CRASHES":
                 os.abort()
+            if self.name == "QUICK" and is_first_try():  # as if the others had left it too little
+                raise torch.OutOfMemoryError("CUDA out of memory")
             time.sleep(1000 if self.name == "HANGS" else DELAYS_S.get(self.name, 0))
             return -right if self.name == "WRONG" else right
 

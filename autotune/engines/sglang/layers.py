@@ -71,17 +71,22 @@ def _build(p: MoEProblem, flag: str) -> Any:
     return layer
 
 
+def _runner_of(layer: Any) -> str | None:
+    """An fp8 layer takes any name. Of those for which it has no runner, only CUTLASS has a kernel."""
+    return layer.runner_backend.value if layer.runner is not None or layer.runner_backend.is_cutlass() else None
+
+
 def lineup(p: MoEProblem) -> Lineup:
     flags, refused = dict[str, str](), {}
     for each in MoeRunnerBackend:  # the first is auto
         try:
-            name = _build(p, each.value).runner_backend.value
+            name = _runner_of(_build(p, each.value))
         except Exception as error:
             if each.is_auto():
                 raise
             refused[each.name] = sentence(error)
         else:
-            if name == each.value or each.is_auto():  # else it has no such runner for this format
+            if name and (name == each.value or each.is_auto()):  # else it has no such runner for this format
                 flags[name.upper()] = f"--moe-runner-backend {name}"
     torch.cuda.empty_cache()
     return Lineup(next(iter(flags)), flags, refused, plugin.ALTERNATING, _LARGEST_GRAPHED)
