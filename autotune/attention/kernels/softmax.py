@@ -286,9 +286,12 @@ def attend(
             _prefetch(k, k_strides, next_page, pages, start + T.block_n, H, T)
             next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
         position = start + tl.arange(0, T.block_n)
-        live = is_in_pool(page, pages) if H.page_size > 0 else position < end
         if T.in_page:
-            live &= (position >= begin) & (position < end)
+            live = is_in_pool(page, pages) & ((position >= begin) & (position < end))
+        elif H.sparse:
+            live = is_in_pool(page, pages)
+        else:  # with `is_in_pool`, the compiler awaits the second tile's pages before it has asked for all of the first
+            live = (page >= 0) & (page < pages) if H.page_size > 0 else position < end
         rows = _locate(k, k_strides, page, start, position, T.k_stride_token, H, T)
         keys = _load_packed(rows, live, H) if H.is_packed else _load_pieces(rows, live, T.k_stride_d, True, H)
         if H.values_in_keys:
