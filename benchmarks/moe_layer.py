@@ -49,7 +49,7 @@ def measure(shape: str, routing: str) -> list[Row]:
         return autotune.fused_moe(**args._asdict(), block_shape=problem.block_shape, config=config)
 
     leaders, rows = grid_leaders(shape), []
-    for tokens in problem.buckets:
+    for tokens in problem.buckets_up_to(8192):
         draws = moe_draws(target, tokens, routing, site)
         layers: dict[str, Layer] = {
             "ours": ours,
@@ -67,7 +67,8 @@ def measure(shape: str, routing: str) -> list[Row]:
             row[f"{name}_error"] = correctness.row_errors(layer(draws[0]), exact).mean().item()
         for name, host_us in zip(("ours", "vllm"), host_times_us((ours, peer), draws[0]), strict=True):
             row[f"{name}_host_us"], row[f"{name}_scratch_bytes"] = host_us, scratch_bytes(layers[name], draws[0])
-        grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(leaders[tokens])}
+        nearest = leaders[min(tokens, max(leaders))]
+        grid = {f"grid{nth}": partial(peer, config=config) for nth, config in enumerate(nearest)}
         for layer in grid.values():
             layer(draws[0])
         row |= head_to_head(timer, layers | grid, draws, ROUNDS)
@@ -76,11 +77,12 @@ def measure(shape: str, routing: str) -> list[Row]:
         )
         rows.append(row)
         print(f"{tokens:5}  {times(rows[-1])}", flush=True)
-    print_ratio(rows, "our default", "default")
-    print_ratio(rows, "what vLLM serves", "vllm")
-    print_ratio(rows, "vLLM's best", "vllm", "vllm_default", "vllm_grid")
+    standard = [row for row in rows if row["tokens"] in problem.buckets]
+    print_ratio(standard, "our default", "default")
+    print_ratio(standard, "what vLLM serves", "vllm")
+    print_ratio(standard, "vLLM's best", "vllm", "vllm_default", "vllm_grid")
     if problem.dtype == "bf16":
-        print_ratio(rows, "torch._grouped_mm", "grouped_mm")
+        print_ratio(standard, "torch._grouped_mm", "grouped_mm")
     for cost, among in (("error", rows), ("host_us", rows), ("scratch_bytes", rows[-1:])):
         print(f"{cost}: at most {max(row[f'ours_{cost}'] / row[f'vllm_{cost}'] for row in among):.3f}x vLLM's")
     return rows

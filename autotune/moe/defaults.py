@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from autotune.device import Device
-from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.problem import Config, cdiv, ceil_power_of_two
 
 if TYPE_CHECKING:
     from autotune.moe.problem import MoEProblem
+
+_HELD_WIDTH = 512  # of a 4-bit expert whose rows the down GEMM can keep in shared memory
 
 
 def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
@@ -19,6 +21,15 @@ def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
     most_bytes = (56 if problem.format.is_packed else 256) << 20
     if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= most_bytes):
         return (_packed_direct if problem.format.is_packed else _direct)(problem, size, device)
+    hopper = HopperConfig(up_group=4, down_group=4) if rows > HopperConfig.block_m else HopperConfig()
+    # It gains by loading the next item during this one's end, which counts for little in a wide expert.
+    if rows >= 64 and problem.intermediate <= 2048 and problem.obstacle(hopper, device) is None:
+        return hopper
+    return default_tiled(problem, size, device)
+
+
+def default_tiled(problem: MoEProblem, size: int, device: Device) -> TiledConfig:
+    rows = problem.rows_per_expert(size)
     config = (_packed_tiled if problem.format.is_packed else _tiled)(problem, size, rows, device)
     while problem.shared_bytes(config, device) > 0.85 * device.arch.shared_bytes:
         if config.up_stages > 2:
@@ -120,6 +131,17 @@ def _packed_direct(problem: MoEProblem, tokens: int, device: Device) -> DirectCo
 
 def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
     block_m = ceil_power_of_two(1.3 * rows, 16, 128 if device.arch.has_wide_mma else 64)
+    config = _packed_with(block_m, problem, tokens, rows, device)
+    if block_m < 128:
+        return config
+    # Two narrower programs are faster where both fit, since one unpacks while the other multiplies.
+    narrow = replace(config, up_block_n=128 // problem.parts, up_warps=4, up_stages=3, down_warps=4, down_walk=1)
+    if 2 * problem.shared_bytes(narrow, device) < device.arch.shared_bytes:
+        return narrow
+    return _packed_with(64, problem, tokens, rows, device) if problem.intermediate <= _HELD_WIDTH else config
+
+
+def _packed_with(block_m: int, problem: MoEProblem, tokens: int, rows: float, device: Device) -> TiledConfig:
     is_large = block_m >= 64
     has_few_tiles = rows < 0.5 and device.arch.has_wide_mma
     width = 256 if block_m == 128 else 64 if has_few_tiles else 128  # of a product
@@ -145,8 +167,7 @@ def _packed_tiled(problem: MoEProblem, tokens: int, rows: float, device: Device)
         down_stages=3,
         down_tail=tail,
     )
-    if block_m < 128:
+    if block_m not in (32, 64) or problem.intermediate > _HELD_WIDTH or not device.arch.has_tails:
         return config
-    # Two narrower programs are faster where both fit, since one unpacks while the other multiplies.
-    narrow = replace(config, up_block_n=128 // problem.parts, up_warps=4, up_stages=3, down_warps=4, down_walk=1)
-    return narrow if 2 * problem.shared_bytes(narrow, device) < device.arch.shared_bytes else config
+    whole, walk = ceil_power_of_two(problem.intermediate, 128), ceil_power_of_two(problem.hidden / 64, 1, 16)
+    return replace(config, down_block_n=64, down_block_k=whole, down_walk=walk)

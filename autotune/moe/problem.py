@@ -189,7 +189,9 @@ class MoEProblem(Problem):
             block_n, block_k, stages = (getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "stages"))
             if self.format.is_packed:  # the weights leave for the registers a step early
                 tile = parts * block_n * self.format.moved_bits(self) / 8 * max(1, stages - 1)
-                needs.append((tile + 2 * config.block_m * max(1, stages - spare)) * max(block_k, 128))
+                holds_rows = gemm == "down" and block_k >= self.intermediate and config.down_walk > 1
+                rows = config.block_m * (1 if holds_rows else max(1, stages - spare))
+                needs.append((tile + 2 * rows) * max(block_k, 128))
             else:
                 needs.append((parts * block_n + config.block_m) * block_k * max(1, stages - spare) * self.weight_bytes)
         return int(max(needs))

@@ -20,7 +20,7 @@ CONFIGS = {
     "direct": DirectConfig(OVERLAP, up_block_n=32, up_block_k=256, down_block_n=32, down_block_k=128),
     "plain": TiledConfig(),
     "deep": TiledConfig(32, OVERLAP, 2, up_block_n=32, up_block_k=256, down_block_k=256, down_walk=2, unpack=FAST),
-    "large": TiledConfig(64, up_block_n=128, up_warps=8, up_tail=TAIL, down_tail=TAIL, unpack=FAST),
+    "large": TiledConfig(64, up_block_n=128, up_warps=8, down_walk=2, up_tail=TAIL, down_tail=TAIL, unpack=FAST),
 }
 LAYERS = {
     "gpt-oss": MoEProblem(3, 288, 160, 2, "mxfp4", activation="swigluoai", bias=True),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.defaults import default_tiled
 from autotune.moe.kernels import routing, unpack
 from autotune.moe.kernels.launch_direct import launch_direct
 from autotune.moe.kernels.launch_gemms import Work, start_on_hopper, start_tiled, suits_hopper
@@ -25,7 +26,7 @@ def launch(
     w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, block, problem.dtype, interleaved)
     w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, block, problem.dtype)
     if isinstance(config, HopperConfig) and (interleaved or not suits_hopper(args)):
-        config = problem.default_config(len(args.x), device)
+        config = default_tiled(problem, len(args.x), device)
     if isinstance(config, DirectConfig):
         launch_direct(problem, args, w1, w2, config, out)
     else:

@@ -47,22 +47,26 @@ def _load_groups(
 
 
 @triton.jit
+def _load_rows(rows: tl.tuple, start: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    k, inside = start + tl.arange(0, T.step_k)[None, :], rows[1][:, None]
+    if W.k_padded % T.block_k != 0:
+        inside = inside & (k < W.k_padded)
+    return tl.trans(tl.load(rows[0][:, None] + k, mask=inside, other=0.0))
+
+
+@triton.jit
 def _accumulate(
     total: tl.tensor,
     matrix: tl.tuple,
     expert: tl.tensor,
     outputs: tl.tuple,
-    rows: tl.tuple,
+    values: tl.tensor,
     start: tl.tensor,
     W: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
     w, scale, zero = matrix
     n, is_up = outputs[0][:, None], outputs[1][:, None]
-    k, inside = start + tl.arange(0, T.step_k)[None, :], rows[1][:, None]
-    if W.k_padded % T.block_k != 0:
-        inside = inside & (k < W.k_padded)
-    values = tl.trans(tl.load(rows[0][:, None] + k, mask=inside, other=0.0))
     scales = _load_groups(scale, expert, outputs, start, W, T)
     SIZE: tl.constexpr = 1 if T.unpack == "scaled" else 2  # bytes that are read as one
     at = tl.arange(0, T.step_k // (2 * SIZE))[None, :]
@@ -76,6 +80,20 @@ def _accumulate(
     else:
         zeros = None if zero is None else _load_groups(zero, expert, outputs, start, W, T)
         total = tl.dot(as_operand(codes, scales, zeros, values, T, W), values, total)
+    return total
+
+
+@triton.jit
+def _multiply(
+    matrix: tl.tuple, expert: tl.tensor, outputs: tl.tuple, rows: tl.tuple, W: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    BLOCK_M: tl.constexpr = T.block_m
+    total = tl.zeros((outputs[0].shape[0], BLOCK_M), tl.float32)
+    for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
+        for step in tl.static_range(T.block_k // T.step_k):
+            start = block + step * T.step_k
+            total = _accumulate(total, matrix, expert, outputs, _load_rows(rows, start, W, T), start, W, T)
+        await_products()
     return total
 
 
@@ -108,12 +126,8 @@ def gate_up_tile(
     expert, first, count, first_n = tile
     row, live = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_M) < count
     rows = x + (tl.load(order + row, mask=live, other=0) // TOPK).to(tl.int64) * x_stride, live
-    outputs, total = _outputs(first_n, PARTS, T), tl.zeros((PARTS * BLOCK_N, BLOCK_M), tl.float32)
-    for start in tl.range(0, W.k, T.block_k, num_stages=T.stages):
-        for step in tl.static_range(T.block_k // T.step_k):
-            total = _accumulate(total, matrix, expert, outputs, rows, start + step * T.step_k, W, T)
-        await_products()
-    gate = _finish(total, overall, bias, expert, outputs, PARTS, W)
+    outputs = _outputs(first_n, PARTS, T)
+    gate = _finish(_multiply(matrix, expert, outputs, rows, W, T), overall, bias, expert, outputs, PARTS, W)
     up = gate
     if A.is_gated:
         gate, up = tl.split(gate.reshape(BLOCK_N // 8, 2, 8, BLOCK_M).permute(0, 2, 3, 1).reshape(BLOCK_N, BLOCK_M, 2))
@@ -134,11 +148,19 @@ def down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr
     row, live = first + tl.minimum(tl.arange(0, BLOCK_M), count - 1), tl.arange(0, BLOCK_M) < count
     rows = h + row.to(tl.int64) * W.k_padded, live
     y += tl.load(order + row).to(tl.int64) * W.n
+    # Where one stage takes a whole row, the rows stay in shared memory for all blocks of the span.
+    HOLDS_ROWS: tl.constexpr = T.block_k >= W.k and T.span > T.block_n
+    held = ()  # type: tuple
+    for step in tl.static_range(W.k_padded // T.step_k if HOLDS_ROWS else 0):
+        held = held + (_load_rows(rows, step * T.step_k, W, T),)
     for nth in tl.range(0, T.span // T.block_n, num_stages=T.stages, flatten=True):
-        outputs, total = _outputs(first_n + nth * T.block_n, 1, T), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        for start in tl.range(0, W.k, T.block_k, num_stages=T.stages):
-            for step in tl.static_range(T.block_k // T.step_k):
-                total = _accumulate(total, matrix, expert, outputs, rows, start + step * T.step_k, W, T)
+        outputs = _outputs(first_n + nth * T.block_n, 1, T)
+        if HOLDS_ROWS:
+            total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+            for step in tl.static_range(len(held)):
+                total = _accumulate(total, matrix, expert, outputs, held[step], step * T.step_k, W, T)
             await_products()
+        else:
+            total = _multiply(matrix, expert, outputs, rows, W, T)
         values = tl.trans(_finish(total, overall, bias, expert, outputs, 1, W).to(y.dtype.element_ty))
         tl.store(y[:, None] + outputs[0][None, :], values, mask=live[:, None] & (outputs[0] < W.n)[None, :])
