@@ -115,7 +115,8 @@ def pooled_inputs(
     if site.has_values:
         counts = torch.tensor([cdiv(length, heads.page_size) for length in batch.keys], device=k.device)
         places = (counts.cumsum(0) - counts)[:, None] + torch.arange(int(counts.max()), device=k.device)
-        table[:, : places.shape[1]] = torch.randperm(len(k), device=k.device, generator=generator)[places % len(k)]
+        pages = 1 + torch.randperm(len(k) - 1, device=k.device, generator=generator)  # to vLLM, page 0 means none
+        table[:, : places.shape[1]] = pages[places % len(pages)]
     return _assemble(problem, batch, site.kept[shape], k, v, table)
 
 

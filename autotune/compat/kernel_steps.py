@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.device import interpreting
 
-__all__ = ["TensorDescriptor", "admit_next", "await_previous", "await_products", "suits_tma"]
+__all__ = ["TensorDescriptor", "admit_next", "await_previous", "await_products", "prefetch", "suits_tma"]
 
 _INTERPRETING = interpreting()
 if _INTERPRETING:
@@ -39,6 +39,20 @@ def admit_next(OVERLAP: tl.constexpr) -> None:
     """Once every program has come here, the next kernel may start."""
     if OVERLAP:
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, size: tl.tensor) -> None:
+    """One thread calls so many bytes into L2. It needs TMA, and both the address and the size in multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        constraints="=&r,l,r",
+        args=[first, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.constexpr_function

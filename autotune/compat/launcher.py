@@ -27,12 +27,13 @@ class Launch(NamedTuple):
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], args: Mapping[str, Any], warps: int, stages: int, overlap: bool
+    kernel: Any, grid: tuple[int, ...], args: Mapping[str, Any], warps: int, stages: int, overlap: bool, registers: int
 ) -> Launch:
-    early = {"launch_pdl": True} if overlap else {}  # AMD's back end refuses the keyword even when it is off
+    # AMD's back end refuses these keywords even when they are off.
+    nvidia = {name: value for name, value in (("launch_pdl", overlap), ("maxnreg", registers)) if value}
     ordered = tuple([args[name] for name in kernel.arg_names])
     # Triton 3.10 will stop fusing a product with a sum unless asked, and scaling fp8 tiles is made of those.
-    compiled = kernel[grid](*ordered, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **early)
+    compiled = kernel[grid](*ordered, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **nvidia)
     return Launch(compiled, grid, ordered)
 
 

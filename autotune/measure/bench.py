@@ -29,7 +29,7 @@ _LEAST_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
 _HEAD_TO_HEAD_ROUNDS = 9
 _LONG_ENOUGH_US = 1000  # for one graph, by the roofline
-_LONG_ENOUGH_UNEVEN_US = 8000  # where the draws differ in cost
+_LONG_ENOUGH_TO_DECIDE_US = 8000  # where the draws differ in cost
 
 
 def _bytes(expected: Sequence[Expected]) -> int:
@@ -137,21 +137,26 @@ class Bench:
             self._references.popitem(last=False)
         return expected
 
-    def _rotation(self, bucket: int, kind: str, least: int) -> list[Any]:
-        """Enough draws to pass 20 times the L2's size through it. The checked one, draw 0, comes last."""
+    def _rotation(self, bucket: int, kind: str, decides: bool) -> list[Any]:
+        """Enough draws to pass 20 times the L2's size through it. The checked one, draw 0, comes last.
+
+        There are more where the times decide what is served than in the search, which only finds the finalists.
+        """
         if (bucket, kind) not in self._costs:
             self._costs[bucket, kind] = self._target.cost(self._kept_inputs(Case(bucket, kind)))
         cost, count = self._costs[bucket, kind], 1
         if self._rates is not None:
-            count = max(least, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1))))
-            enough_us = _LONG_ENOUGH_US if self._target.has_even_draws else _LONG_ENOUGH_UNEVEN_US
+            count = max(
+                8 if decides else 3, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1)))
+            )
+            enough_us = _LONG_ENOUGH_TO_DECIDE_US if decides and not self._target.has_even_draws else _LONG_ENOUGH_US
             count = min(count, math.ceil(enough_us / max(self._rates.time_us(cost), 1)))
         return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
 
     def _checked_recording(
-        self, config: Config, bucket: int, kind: str, draws: int, is_graphed: bool = True
+        self, config: Config, bucket: int, kind: str, decides: bool, is_graphed: bool = True
     ) -> tuple[Recording, float]:
-        rotation = self._rotation(bucket, kind, draws)
+        rotation = self._rotation(bucket, kind, decides)
         expected = self._expected(Case(bucket, kind), rotation[-1], config)
         with correctness.Poison():
             result = self._launch(rotation[-1], config)
@@ -170,7 +175,7 @@ class Bench:
         return Recording(recording.replay, recording.calls), error
 
     def _time(self, config: Config, bucket: int, cutoff_us: float) -> Timing:
-        checked = [self._checked_recording(config, bucket, kind, 3) for kind in self._target.timed_kinds]
+        checked = [self._checked_recording(config, bucket, kind, decides=False) for kind in self._target.timed_kinds]
         recordings = [recording for recording, _ in checked]
         samples = np.array([self._timer.sample(recordings)])
         if self._on_gpu and (geometric_mean(samples[0]) < cutoff_us):
@@ -213,7 +218,9 @@ class Bench:
     def head_to_head(self, bucket: int, configs: Sequence[Config]) -> HeadToHead | Failure:
         kinds, rounds = self._target.timed_kinds, _HEAD_TO_HEAD_ROUNDS if self._on_gpu else 2
         try:
-            checked = [[self._checked_recording(config, bucket, kind, 8) for kind in kinds] for config in configs]
+            checked = [
+                [self._checked_recording(config, bucket, kind, decides=True) for kind in kinds] for config in configs
+            ]
             samples = self._timer.head_to_head([recording for row in checked for recording, _ in row], rounds)
         except Exception as error:
             return self._diagnose(error, bucket)
@@ -230,9 +237,11 @@ class Bench:
         self._make_room()
         try:
             for kind in self._target.timed_kinds:
-                for inputs in self._rotation(bucket, kind, 3):  # an engine may plan or compile when it first meets one
+                for inputs in self._rotation(
+                    bucket, kind, decides=True
+                ):  # an engine may compile when it first meets one
                     self._launch(inputs, config)
-                self._held.append(self._checked_recording(config, bucket, kind, 3, is_graphed)[0])
+                self._held.append(self._checked_recording(config, bucket, kind, True, is_graphed)[0])
         except Exception as error:
             return self._diagnose(error, bucket)
         return None
@@ -246,7 +255,7 @@ class Bench:
             return None
         means = []
         for kind in self._target.timed_kinds:
-            costs = map(self._target.cost, self._rotation(bucket, kind, 8))
+            costs = map(self._target.cost, self._rotation(bucket, kind, decides=True))
             means.append(np.mean([(rates.time_us(cost), cost.bytes, cost.operations) for cost in costs], axis=0))
         return Roofline(*(np.prod(means, axis=0) ** (1 / len(means))).tolist())
 

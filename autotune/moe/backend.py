@@ -82,9 +82,16 @@ class TritonMoE(Backend):
             return False
         if device.is_interpreter:  # which pays by the program
             return min(config.up_block_n, config.down_block_n) >= 16
-        for block_n, block_k, warps, k, blocks in (
-            (config.up_block_n, config.up_block_k, config.up_warps, p.hidden, 2),
-            (config.down_block_n, config.down_block_k, config.down_warps, p.intermediate, p.topk),
+        for block_n, block_k, warps, given, k, blocks in (
+            (config.up_block_n, config.up_block_k, config.up_warps, config.up_registers, p.hidden, 2),
+            (
+                config.down_block_n,
+                config.down_block_k,
+                config.down_warps,
+                config.down_registers,
+                p.intermediate,
+                p.topk,
+            ),
         ):
             if p.format.is_packed:
                 rows = block_n * block_k / (32 * 32 * warps)  # of a thread
@@ -92,7 +99,9 @@ class TritonMoE(Backend):
             else:
                 registers = blocks * block_k * (block_n * p.weight_bytes + 1) / (4 * 32 * warps)
                 has_a_run_a_thread = warps == 1 or block_k >= 8 * 32 * warps
-            if block_k > ceil_power_of_two(k, 256) or registers > 200 or not has_a_run_a_thread:
+            if block_k > ceil_power_of_two(k, 256) or not has_a_run_a_thread:
+                return False
+            if registers > 0.8 * (given or _REGISTERS) or 32 * warps * given > _BLOCK_REGISTERS:
                 return False
         return True
 

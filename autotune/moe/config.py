@@ -8,7 +8,9 @@ from autotune.problem import Config, one_of, powers_of_two
 _WARPS = powers_of_two(1, 16)
 _STAGES = tuple(range(1, 9))
 _GROUPS = powers_of_two(1, 64)
+_REGISTERS = (0, 64, 128, 255)
 _TAILS = (0, 16, 32, 64)
+_MEGABYTES = (0, *powers_of_two(1, 32))
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class DirectConfig(Config):
     down_block_n: int = one_of(*powers_of_two(1, 128), default=4)
     down_block_k: int = one_of(*powers_of_two(32, 8192), default=512)
     down_warps: int = one_of(*_WARPS, default=4)
+    up_registers: int = one_of(*_REGISTERS, default=0)
+    down_registers: int = one_of(*_REGISTERS, default=0)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class TiledConfig(Config):
     up_tail: int = one_of(*_TAILS, default=0)
     down_tail: int = one_of(*_TAILS, default=0)
     unpack: str = one_of("plain", "ptx", "scaled", default="plain")
+    prefetch_mb: int = one_of(*_MEGABYTES, default=0)
 
 
 @dataclass(frozen=True)
@@ -68,3 +73,4 @@ class HopperConfig(Config):
     sort_programs: int = one_of(*powers_of_two(1, 64), default=32)
     up_group: int = one_of(*_GROUPS, default=1)
     down_group: int = one_of(*_GROUPS, default=1)
+    prefetch_mb: int = one_of(*_MEGABYTES, default=0)

@@ -166,6 +166,8 @@ class MoEProblem(Problem):
         return None
 
     def obstacle(self, config: Config, device: Device) -> str | None:
+        if getattr(config, "prefetch_mb", 0) and (device.is_interpreter or not device.arch.has_tma):
+            return f"prefetch_mb needs TMA, which {device.name} lacks"
         if isinstance(config, HopperConfig):
             return hopper_obstacle(device) or self._hopper_obstacle()
         assert isinstance(config, DirectConfig | TiledConfig)
@@ -179,6 +181,8 @@ class MoEProblem(Problem):
             if not self.can_unpack(config.unpack, device):
                 return f"unpack = {config.unpack} needs {_UNPACKS_WITH[config.unpack]}"
             return _tail_obstacle(config, "up", device) or _tail_obstacle(config, "down", device)
+        if (config.up_registers or config.down_registers) and device.arch.is_amd:
+            return "up_registers and down_registers need an NVIDIA GPU"
         return None
 
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:

@@ -39,12 +39,27 @@ def cacheable(launch: Callable[P, None]) -> Callable[P, None]:
     return counted
 
 
-def start(kernel: Any, programs: int, /, *, warps: int, stages: int = 1, overlap: bool = False, **args: Any) -> None:
-    """Launch a kernel with these named arguments. With `overlap` it may start before the one before it has ended."""
+def start(
+    kernel: Any,
+    programs: int,
+    /,
+    *,
+    warps: int,
+    stages: int = 1,
+    overlap: bool = False,
+    registers: int = 0,
+    **args: Any,
+) -> None:
+    """Launch a kernel with these named arguments.
+
+    Args:
+        overlap: It may start before the one before it has ended.
+        registers: Of a thread. Told of none, the assembler may save some by asking for memory later than it could.
+    """
     log = LOG.get() or Log()
     log.is_launching = True
     try:
-        log.launches.append(launcher.launch(kernel, (programs,), args, warps, stages, overlap))
+        log.launches.append(launcher.launch(kernel, (programs,), args, warps, stages, overlap, registers))
     finally:
         log.is_launching = False
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from autotune.attention.problem import SCALED_COLUMNS
 from autotune.compat.constants import Constants
+from autotune.compat.kernel_steps import prefetch
 
 SCALED = tl.constexpr(SCALED_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -195,20 +196,11 @@ def _prefetch(
     H: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """One thread asks for the whole tile."""
     first = _first_row(k, strides, page, start, T.k_stride_token, H, T)
     size = tl.where(
         is_in_pool(page, pages), T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
     )
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p;"
-        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        constraints="=&r,l,r",
-        args=[first, size],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    prefetch(first, size)
 
 
 @triton.jit

@@ -6,17 +6,31 @@ With so few rows the time is the weights' bytes plus each launch's latency, so t
 import triton
 import triton.language as tl
 
+from autotune.compat import triton36
 from autotune.compat.kernel_steps import admit_next, await_previous
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, scale_statically, token_choices
 
-# Tiles are [runs, outputs, RUN]. A thread then holds the same run of the row, of the weights and of the scales,
-# so no value moves between threads until the last sum.
+# Tiles are [outputs, runs, RUN], and threads go along the runs. A thread then holds the same run of the row, of the
+# weights and of the scales, so no value moves between threads until the last sum. Of two axes that are not contiguous,
+# Triton 3.6 spreads threads along the first and later versions along the second, so for 3.6 the two are swapped.
 RUN = tl.constexpr(8)
+_RUNS = tl.constexpr(0 if triton36.IS_INSTALLED else 1)
+_OUTPUTS = tl.constexpr(1 - _RUNS.value)
+
+
+@triton.jit
+def _runs(start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(start + tl.arange(0, BLOCK_K // RUN) * RUN, _OUTPUTS)
 
 
 @triton.jit
 def _inputs(start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    return start + tl.arange(0, BLOCK_K // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+    return _runs(start, BLOCK_K)[:, :, None] + tl.arange(0, RUN)[None, None, :]
+
+
+@triton.jit
+def _zeros(BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    return tl.zeros((BLOCK_K // RUN, BLOCK_N) if _RUNS == 0 else (BLOCK_N, BLOCK_K // RUN), tl.float32)
 
 
 @triton.jit
@@ -32,19 +46,19 @@ def _load_block(
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Weights, and the scale of each run; zeros without an expert."""
-    n = tl.minimum(first_n + tl.arange(0, BLOCK_N), W.n - 1)
+    n = tl.expand_dims(tl.minimum(first_n + tl.arange(0, BLOCK_N), W.n - 1), _RUNS)
     k = _inputs(start, BLOCK_K)
-    w += expert.to(tl.int64) * W.stride_e + (UP * W.up_row + n * W.row_step).to(tl.int64)[None, :, None] * W.stride_n
+    w += expert.to(tl.int64) * W.stride_e + (UP * W.up_row + n * W.row_step).to(tl.int64)[:, :, None] * W.stride_n
     weights = tl.load(w + k * W.stride_k, mask=(expert >= 0) & (k < W.k), other=0.0)
     if scale is None:
         scales = 1.0
     else:
-        run = start + tl.arange(0, BLOCK_K // RUN)[:, None] * RUN
+        run = _runs(start, BLOCK_K)
         scale += expert.to(tl.int64) * W.scale_stride_e + run // W.scale_k * W.scale_stride_k
         if W.scale_n % BLOCK_N == 0 and UP * W.scale_up % BLOCK_N == 0:  # all outputs lie under one scale
             scale += (UP * W.scale_up + first_n) // W.scale_n * W.scale_stride_n
         else:
-            scale += ((UP * W.scale_up + n) // W.scale_n)[None, :] * W.scale_stride_n
+            scale += (UP * W.scale_up + n) // W.scale_n * W.scale_stride_n
         scales = tl.load(scale, mask=(expert >= 0) & (run < W.k), other=0.0).to(tl.float32)
     return weights, scales
 
@@ -90,8 +104,7 @@ def direct_gate_up(
     expert = local_expert(ids, expert_map, pair, True, R)
     x += (pair // R.topk).to(tl.int64) * x_stride
 
-    gate = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
-    up = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    gate, up = _zeros(BLOCK_N, BLOCK_K), _zeros(BLOCK_N, BLOCK_K)
     for start in range(0, W.k, BLOCK_K):
         k = _inputs(start, BLOCK_K)
         row = tl.load(x + k, mask=k < W.k, other=0.0)
@@ -104,7 +117,7 @@ def direct_gate_up(
             up += _sum_runs(up_weights, values) * up_scales
 
     n = first_n + tl.arange(0, BLOCK_N)
-    gates, ups = tl.sum(gate, axis=0), tl.sum(up, axis=0)
+    gates, ups = tl.sum(gate, _RUNS), tl.sum(up, _RUNS)
     if bias is not None:
         gates += load_bias(bias, expert, n, 0, 1 + A.is_gated, W)
         if A.is_gated:
@@ -137,7 +150,7 @@ def _down_step(
     rows = ()  # type: tuple
     for slot in tl.static_range(TOPK):
         rows = rows + (tl.load(h + slot * W.k + k, mask=k < W.k, other=0.0),)
-    total = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    total = _zeros(BLOCK_N, BLOCK_K)
     for slot in tl.static_range(TOPK):
         weights, scales = blocks[slot]
         total += _sum_runs(weights, rows[slot]) * (scales * shares[slot])
@@ -173,7 +186,7 @@ def direct_down(
         for start in range(BLOCK_K, W.k, BLOCK_K):
             total += _down_step(h, w, w_scale, experts, shares, first_n, start, R.topk, W, BLOCK_N, BLOCK_K, False)
     n = first_n + tl.arange(0, BLOCK_N)
-    result = tl.sum(total, axis=0)
+    result = tl.sum(total, _RUNS)
     if bias is not None:
         for slot in tl.static_range(tl.constexpr(R.topk)):
             result += load_bias(bias, experts[slot], n, 0, 1, W) * shares[slot]

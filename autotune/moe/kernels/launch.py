@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.defaults import default_tiled
@@ -32,6 +33,14 @@ def launch(
     else:
         assert isinstance(config, TiledConfig | HopperConfig)
         _launch_sorted(problem, args, w1, w2, config, out, device)
+
+
+def _ahead(w: Tensor, megabytes: int) -> dict[str, Any]:
+    """The sort's arguments for prefetching, which it does only where an expert's weights are one aligned block."""
+    if not (megabytes and w.is_contiguous() and suits_tma(w)):
+        return {"w": None, "EXPERT_BYTES": 0, "PREFETCHERS": 0}
+    programs = (megabytes << 20) // routing.PREFETCH_BYTES.value
+    return {"w": w, "EXPERT_BYTES": w.nbytes // len(w), "PREFETCHERS": programs}
 
 
 def _launch_sorted(
@@ -81,7 +90,9 @@ def _launch_sorted(
         "OVERLAP": overlap,
     }
     rows: dict[str, Any] = {"x": x, "xq": xq, "x_scale": x_scale, "x_stride": x.stride(0), "Q": qx, "HIDDEN": hidden}
-    start(routing.count_and_quantise, sorters + quantisers, **sort, **rows, warps=8, overlap=overlap)
+    ahead = _ahead(args.w1, config.prefetch_mb)
+    programs = sorters + ahead["PREFETCHERS"] + quantisers
+    start(routing.count_and_quantise, programs, **sort, **rows, **ahead, warps=8, overlap=overlap)
     if sorters > 1:
         start(routing.place, sorters, **sort, warps=8, overlap=overlap)
 

@@ -13,12 +13,16 @@ from autotune.problem import cdiv
 from autotune.runtime.launching import scratch, start
 
 
-def _blocks(config: DirectConfig, gemm: str) -> dict[str, Any]:
-    block_n, block_k, warps = (getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "warps"))
+def _blocks(config: DirectConfig, gemm: str, matrix: Weights) -> dict[str, Any]:
+    block_n, block_k, warps, registers = (
+        getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "warps", "registers")
+    )
+    blocks = {"BLOCK_N": block_n, "BLOCK_K": block_k, "OVERLAP": config.overlap, "warps": warps, "registers": registers}
+    if not matrix.code:
+        return blocks
     runs = block_k // unpack.RUN.value
     teams = max(1, min(block_n, 32 * warps // runs))
-    lanes = packed_direct.Lanes(runs, teams, block_n // teams)
-    return {"BLOCK_N": block_n, "BLOCK_K": block_k, "L": lanes, "OVERLAP": config.overlap, "warps": warps}
+    return {**blocks, "L": packed_direct.Lanes(runs, teams, block_n // teams)}
 
 
 def launch_direct(
@@ -45,7 +49,7 @@ def launch_direct(
         W=w1,
         Q=problem.format.quantised_rows(problem, args.w1, 0),
         A=describe_activation(problem.activation_function),
-        **_blocks(config, "up"),
+        **_blocks(config, "up", w1),
         overlap=config.overlap,
     )
     start(
@@ -62,6 +66,6 @@ def launch_direct(
         out_stride=out.stride(0),
         R=route,
         W=w2,
-        **_blocks(config, "down"),
+        **_blocks(config, "down", w2),
         overlap=config.overlap,
     )

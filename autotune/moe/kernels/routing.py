@@ -10,7 +10,7 @@ A smaller last tile must keep that so, which is why `MoEProblem.obstacle` is str
 import triton
 import triton.language as tl
 
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import admit_next, await_previous, prefetch
 from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, token_choices
 from autotune.moe.kernels.unpack import interlace
 
@@ -20,6 +20,7 @@ TAKEN = tl.constexpr(1)  # in the first row: the items that `hopper` has handed 
 SORT_BLOCK = tl.constexpr(1024)
 QUANTISE_GROUPS = tl.constexpr(32)  # to a program
 SUM_BLOCK = tl.constexpr(1024)
+PREFETCH_BYTES = tl.constexpr(128 << 10)  # to a program
 
 
 @triton.jit
@@ -124,6 +125,29 @@ def _quantise(
         tl.store(places, interlace(values) if Q.interlaced else values, mask=(token < tokens)[:, None])
 
 
+@triton.jit
+def _prefetch_weights(
+    w: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    pairs: tl.tensor,
+    nth: tl.tensor,
+    EXPERT_BYTES: tl.constexpr,
+    R: tl.constexpr,
+    BINS: tl.constexpr,
+) -> None:
+    """A piece of what the first tiles will read: the weights of the lowest experts that the first pairs chose."""
+    PIECES: tl.constexpr = (EXPERT_BYTES + PREFETCH_BYTES - 1) // PREFETCH_BYTES
+    pair = tl.arange(0, 256)
+    chosen = local_expert(ids, expert_map, pair, pair < pairs, R)
+    is_chosen = tl.histogram(tl.maximum(chosen, 0), BINS, chosen >= 0) > 0
+    expert = tl.sum((tl.cumsum(is_chosen.to(tl.int32), 0) <= nth // PIECES).to(tl.int32))
+    if expert < R.experts:
+        start = nth % PIECES * PREFETCH_BYTES
+        first = w.to(tl.pointer_type(tl.uint8)) + (expert.to(tl.int64) * EXPERT_BYTES + start)
+        prefetch(first, tl.minimum(EXPERT_BYTES - start, PREFETCH_BYTES))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def count_and_quantise(
     ids: tl.tensor,
@@ -134,8 +158,11 @@ def count_and_quantise(
     x: tl.tensor,
     xq: tl.tensor,
     x_scale: tl.tensor,
+    w: tl.tensor,  # of gate and up
     tokens: tl.tensor,
     x_stride: tl.tensor,
+    EXPERT_BYTES: tl.constexpr,
+    PREFETCHERS: tl.constexpr,
     R: tl.constexpr,
     Q: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -144,7 +171,10 @@ def count_and_quantise(
     BLOCK_M: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The first PROGRAMS programs count; a lone one finishes the sort too. The others quantise."""
+    """The first PROGRAMS programs count; a lone one finishes the sort too.
+
+    Memory would idle meanwhile, so the next PREFETCHERS call weights into L2. The others quantise.
+    """
     admit_next(OVERLAP)
     await_previous(OVERLAP)
     if tl.program_id(0) < PROGRAMS:
@@ -152,8 +182,10 @@ def count_and_quantise(
         if PROGRAMS == 1:
             tl.debug_barrier()
             _place(ids, expert_map, counts, order, tiles, tokens * R.topk, R, BINS, PROGRAMS, BLOCK_M)
+    elif PREFETCHERS > 0 and tl.program_id(0) < PROGRAMS + PREFETCHERS:
+        _prefetch_weights(w, ids, expert_map, tokens * R.topk, tl.program_id(0) - PROGRAMS, EXPERT_BYTES, R, BINS)
     elif Q.group > 0:
-        _quantise(x, xq, x_scale, tl.program_id(0) - PROGRAMS, tokens, x_stride, HIDDEN, Q)
+        _quantise(x, xq, x_scale, tl.program_id(0) - (PROGRAMS + PREFETCHERS), tokens, x_stride, HIDDEN, Q)
 
 
 @triton.jit(do_not_specialize=["tokens"])
