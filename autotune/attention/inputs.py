@@ -115,8 +115,8 @@ def pooled_inputs(
     if site.has_values:
         counts = torch.tensor([cdiv(length, heads.page_size) for length in batch.keys], device=k.device)
         places = (counts.cumsum(0) - counts)[:, None] + torch.arange(int(counts.max()), device=k.device)
-        pages = 1 + torch.randperm(len(k) - 1, device=k.device, generator=generator)  # to vLLM, page 0 means none
-        table[:, : places.shape[1]] = pages[places % len(pages)]
+        ids = 1 + torch.randperm(len(k) - 1, device=k.device, generator=generator)  # to vLLM, page 0 means none
+        table[:, : places.shape[1]] = ids[places % len(ids)]
     return _assemble(problem, batch, site.kept[shape], k, v, table)
 
 

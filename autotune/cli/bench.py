@@ -19,7 +19,7 @@ class _Flags:
     layers: Annotated[
         int | None, Option(help="Only so many layers, with random weights. One of each kind is kept.")
     ] = None
-    rounds: Annotated[int, Option(help="How often each load is timed.")] = 7
+    rounds: Annotated[int, Option(help="How often each load is timed, at least.")] = 7
     engine_flags: Annotated[str | None, Option(metavar="TEXT", help="Further flags for the engine, on both sides.")] = (
         None
     )

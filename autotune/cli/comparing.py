@@ -49,13 +49,13 @@ def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
 
 
 def _table(problem: Problem, comparison: Comparison) -> Table:
-    default, won = comparison.default, comparison.buckets_won(comparison.default)
+    default, won = comparison.default, comparison.won(comparison.default)
     names = sorted(next(iter(comparison.rows.values())).times, key=lambda name: (name != default, name == OURS))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in (problem.bucket_unit, "batch", *(f"{name} us" for name in names), "fastest", "gain", "plugin runs"):
         table.add_column(heading, justify="right")
     for bucket, row in comparison.rows.items():
-        for at, kind in enumerate(row.times[names[0]]):
+        for at, kind in enumerate(row.kinds):
             times = {name: row.times[name][kind][0] for name in names}
             fastest = min(times, key=times.__getitem__)
             table.add_row(
@@ -64,7 +64,7 @@ def _table(problem: Problem, comparison: Comparison) -> Table:
                 *(f"{time:.1f}" for time in times.values()),
                 fastest,
                 f"{times[default] / times[fastest]:.2f}x" if default in times else "-",
-                "" if at else OURS if bucket in won else default,
+                OURS if (bucket, kind) in won else default,
             )
     return table
 

@@ -9,10 +9,12 @@ from autotune.store.comparisons import OURS, Comparison, takes_all
 
 
 def plugin_gain(comparison: Comparison) -> float:
-    """Over the engine's default, as a geometric mean over the buckets."""
-    won, default = comparison.buckets_won(comparison.default), comparison.default
+    """Over the engine's default, as a geometric mean over the buckets and the kinds of batch."""
+    won, default = comparison.won(comparison.default), comparison.default
     return geometric_mean(
-        row.time_us(default) / row.time_us(OURS) if bucket in won else 1 for bucket, row in comparison.rows.items()
+        row.times[default][kind][0] / row.times[OURS][kind][0] if (bucket, kind) in won else 1
+        for bucket, row in comparison.rows.items()
+        for kind in row.kinds
     )
 
 

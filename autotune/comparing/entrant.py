@@ -69,7 +69,7 @@ class Entrant:
             failure = self._bench.record(config, bucket, is_graphed)
         except MemoryTakenError:  # most likely by the other back ends
             return self._failed(f"{OUT_OF_MEMORY} on the GPU")
-        return failure and self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
+        return None if failure is None else self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
 
     def sample(self) -> list[float]:
         assert self._bench is not None

@@ -150,4 +150,5 @@ class Comparer:
             alternating=list(lineup.alternating),
             not_run=not_run,
             rows=rows,
+            told_kinds=list(problem.told_kinds),
         )

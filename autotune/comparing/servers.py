@@ -16,6 +16,10 @@ from autotune.workers.supervisor import Call, Death, Supervised, call_all
 _START_TIMEOUT_S = 3600.0  # it may download the weights
 _LOAD_TIMEOUT_S = 600.0
 _CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
+_UNCOUNTED = 2  # rounds, in which an engine may still compile
+_ROUND_S = 0.2
+_MOST_REPEATS = 10
+Sample = tuple[float, float]  # seconds in all, and to a first token
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,7 @@ class Measured:
     room_tokens: int = 0  # in its KV cache
     said: Sequence[str] = ()  # by our plugin
     answers: Sequence[Answer] = ()
-    samples: dict[str, list[tuple[float, float]]] = field(
-        default_factory=dict
-    )  # by load: seconds in all, and to a first token
+    samples: dict[str, list[Sample]] = field(default_factory=dict)  # by load
 
 
 class Served:
@@ -78,6 +80,18 @@ def _ask(child: Supervised, setup: Setup, timeout_s: float, *call: Any) -> Any:
     return result
 
 
+def _take_turns(children: Sequence[tuple[Supervised, Setup]], load: Load, rounds: int) -> dict[str, list[Sample]]:
+    """A brief load gets further rounds, since the host's noise is much of its time."""
+    samples: dict[str, list[Sample]] = {setup.name: [] for _, setup in children}
+    for turn in range(_UNCOUNTED + _MOST_REPEATS * rounds):
+        for child, setup in children[:: 1 if turn % 2 else -1]:
+            seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
+            samples[setup.name] += [(seconds, first_s)] if turn >= _UNCOUNTED else []
+        if all(len(own) >= rounds and sum(total for total, _ in own) >= rounds * _ROUND_S for own in samples.values()):
+            break
+    return samples
+
+
 def measure(
     engine: Engine,
     setups: Sequence[Setup],
@@ -104,9 +118,6 @@ def measure(
             chosen = loads.loads(context)
             for load in chosen:
                 say(f"Timing: {load.name}")
-                for turn in range(1 + rounds):  # the first is not counted
-                    for child, setup in children[:: 1 if turn % 2 else -1]:
-                        seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
-                        if turn:
-                            found[setup.name].samples.setdefault(load.name, []).append((seconds, first_s))
+                for name, samples in _take_turns(children, load, rounds).items():
+                    found[name].samples[load.name] = samples
     return chosen, found

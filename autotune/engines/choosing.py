@@ -15,7 +15,7 @@ from autotune.engines.engine import Engine
 from autotune.errors import InputError, printable, summary
 from autotune.problem import Problem, powers_of_two
 from autotune.store import choices, missing
-from autotune.store.comparisons import OURS, Row, Standing, takes_all
+from autotune.store.comparisons import OURS, Comparison, Standing, takes_all
 from autotune.store.loader import Loader, log, nearest, served_range
 
 ON = ("1", "true", "on", "yes")
@@ -55,7 +55,7 @@ class Span(NamedTuple):
 
 
 class Choice:
-    """Ours or the engine's, for each size of one problem. What it lacks to decide is noted as missing."""
+    """Ours or the engine's, for each size and told kind of batch of one problem. What it lacks is noted as missing."""
 
     compiles_ahead: ClassVar[bool] = True  # not in a comparison, which has no request to keep waiting
 
@@ -63,48 +63,57 @@ class Choice:
         self._engine, self.problem, self._device, self._default = engine, problem, device, default
         self._is_forced, self._is_announced, self.is_cold = is_forced, False, self.compiles_ahead
         self._configs = Loader(problem, device, quiet=True)
-        self._rows: Mapping[int, Row] = {}
+        self._comparison: Comparison | None = None
         self.gap = ""  # why there is no comparison
         try:
             if not is_forced:
-                self._rows = choices.find(problem, device.name, engine.software(problem), default).rows
+                self._comparison = choices.find(problem, device.name, engine.software(problem), default)
         except choices.NoChoiceError as error:
             self.gap = str(error)
+        self._rows = self._comparison.rows if self._comparison else {}
         # A span ends wherever a row, a tuned config or a default one does.
         ends = set(powers_of_two(1, _LARGEST))
         for own in (self._rows, self._configs.tuned):
             buckets = {*problem.buckets, *own}
             ends |= {2 * max(own, default=1), *(served_range(bucket, buckets)[1] for bucket in buckets)}
         self._ends = sorted(ends)
-        self._spans = [Span(low + 1, high, self._standing(high)) for low, high in pairwise([0, *self._ends])]
+        self._spans = {
+            kind: [Span(low + 1, high, self._standing(high, kind)) for low, high in pairwise([0, *self._ends])]
+            for kind in (None, *problem.told_kinds)
+        }
 
-    def _standing(self, size: int) -> Standing | None:
+    def _standing(self, size: int, kind: str | None) -> Standing | None:
         """A row holds only for the config of ours that it was timed with."""
         if self._is_forced:
             return "wins"
-        row = self._rows.get(nearest(size, {*self.problem.buckets, *self._rows}))
-        if row is None or size > 2 * max(self._rows) or row.config != self._configs.serve(size).to_dict():
+        bucket = nearest(size, {*self.problem.buckets, *self._rows})
+        if self._comparison is None or bucket not in self._rows or size > 2 * max(self._rows):
             return None
-        return row.standing(OURS, self._default)
+        is_current = self._rows[bucket].config == self._configs.serve(size).to_dict()
+        return self._comparison.standing(OURS, self._default, bucket, kind) if is_current else None
 
-    def is_ours(self, size: int) -> bool:
+    def is_ours(self, size: int, kind: str | None = None) -> bool:
         """For a back end that shares our layout."""
-        return self._spans[bisect_left(self._ends, size)].standing == "wins"
+        return self._spans[kind][bisect_left(self._ends, size)].standing == "wins"
 
-    def spans(self, largest: int) -> list[Span]:
+    def spans(self, largest: int, kind: str | None = None) -> list[Span]:
         """From 1 to `largest`, each as long as it can be."""
-        within = (span for span in self._spans if span.low <= largest)
+        within = (span for span in self._spans[kind] if span.low <= largest)
         runs = (list(run) for _, run in groupby(within, lambda span: span.standing))
         return [Span(run[0].low, min(run[-1].high, largest), run[0].standing) for run in runs]
 
+    def standings(self, largest: int) -> set[Standing | None]:
+        return {span.standing for kind in self._spans for span in self.spans(largest, kind)}
+
     def largest_of_theirs(self, size: int) -> int:
         """The largest size up to this one that the engine's own back end serves, or 0."""
-        theirs = (span.high for span in self._spans[: bisect_left(self._ends, size) + 1] if span.standing != "wins")
-        return min(size, max(theirs, default=0))
+        spans = self._spans[None][: bisect_left(self._ends, size) + 1]
+        return min(size, max((span.high for span in spans if span.standing != "wins"), default=0))
 
     def sizes_to_warm(self, largest: int) -> list[int]:
         """The smallest size for each config that ours will run with."""
-        lows = [span.low for span in self._spans if span.low <= largest and span.standing == "wins"]
+        spans = (span for own in self._spans.values() for span in own)
+        lows = sorted({span.low for span in spans if span.low <= largest and span.standing == "wins"})
         return list({repr(self._configs.serve(low).to_dict()): low for low in reversed(lows)}.values())
 
     def warm(self, largest: int, operation: Callable[..., Any], sample: Mapping[str, Any]) -> None:
@@ -117,8 +126,13 @@ class Choice:
             try:
                 warm_sizes(operation, self.sizes_to_warm(largest), sample)
             except Exception as error:
-                self._spans = [span._replace(standing="loses") for span in self._spans]
+                self._spans = {
+                    kind: [span._replace(standing="loses") for span in own] for kind, own in self._spans.items()
+                }
                 say_once(self.problem.in_words(), self._engine.title, f"ours did not start ({summary(error)})")
+
+    def _ranges(self, largest: int, standing: Standing | None, kind: str | None = None) -> str:
+        return ", ".join(f"{low} to {high}" for low, high, its in self.spans(largest, kind) if its == standing)
 
     def _account(self, largest: int, whole: bool | None) -> str:
         theirs, unit = f"{self._engine.title}'s {self._default}", self.problem.bucket_unit
@@ -126,15 +140,17 @@ class Choice:
             return f"runs on our kernel, as was asked, in place of {theirs}."
         if self.gap:
             return f"stays on {theirs}, because {self.gap}. {_TO_COMPARE}"
-        spans = self.spans(largest)
-        won, gaps = (
-            ", ".join(f"{low} to {high}" for low, high, its in spans if its == kind) for kind in ("wins", None)
-        )
+        usual, gaps = self._ranges(largest, "wins"), self._ranges(largest, None)
+        places = [f"at {usual} {unit}"] if usual else []
+        for kind in self.problem.told_kinds:
+            if (own := self._ranges(largest, "wins", kind)) != usual:
+                places.append(f"in {kind} batches at {own or 'no'} {unit}")
+        won = ", ".join(places)
         rest = f" {gaps} {unit} were not compared with the configs that are served now. {_TO_COMPARE}" if gaps else ""
-        if whole or [span.standing for span in spans] == ["wins"]:
+        if whole or self.standings(largest) == {"wins"}:
             return f"runs on our kernel, which was faster than {theirs}."
         if whole is None and won:
-            return f"runs on our kernel at {won} {unit}, and on {theirs} elsewhere.{rest}"
+            return f"runs on our kernel {won}, and on {theirs} elsewhere.{rest}"
         return f"stays on {theirs}, since ours was not faster{' throughout' if won else ''}.{rest}"
 
     def announce(self, largest: int, whole: bool | None = None) -> None:
@@ -151,7 +167,7 @@ choice_for = cache(Choice)  # a model's layers of one shape share it
 
 def takes_layer(parts: Sequence[tuple[Choice, int]]) -> bool:
     """Where the engine's back end has a layout of its own. Each of a layer's problems comes with its largest size."""
-    is_taken = takes_all(span.standing or "loses" for choice, largest in parts for span in choice.spans(largest))
+    is_taken = takes_all(each or "loses" for choice, largest in parts for each in choice.standings(largest))
     for choice, largest in parts:
         choice.announce(largest, is_taken)
     return is_taken

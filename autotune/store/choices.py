@@ -58,6 +58,7 @@ def _comparison(raw: Any) -> Comparison:
         alternating=_typed(raw["alternating"], list),
         not_run=_typed(raw["not_run"], dict),
         rows=dict(sorted((_row(*item) for item in raw["rows"].items()), key=lambda item: item[0])),
+        told_kinds=_typed(raw.get("told_kinds", []), list),
     )
 
 

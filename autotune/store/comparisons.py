@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import geometric_mean
 from typing import Any, Literal
 
@@ -41,11 +42,15 @@ class Row:
     def time_us(self, backend: str) -> float:
         return geometric_mean(time for time, _ in self.times[backend].values())
 
-    def standing(self, backend: str, other: str) -> Standing:
-        """To win, it must be clearly faster over all kinds of batch, and slower at none. One that did not run loses."""
+    @property
+    def kinds(self) -> list[str]:
+        return list(next(iter(self.times.values())))
+
+    def standing(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Standing:
+        """To win, it must be clearly faster over these kinds of batch, or all, and slower at none."""
         if backend not in self.times or other not in self.times:
             return "loses"
-        pairs = [(mine, self.times[other][kind]) for kind, mine in self.times[backend].items()]
+        pairs = [(self.times[backend][kind], self.times[other][kind]) for kind in kinds or self.kinds]
         ratios = [mine / theirs for (mine, _), (theirs, _) in pairs]
         spreads = [(my_spread + their_spread) / theirs for (_, my_spread), (theirs, their_spread) in pairs]
         if any(ratio > 1 + max(_TIE, spread) for ratio, spread in zip(ratios, spreads, strict=True)):
@@ -68,15 +73,29 @@ class Comparison:
     alternating: Sequence[str]  # those that share our layout, so that each step can go to either
     not_run: Mapping[str, str]  # by back end: why
     rows: Mapping[int, Row]
+    told_kinds: Sequence[str] = ()  # of batch, that the host can tell from the rest
+
+    def standing(self, backend: str, other: str, bucket: int, kind: str | None) -> Standing:
+        """For a told kind by itself, and for all the rest together."""
+        row = self.rows[bucket]
+        told = [each for each in row.kinds if each in self.told_kinds]
+        return row.standing(
+            backend, other, [kind] if kind in told else [each for each in row.kinds if each not in told]
+        )
 
     def standings(self, backend: str, other: str) -> list[Standing]:
-        return [row.standing(backend, other) for row in self.rows.values()]
+        return [self.standing(backend, other, *place) for place in product(self.rows, (None, *self.told_kinds))]
 
     def has_timed(self, backend: str) -> bool:
         return any(backend in row.times for row in self.rows.values())
 
-    def buckets_won(self, default: str) -> list[int]:
-        """Those that the plugin takes from this back end."""
+    def won(self, default: str) -> list[tuple[int, str]]:
+        """The buckets and kinds of batch that the plugin takes from this back end."""
+        places = [(bucket, kind) for bucket, row in self.rows.items() for kind in row.kinds]
         if default in self.alternating:
-            return [bucket for bucket, row in self.rows.items() if row.standing(OURS, default) == "wins"]
-        return list(self.rows) if takes_all(self.standings(OURS, default)) else []
+            return [place for place in places if self.standing(OURS, default, *place) == "wins"]
+        return places if takes_all(self.standings(OURS, default)) else []
+
+    def buckets_won(self, default: str) -> list[int]:
+        """Those of which it takes any kind."""
+        return list(dict.fromkeys(bucket for bucket, _ in self.won(default)))

@@ -50,6 +50,14 @@ def test_a_load_is_called_slower_beyond_two_percent_and_its_spread(seconds, is_s
     )
 
 
+@pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 30)])
+def test_a_brief_load_gets_further_rounds_and_the_first_never_count(seconds, counted, monkeypatch):
+    monkeypatch.setattr(servers, "_ask", lambda *call: [9.0 if call[-1] < 2 else seconds, 0.0])
+    children = [(None, servers.Setup(name, [], {})) for name in "ab"]
+    samples = servers._take_turns(children, loads.Load("x", [8], 1), 3)
+    assert samples == {name: [(seconds, 0.0)] * counted for name in "ab"}
+
+
 @pytest.mark.parametrize(("flags", "words"), [("--tp 8", "needs 8 GPUs, and there are 1"), ("", "they need 10 GPUs")])
 def test_a_model_that_needs_more_gpus_is_refused_before_anything_starts(flags, words, run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import InputError, MoEProblem
+from autotune import InputError, MoEProblem, VarlenProblem
 from autotune.comparing import advice
 from autotune.engines.choosing import Choice, Switch, start_plugin, takes_layer
 from autotune.engines.vllm.engine import VLLM, Vllm
 from autotune.moe.config import TiledConfig
 from autotune.store import choices
 from autotune.store.comparisons import OURS, Comparison, Row, Software
+from autotune.store.loader import Loader
 from tests.support import DEVICE, store, store_choice
 
 PROBLEM = MoEProblem(4, 256, 128, 2)
@@ -49,6 +50,23 @@ def test_to_win_ours_must_be_clearly_faster_and_slower_at_no_kind_of_batch(ours,
 def test_only_sizes_near_a_bucket_that_was_won_are_ours(home):
     store_choice(home, PROBLEM, "TRITON", {1: 5, 2: 20, 64: 5, 4096: 5})
     assert taken(1, 2, 4, 56, 57, 80, 81, 4096, 8192, 8193, 1 << 30) == [1, 57, 80, 4096, 8192]
+
+
+def test_a_kind_of_batch_that_the_host_can_tell_is_chosen_by_itself(home, caplog):
+    problem, ours = (
+        VarlenProblem(4, 2, 64, causal=True, page_size=64),
+        {"full": 9, "uneven": 12, "cached": 11, "mixed": 5},
+    )
+    times = {OURS: {kind: (time, 0) for kind, time in ours.items()}, "A": dict.fromkeys(ours, (10, 0))}
+    rows = {64: Row(Loader(problem, DEVICE).serve(64).to_dict(), False, times)}
+    comparison = Comparison(VLLM.software(problem), "", "A", {}, ["A"], {}, rows, problem.told_kinds)
+    choices.write(home, problem, DEVICE.name, comparison)
+    chosen = Choice(VLLM, problem, DEVICE, "A", is_forced=False)
+    assert [chosen.is_ours(64, kind) for kind in (None, "cached", "mixed")] == [False, False, True]
+    assert chosen.sizes_to_warm(64) and advice.plugin_gain(comparison) == pytest.approx(2**0.25)
+    chosen.announce(64)
+    assert "runs on our kernel in mixed batches at 1 to 64 tokens, and" in caplog.text
+    assert not takes_layer([(chosen, 64)])
 
 
 def test_a_choice_holds_only_for_the_config_the_device_and_the_default_that_were_timed(home):

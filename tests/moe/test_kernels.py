@@ -11,13 +11,15 @@ import autotune
 from autotune.measure import correctness
 from autotune.moe.activations import KINDS
 from autotune.moe.config import DirectConfig, TiledConfig
+from autotune.moe.kernels import routing
 from autotune.moe.problem import MoEProblem
 from autotune.moe.target import MoETarget
 from autotune.target import Case
 from tests.support import DEVICE, HERE, site
 
 OVERLAP, TMA = DEVICE.arch.has_dependent_launch, DEVICE.arch.has_tma
-DIRECT = DirectConfig(OVERLAP, up_block_n=32, up_block_k=128, down_block_n=32, down_block_k=64)
+REGISTERS, PREFETCH = 128 * (not DEVICE.arch.is_amd), 8 * (TMA and not DEVICE.is_interpreter)
+DIRECT = DirectConfig(OVERLAP, up_block_n=32, up_block_k=128, down_block_n=32, down_block_k=64, up_registers=REGISTERS)
 PLAIN = TiledConfig()
 FANCY = TiledConfig(
     block_m=32, overlap=OVERLAP, sort_programs=4,
@@ -25,7 +27,7 @@ FANCY = TiledConfig(
     down_block_n=64, down_block_k=128, down_walk=2, down_group=2, down_swap=True, down_tma=TMA,
 )  # fmt: skip
 TAIL = 16 * DEVICE.arch.has_tails
-LARGE = TiledConfig(block_m=64, up_tma=TMA, up_paired=True, up_tail=TAIL, down_tail=2 * TAIL)
+LARGE = TiledConfig(block_m=64, up_tma=TMA, up_paired=True, up_tail=TAIL, down_tail=2 * TAIL, prefetch_mb=PREFETCH)
 each_config = pytest.mark.parametrize(
     "config", [DIRECT, PLAIN, FANCY, LARGE], ids=["direct", "plain", "fancy", "large"]
 )
@@ -260,3 +262,15 @@ def test_a_graph_replays_under_new_routing_with_the_same_bits_each_time(dtype, t
         for _ in range(30):
             graph.replay()
             assert torch.equal(result, eager)
+
+
+@pytest.mark.interpreter
+def test_the_sort_prefetches_the_lowest_chosen_experts_and_nothing_else(monkeypatch):
+    problem, asked = MoEProblem(8, 256, 160, 2), []
+    args = inputs(problem, 3)
+    args.topk_ids.copy_(torch.tensor([[7, 2], [-1, 2], [5, 7]]))
+    monkeypatch.setattr(routing, "prefetch", lambda *span: asked.append([each.handle.data.item() for each in span]))
+    target, config = MoETarget(problem), TiledConfig(prefetch_mb=1)
+    correctness.check(target.launch(args, config, DEVICE), target.reference(args, config))
+    pieces = [piece for expert in (2, 5, 7) for piece in args.w1[expert].flatten().split(1 << 16)]
+    assert asked == [[piece.data_ptr(), piece.nbytes] for piece in pieces]

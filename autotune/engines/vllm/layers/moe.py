@@ -27,6 +27,7 @@ from autotune.store.comparisons import OURS
 from autotune.target import Site
 
 _NEVER_CHOSEN = -1e4  # a router's score
+_WRONG_DEVICE = "kernel does not support current device cuda"  # as vLLM puts both causes
 
 
 def is_gpt_oss(p: MoEProblem) -> bool:
@@ -93,7 +94,8 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
             if flag == "auto":
                 raise
             if "Expected one of" not in str(error):  # else it is a back end for other formats
-                refused[flag.upper()] = sentence(error).rpartition(" since ")[2]
+                why = sentence(error).rpartition(" since ")[2]
+                refused[flag.upper()] = why.replace(_WRONG_DEVICE, "it is for another GPU, or its library is missing")
         else:
             if taking.get(name, "auto") == "auto" or flag.upper() == name:
                 taking[name] = flag

@@ -78,7 +78,8 @@ class Steps:
         requests, queries = len(batch.seq_lens), batch.max_query_len
         kind = queries if queries in self._even and batch.num_actual_tokens == requests * queries else _RAGGED
         choice = self.choices.get(kind)
-        return kind if choice and choice.is_ours(requests if kind else queries) else None
+        told = None if kind else VarlenProblem.kind_of(requests, batch.num_actual_tokens, queries, batch.max_seq_len)
+        return kind if choice and choice.is_ours(requests if kind else queries, told) else None
 
     def _call(
         self, queries: int, q: Tensor, kv_cache: Tensor, batch: Any, requests: int
