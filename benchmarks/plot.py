@@ -18,7 +18,7 @@ def main() -> None:
     axes.plot(buckets, best_us / rows["limit_us"], "_", color="black", markersize=16, label="roofline")
     axes.set(
         xlabel="tokens, and our speed",
-        ylabel="speed over vLLM 0.35's best",
+        ylabel="speed over vLLM 0.36's best",
         title="Qwen3-Next's MoE layer in fp8, on an H100",
     )
     axes.tick_params(axis="x", labelsize=8)

@@ -82,6 +82,8 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
     block_k = 128 if is_fp8 or is_deep else 64
     up_block_n = ceil_power_of_two(problem.intermediate, 32, 128 if is_fp8 or is_large else 64)
     down_block_n = ceil_power_of_two(problem.hidden, 32, 4 * block_m if is_deep else 256 if block_m == 128 else 128)
+    has_long_steps = is_fp8 and block_m == 16 and device.arch.has_warpgroup_mma  # 256 bytes of a row read fastest
+    up_block_n = min(up_block_n, 64) if has_long_steps else up_block_n
     walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, problem.intermediate), 1, 8) if rows >= 1 else 1
     spills = is_large and 2 * rows > block_m  # some experts will need a second tile
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1  # a popular one needs it sooner
@@ -91,7 +93,7 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
         overlap=device.arch.has_dependent_launch,
         sort_programs=1 if tokens * problem.topk <= 1024 else 32,
         up_block_n=up_block_n,
-        up_block_k=block_k,
+        up_block_k=256 if has_long_steps else block_k,
         up_group=group,
         up_warps=8 if block_m * up_block_n >= 64 * 128 else 4,
         up_stages=4 if is_large or (is_deep and block_m == 32) else 3,
