@@ -51,7 +51,7 @@ class BucketSampler(ConfigSampler):
 
     def _proposals(self) -> Iterator[tuple[Config, list[int]]]:
         """The most promising configs in turn, each with the buckets at which it may win."""
-        drawn = self._candidates(200) or self._candidates(20_000)
+        drawn = self._candidates(200) or self._candidates(20_000) or self._plainest()
         beside = self._beside_the_best(drawn)
         candidates = list(dict.fromkeys([*drawn, *beside]))
         if not candidates:
@@ -97,6 +97,11 @@ class BucketSampler(ConfigSampler):
                 members, forecast = forecasts[bucket]
                 forecast.assume_timed(places[bucket], alike[members])
             yield candidates[best], buckets
+
+    def _plainest(self) -> list[Config]:
+        """For a small shape, so little of a space may be feasible that no draw hits it."""
+        nearest = (structure.snap(kind()) for kind, structure in self._space.structures.items())
+        return list(filter(self._history.is_worth_trying, nearest))
 
     def _compile_times(self, candidates: Encoded) -> np.ndarray | None:
         """A guess from the trials that are most alike, once there are some."""

@@ -42,10 +42,10 @@ def test_a_run_loads_with_its_failures_and_its_final_selection_and_opens_in_the_
 
 
 def test_the_shipped_trials_are_those_of_the_shipped_config():
-    (path,) = (ROOT / "configs").glob("moe,experts=512,hidden=2048,intermediate=512,*H100*")
+    (path,) = (ROOT / "configs").glob("moe,experts=512,hidden=2048,intermediate=512,*fp8*H100*")
     entries, raced = json.loads(path.read_text())["buckets"], tables.results(autotune.load_trials(REAL))
     assert {str(bucket): json.loads(config) for bucket, config in raced["config"].items()} == {
-        bucket: entry["config"] for bucket, entry in entries.items()
+        bucket: entry["config"] for bucket, entry in entries.items() if int(bucket) in autotune.MoEProblem.buckets
     }
 
 
@@ -74,7 +74,7 @@ def test_runs_that_give_one_name_values_of_two_types_load_together(tmp_path):
 
 
 def test_importance_finds_the_choice_that_sets_the_time(tmp_path):
-    path = altered(tmp_path / "a.parquet", time_us=lambda row: 10.0 + json.loads(row["config"])["down_warps"])
+    path = altered(tmp_path / "a.parquet", time_us=lambda row: 10.0 + json.loads(row["config"]).get("down_warps", 99))
     assert tables.importance(autotune.load_trials(path), 4096)["down_warps"] > 0.99
 
 

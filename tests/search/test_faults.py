@@ -80,6 +80,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "kill-9"])
+@pytest.mark.slow
 def test_the_same_command_resumes_and_no_child_is_left(stop, code, tmp_path, home):
     program = (
         "import signal; signal.signal(2, signal.default_int_handler); from tests.search.broken import *; command()"

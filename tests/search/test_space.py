@@ -4,6 +4,7 @@ import pytest
 
 from autotune import InputError, MoEProblem, MoETarget
 from autotune.moe.config import TiledConfig
+from autotune.moe.defaults import default_tiled
 from autotune.search.plan import make_plan
 from tests.support import H100
 
@@ -52,7 +53,7 @@ def test_a_bad_space_is_refused_with_its_name_and_cause(text, words, tmp_path):
 def test_a_step_that_is_ruled_out_alone_takes_along_only_the_changes_that_it_needs():
     plan = make_plan(TARGET, H100, None, None, None)
     structure, allowed = plan.space.structures[TiledConfig], lambda config: plan.feasible(config, 4096)
-    start = TARGET.problem.default_config(4096, H100)
+    start = default_tiled(TARGET.problem, 4096, H100)
     step = replace(start, block_m=32)
     far = replace(step, up_paired=False, up_tail=0, down_tail=0, up_stages=2, down_walk=1, down_tma=False)
     assert (allowed(start), allowed(step), allowed(far)) == (True, False, True)

@@ -40,6 +40,7 @@ def moody(folder: Path, variants=(1,)):
     return Moody(**vars(broken(folder, ["none"], variants)))
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_is_held_against_no_config(tmp_path, home):
     target = moody(tmp_path)
     path = autotune.tune(target, buckets=[4]).path
