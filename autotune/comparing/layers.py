@@ -127,11 +127,13 @@ class Comparer:
         job = _Job(target, target.timed_kinds, ours, lineup.largest_graphed)
         not_run, times = dict(lineup.refused), {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
-        for wave in self._waves([OURS, *lineup.flags], 2 * target.memory_bytes(max(buckets))):
+        needed_bytes = 2 * target.memory_bytes(max(buckets))
+        for wave in self._waves([OURS, *lineup.flags], needed_bytes):
             times.update(self._time(job, wave, not_run))
         for name in [name for name, why in not_run.items() if OUT_OF_MEMORY in why]:  # it may fit alone
             del not_run[name]
-            times.update(self._time(job, {self._child(int(name != OURS)): name}, not_run))
+            (alone,) = self._waves([name], needed_bytes)
+            times.update(self._time(job, alone, not_run))
         if not times:
             raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
         rows = {

@@ -86,7 +86,8 @@ def _take_turns(children: Sequence[tuple[Supervised, Setup]], load: Load, rounds
     for turn in range(_UNCOUNTED + _MOST_REPEATS * rounds):
         for child, setup in children[:: 1 if turn % 2 else -1]:
             seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
-            samples[setup.name] += [(seconds, first_s)] if turn >= _UNCOUNTED else []
+            if turn >= _UNCOUNTED:
+                samples[setup.name].append((seconds, first_s))
         if all(len(own) >= rounds and sum(total for total, _ in own) >= rounds * _ROUND_S for own in samples.values()):
             break
     return samples

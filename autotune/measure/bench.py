@@ -146,9 +146,8 @@ class Bench:
             self._costs[bucket, kind] = self._target.cost(self._kept_inputs(Case(bucket, kind)))
         cost, count = self._costs[bucket, kind], 1
         if self._rates is not None:
-            count = max(
-                8 if decides else 3, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1)))
-            )
+            least = 8 if decides else 3
+            count = max(least, min(32, math.ceil(20 * self._site.device.cache_bytes / max(cost.bytes, 1))))
             enough_us = _LONG_ENOUGH_TO_DECIDE_US if decides and not self._target.has_even_draws else _LONG_ENOUGH_US
             count = min(count, math.ceil(enough_us / max(self._rates.time_us(cost), 1)))
         return [self._kept_inputs(Case(bucket, kind, draw)) for draw in reversed(range(count))]
@@ -237,11 +236,11 @@ class Bench:
         self._make_room()
         try:
             for kind in self._target.timed_kinds:
-                for inputs in self._rotation(
-                    bucket, kind, decides=True
-                ):  # an engine may compile when it first meets one
+                # An engine may plan or compile when it first meets a batch.
+                for inputs in self._rotation(bucket, kind, decides=True):
                     self._launch(inputs, config)
-                self._held.append(self._checked_recording(config, bucket, kind, True, is_graphed)[0])
+                recording, _ = self._checked_recording(config, bucket, kind, decides=True, is_graphed=is_graphed)
+                self._held.append(recording)
         except Exception as error:
             return self._diagnose(error, bucket)
         return None

@@ -82,17 +82,10 @@ class TritonMoE(Backend):
             return False
         if device.is_interpreter:  # which pays by the program
             return min(config.up_block_n, config.down_block_n) >= 16
-        for block_n, block_k, warps, given, k, blocks in (
-            (config.up_block_n, config.up_block_k, config.up_warps, config.up_registers, p.hidden, 2),
-            (
-                config.down_block_n,
-                config.down_block_k,
-                config.down_warps,
-                config.down_registers,
-                p.intermediate,
-                p.topk,
-            ),
-        ):
+        for gemm, k, blocks in (("up", p.hidden, 2), ("down", p.intermediate, p.topk)):
+            block_n, block_k, warps, given = (
+                getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "warps", "registers")
+            )
             if p.format.is_packed:
                 rows = block_n * block_k / (32 * 32 * warps)  # of a thread
                 registers, has_a_run_a_thread = 64 + 6 * blocks * rows, rows >= 1 and block_k <= 32 * 32 * warps
@@ -101,7 +94,7 @@ class TritonMoE(Backend):
                 has_a_run_a_thread = warps == 1 or block_k >= 8 * 32 * warps
             if block_k > ceil_power_of_two(k, 256) or not has_a_run_a_thread:
                 return False
-            if registers > 0.8 * (given or _REGISTERS) or 32 * warps * given > _BLOCK_REGISTERS:
+            if registers > (0.8 * given or 200) or 32 * warps * given > _BLOCK_REGISTERS:
                 return False
         return True
 

@@ -21,10 +21,12 @@ def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
     most_bytes = (56 if problem.format.is_packed else 256) << 20
     if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= most_bytes):
         return (_packed_direct if problem.format.is_packed else _direct)(problem, size, device)
-    hopper = HopperConfig(up_group=4, down_group=4) if rows > HopperConfig.block_m else HopperConfig()
-    # It gains by loading the next item during this one's end, which counts for little in a wide expert.
-    if rows >= 64 and problem.intermediate <= 2048 and problem.obstacle(hopper, device) is None:
-        return hopper
+    # `hopper` gains by loading the next item during this one's end, which counts for little in a wide expert.
+    if rows >= 64 and problem.intermediate <= 2048:
+        group = 4 if rows > HopperConfig.block_m else 1
+        hopper = HopperConfig(up_group=group, down_group=group)
+        if problem.obstacle(hopper, device) is None:
+            return hopper
     return default_tiled(problem, size, device)
 
 
@@ -80,10 +82,9 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
     is_large = block_m >= 64
     is_deep = wide and not is_fp8 and not is_large  # there may be few programs, so each keeps more in flight
     block_k = 128 if is_fp8 or is_deep else 64
-    up_block_n = ceil_power_of_two(problem.intermediate, 32, 128 if is_fp8 or is_large else 64)
-    down_block_n = ceil_power_of_two(problem.hidden, 32, 4 * block_m if is_deep else 256 if block_m == 128 else 128)
     has_long_steps = is_fp8 and block_m == 16 and device.arch.has_warpgroup_mma  # 256 bytes of a row read fastest
-    up_block_n = min(up_block_n, 64) if has_long_steps else up_block_n
+    up_block_n = ceil_power_of_two(problem.intermediate, 32, 128 if (is_fp8 or is_large) and not has_long_steps else 64)
+    down_block_n = ceil_power_of_two(problem.hidden, 32, 4 * block_m if is_deep else 256 if block_m == 128 else 128)
     walk = ceil_power_of_two(cdiv((32 if is_large else 8) * block_k, problem.intermediate), 1, 8) if rows >= 1 else 1
     spills = is_large and 2 * rows > block_m  # some experts will need a second tile
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1  # a popular one needs it sooner
@@ -169,7 +170,7 @@ def _packed_with(block_m: int, problem: MoEProblem, tokens: int, rows: float, de
         down_stages=3,
         down_tail=tail,
     )
-    if block_m not in (32, 64) or problem.intermediate > _HELD_WIDTH or not device.arch.has_tails:
+    if block_m not in (32, 64) or problem.intermediate > _HELD_WIDTH or not device.arch.has_warpgroup_mma:
         return config
     whole, walk = ceil_power_of_two(problem.intermediate, 128), ceil_power_of_two(problem.hidden / 64, 1, 16)
     return replace(config, down_block_n=64, down_block_k=whole, down_walk=walk)
