@@ -68,9 +68,9 @@ class HopperConfig(Config):
     structure: ClassVar[str] = "hopper"
     block_m: ClassVar[int] = 128
     up_block_n: ClassVar[int] = 128
+    prefetch_mb: ClassVar[int] = 0
 
     overlap: bool = one_of(False, True, default=True)
     sort_programs: int = one_of(*powers_of_two(1, 64), default=32)
     up_group: int = one_of(*_GROUPS, default=1)
     down_group: int = one_of(*_GROUPS, default=1)
-    prefetch_mb: int = one_of(*_MEGABYTES, default=0)

@@ -16,13 +16,16 @@ _HELD_WIDTH = 512  # of a 4-bit expert whose rows the down GEMM can keep in shar
 
 
 def default_config(problem: MoEProblem, size: int, device: Device) -> Config:
-    """Rules drawn from the tuned files of the benchmark shapes; docs/benchmarks.md says how near they come."""
+    """Rules drawn from the tuned files of the benchmark shapes. A tuning run shows how near they come."""
     rows = problem.rows_per_expert(size)
-    most_bytes = (56 if problem.format.is_packed else 256) << 20
-    if size <= 8 and rows <= 0.25 and problem.topk <= 16 and (size == 1 or _direct_bytes(problem, size) <= most_bytes):
-        return (_packed_direct if problem.format.is_packed else _direct)(problem, size, device)
+    if size <= 8 and rows <= 0.25 and problem.topk <= 16:
+        if not problem.format.is_packed and _direct_bytes(problem, size) <= 256 << 20:
+            return _direct(problem, size, device)
+        if problem.format.is_packed and (size == 1 or _direct_bytes(problem, size) <= 56 << 20):
+            return _packed_direct(problem, size, device)
     # `hopper` gains by loading the next item during this one's end, which counts for little in a wide expert.
-    if rows >= 64 and problem.intermediate <= 2048:
+    least_rows = 40 if problem.format.quantises_rows and problem.intermediate >= 512 else 64
+    if rows >= least_rows and problem.intermediate <= 2048:
         group = 4 if rows > HopperConfig.block_m else 1
         hopper = HopperConfig(up_group=group, down_group=group)
         if problem.obstacle(hopper, device) is None:
@@ -49,27 +52,22 @@ def _direct_bytes(problem: MoEProblem, tokens: int) -> float:
 
 
 def _direct(problem: MoEProblem, tokens: int, device: Device) -> DirectConfig:
-    is_brief = tokens == 1 or _direct_bytes(problem, tokens) <= 160 << 20  # else the early programs are in the way
+    is_fp8 = problem.format.quantises_rows
+    # In fp8, the down programs that start early are in the way of a long first launch.
+    is_brief = tokens == 1 or not is_fp8 or _direct_bytes(problem, tokens) <= 64 << 20
     overlap = device.arch.has_dependent_launch and is_brief
-    if not problem.format.quantises_rows:
-        up_block_n, up_block_k, up_warps = (1, 2048, 2) if tokens == 1 else (4, 512, 1)
-    elif tokens == 1 and problem.hidden > 4096:  # so few programs must each ask for much at once
-        up_block_n, up_block_k, up_warps = 2, 4096, 2
-    elif overlap:
-        is_sparse = tokens * problem.topk * problem.intermediate < 16 * device.processors  # under four programs each
-        up_block_n, up_block_k, up_warps = 2 if is_sparse else 4, 1024, 4
-    else:
-        up_block_n, up_block_k, up_warps = 2, 512, 1
-    up_block_k = ceil_power_of_two(problem.hidden, 32, up_block_k)
-    down_block_k = ceil_power_of_two(problem.intermediate, 256, 512)
+    up_block_k = ceil_power_of_two(problem.hidden, 32, 1024 if overlap else 512)
+    down_block_k = ceil_power_of_two(problem.intermediate, 256, 512 if tokens == 1 or is_fp8 else 256)
     return DirectConfig(
         overlap=overlap,
-        up_block_n=32 if device.is_interpreter else up_block_n,  # the interpreter pays by the program
+        up_block_n=32 if device.is_interpreter else 2,  # the interpreter pays by the program
         up_block_k=up_block_k,
-        up_warps=min(up_warps, cdiv(up_block_k, 256)),
+        up_warps=cdiv(up_block_k, 512),
+        up_registers=0 if device.arch.is_amd else 64,
         down_block_n=64 if device.is_interpreter else 4,
         down_block_k=down_block_k,
         down_warps=down_block_k // 256,
+        down_registers=0 if device.arch.is_amd or tokens > 1 else 255,
     )
 
 
@@ -78,7 +76,7 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
     if wide and not is_fp8:  # up to 32 rows, a larger tile is free, and a second one reads the weights again
         block_m = ceil_power_of_two(max(1.3 * rows, min(3 * rows, 32)), 16, 128)
     else:
-        block_m = ceil_power_of_two(rows if is_fp8 and rows < 32 else 1.3 * rows, 16, 64)
+        block_m = ceil_power_of_two(1.3 * rows, 16, 32 if is_fp8 and rows < 32 else 64)
     is_large = block_m >= 64
     is_deep = wide and not is_fp8 and not is_large  # there may be few programs, so each keeps more in flight
     block_k = 128 if is_fp8 or is_deep else 64
@@ -89,10 +87,12 @@ def _tiled(problem: MoEProblem, tokens: int, rows: float, device: Device) -> Til
     spills = is_large and 2 * rows > block_m  # some experts will need a second tile
     group = 16 if rows >= 2 * block_m else 4 if 3 * rows > block_m else 1  # a popular one needs it sooner
     tail = block_m // 4 if spills and device.arch.has_tails and min(up_block_n, down_block_n) >= 64 else 0
+    is_few = tokens * problem.topk <= 1024
     return TiledConfig(
         block_m=block_m,
         overlap=device.arch.has_dependent_launch,
-        sort_programs=1 if tokens * problem.topk <= 1024 else 32,
+        sort_programs=1 if is_few else 32,
+        prefetch_mb=8 if is_few and device.arch.has_warpgroup_mma and not device.is_interpreter else 0,
         up_block_n=up_block_n,
         up_block_k=256 if has_long_steps else block_k,
         up_group=group,

@@ -102,7 +102,7 @@ class MoE(Operation):
         from autotune.moe.problem import MoEProblem
 
         return {
-            MoEProblem(8, 4096, 7168, 2, "bf16"): (1, 64, 128, 4096),
+            MoEProblem(8, 4096, 3584, 2, "bf16"): (1, 64, 128, 4096),
             MoEProblem(128, 2048, 768, 2, "fp16", activation="swigluoai", bias=True): (1, 64),
             MoEProblem(dtype="fp8"): (1, 8, 64, 1024, 4096),
             MoEProblem(32, 2880, 736, 2, "mxfp4", activation="swigluoai", bias=True): (1, 64, 4096),

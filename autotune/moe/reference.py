@@ -12,7 +12,8 @@ from autotune.moe.problem import MoEProblem
 from autotune.target import Expected
 
 _CHUNK_ELEMENTS = 1 << 25  # of weights in float32 at one time
-_ROW_ELEMENTS = 1 << 22  # and of rows
+_ROWS_SHARE = 8  # rows have one element for so many of those
+MOST_CHUNKS = 64  # each is a hundred small launches, so with more a large layer would wait for the host
 # fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
 # and one such step in a row's largest values moves the row by several percent. On an H100, 1.3e-3 has been seen.
 _BOUNDARY = 2e-3
@@ -82,9 +83,11 @@ def reference(problem: MoEProblem, args: MoEArguments, numerics: Numerics | None
     # Experts of like load go through one batched product, padded to the busiest of them.
     by_load = loads.argsort(descending=True)
     sorted_loads, at = loads[by_load].tolist(), 0
-    most_rows = max(1, _ROW_ELEMENTS // max(hidden, args.w1.shape[1]))
+    w1_elements = args.w1.shape[1] * hidden
+    chunk_elements = max(_CHUNK_ELEMENTS, (len(args.w1) // MOST_CHUNKS) * w1_elements)
+    most_rows = max(1, chunk_elements // _ROWS_SHARE // max(hidden, args.w1.shape[1]))
     while at < len(by_load) and (busiest := sorted_loads[at]):
-        experts = by_load[at : at + max(1, min(_CHUNK_ELEMENTS // (args.w1.shape[1] * hidden), most_rows // busiest))]
+        experts = by_load[at : at + max(1, min(chunk_elements // w1_elements, most_rows // busiest))]
         at += len(experts)
         w1 = weight_format.dequantise(args.w1, args.w1_scale, experts, w1_block)
         w2 = weight_format.dequantise(args.w2, args.w2_scale, experts, w2_block)

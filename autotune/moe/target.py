@@ -13,7 +13,7 @@ from autotune.moe.backend import TritonMoE
 from autotune.moe.inputs import LOADS, make_inputs
 from autotune.moe.problem import MoEProblem
 from autotune.moe.recorded_routing import RecordedRouting
-from autotune.moe.reference import local_experts, reference
+from autotune.moe.reference import MOST_CHUNKS, local_experts, reference
 from autotune.problem import Config
 from autotune.target import Case, Cost, Expected, Site
 
@@ -72,7 +72,8 @@ class MoETarget(OperationTarget):
         expert = p.expert_elements
         activations = 2 * size * (p.topk * (p.hidden + p.intermediate) + 3 * p.hidden)
         weights = p.experts * expert * (1.4 if p.format.is_packed else p.weight_bytes)  # in two layouts, with scales
-        return int(weights) + activations + 8 * (expert + size * p.hidden)  # and the reference
+        for_reference = 8 * (max(1, p.experts // MOST_CHUNKS) * expert + size * p.hidden)
+        return int(weights) + activations + for_reference
 
     def miniature(self) -> MoETarget:
         p = self.problem

@@ -50,7 +50,7 @@ from autotune import MoEProblem, MoETarget, device
 from autotune.moe.config import HopperConfig
 from autotune.workers.compiler import Compiler
 target = MoETarget(MoEProblem(dtype="{dtype}", activation="swigluoai", bias=True))
-print(Compiler(target, device.named("sm_90")).compile(HopperConfig(prefetch_mb=8), [4096]).failure)
+print(Compiler(target, device.named("sm_90")).compile(HopperConfig(), [4096]).failure)
 """
     assert python("-c", program).stdout.split() == ["None"]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.config.kernel import InTreeMoEBackend
 from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from autotune.engines.engine import Lineup
@@ -89,7 +90,7 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     taking, refused = dict[str, str](), {}
     for flag in get_args(InTreeMoEBackend):
         try:
-            name = backend_of(build(p, config, flag).routed_experts.quant_method)
+            method = build(p, config, flag).routed_experts.quant_method
         except Exception as error:
             if flag == "auto":
                 raise
@@ -97,7 +98,10 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
                 why = sentence(error).rpartition(" since ")[2]
                 refused[flag.upper()] = why.replace(_WRONG_DEVICE, "it is for another GPU, or its library is missing")
         else:
-            if taking.get(name, "auto") == "auto" or flag.upper() == name:
+            name, experts = backend_of(method), getattr(method, "experts_cls", None)
+            if experts is not None and experts.activation_format() == FusedMoEActivationFormat.BatchedExperts:
+                refused[name] = "it takes its tokens only from an all-to-all between GPUs"
+            elif taking.get(name, "auto") == "auto" or flag.upper() == name:
                 taking[name] = flag
     config.compilation_config.static_forward_context.clear()
     torch.cuda.empty_cache()
