@@ -77,6 +77,22 @@ for kernel in kernels[1:3]:
     assert python("-c", program).stdout.split() == ["0", "True"] * 2
 
 
+def test_the_router_compiles_for_each_nvidia_architecture():
+    program = """
+import torch
+from autotune import device
+from autotune.cli.support import COMPILED_FOR
+from autotune.compat.ahead_of_time import compile_instead_of_launching
+from autotune.moe.kernels.router import choose_experts
+logits, is_padding = torch.empty(3, 128, device="meta").bfloat16(), torch.empty(3, device="meta").bool()
+for gpu in (device.named(name) for name in COMPILED_FOR if name.startswith("sm_")):
+    kernels = compile_instead_of_launching(gpu.arch)
+    choose_experts(logits, 2, True, is_padding, gpu)
+    print("redux.sync" in kernels[0].asm["ptx"])
+"""
+    assert python("-c", program).stdout.split() == ["True"] * 6
+
+
 def test_kernels_compile_while_a_hook_is_set_as_in_vllm():
     program = """
 import autotune, triton

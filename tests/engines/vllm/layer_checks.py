@@ -10,6 +10,7 @@ from itertools import product
 import pytest
 import torch
 from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
@@ -29,7 +30,7 @@ from autotune.engines.layer import load_experts
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
-from autotune.engines.vllm.plugin import hooks, moe, register
+from autotune.engines.vllm.plugin import hooks, moe, register, router
 from autotune.measure import correctness
 from autotune.store.comparisons import OURS
 from autotune.target import Case
@@ -119,7 +120,8 @@ class Layer:
     def __init__(self, flag="auto", problem=SMALL):
         hooks.install(Switch(is_measured=True))
         self._target, self._site, self.config = MoETarget(problem), site(), server.start(torch.bfloat16)
-        self.experts = layers.build(problem, self.config, flag).routed_experts
+        runner = layers.build(problem, self.config, flag)
+        self.experts, self.router = runner.routed_experts, runner.router
         load_experts(self.experts, self._target.inputs(Case(1, "uniform"), self._site), problem)
         self.experts._ensure_moe_quant_config_init()
         self.kernel = self.experts.quant_method.moe_kernel
@@ -165,6 +167,35 @@ def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_f
     experts, others = layer.kernel.fused_experts, (256, 256, 2, 4, 4, None, layer.experts.activation)
     assert experts.workspace_shapes(8192, *others)[:2] == TritonExperts.workspace_shapes(experts, 12, *others)[:2]
     assert experts.workspace_shapes(2, *others)[:2] == ((0,), (0,))
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_the_router_is_ours_in_the_small_steps_that_our_experts_serve(starts, home, monkeypatch, caplog):
+    store_choice(home, SMALL, "TRITON", {size: 20 if size == 4 else 5 for size in ALL_SIZES})
+    theirs = []
+
+    def plain(self, rows, logits, *others, **named):
+        theirs.append(len(rows))
+        best = logits.topk(self.top_k)
+        return best.values.softmax(1), best.indices.int()
+
+    monkeypatch.setattr(router.FusedTopKRouter, "_compute_routing", plain)
+    if not starts:
+        monkeypatch.setattr(router, "choose_experts", lambda *args: 1 / 0)
+    layer = Layer()
+    for size in (33, 1, 4, 32):
+        logits = site().randn(size, SMALL.experts, label="logits", dtype=torch.float32)
+        weights, ids = layer.router.select_experts(logits, logits)
+        assert torch.equal(ids.long(), logits.topk(2).indices)
+        torch.testing.assert_close(weights, logits.topk(2).values.softmax(1))
+    assert theirs == ([33, 4] if starts else [33, 1, 4, 32])
+    assert sum("router" in line for line in said(caplog)) == (not starts)
+
+
+def test_a_back_end_that_needs_an_all_to_all_is_not_timed(monkeypatch):
+    monkeypatch.setattr(BatchedTritonExperts, "_supports_current_device", staticmethod(lambda: True))
+    lineup = layers.lineup(SMALL)
+    assert "all-to-all" in lineup.refused["BATCHED_TRITON"] and "BATCHED_TRITON" not in lineup.flags
 
 
 def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):

@@ -47,6 +47,23 @@ def plain_experts(
     output.copy_(torch.einsum("tkr,tkhr->th", rows, w2[topk_ids.long()].float()))
 
 
+def plain_router(weights, ids, rows, logits, renormalize):
+    shares, chosen = (each[:, : ids.shape[1]] for each in logits.float().softmax(1).sort(descending=True, stable=True))
+    return weights.copy_(shares / shares.sum(1, keepdim=True) if renormalize else shares), ids.copy_(chosen)
+
+
+def as_on_a_gpu(cpu_router):
+    """There, a plain softmax router has a class of its own."""
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+
+    def build(**named):
+        if named["scoring_func"] != "softmax" or named["use_grouped_topk"] or named["custom_routing_function"]:
+            return cpu_router(**named)
+        return FusedTopKRouter(named["top_k"], named["global_num_experts"], renormalize=named["renormalize"])
+
+    return build
+
+
 @contextmanager
 def suppressing(error):
     with suppress(error):
@@ -62,6 +79,7 @@ def stand_in_for_cuda():
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts, TritonWNA16Experts
     from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, mxfp4, unquantized
+    from vllm.model_executor.layers.fused_moe.router import fused_topk_router, router_factory
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -92,6 +110,8 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
+    router_factory.CPURouter = as_on_a_gpu(router_factory.CPURouter)
+    fused_topk_router.vllm_topk_softmax = plain_router
     # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.
     FusedMoEConfig.__post_init__ = suppressing(NotImplementedError)(FusedMoEConfig.__post_init__)
     needs.obstacle = lambda: first_changed(needs.NEEDS)

@@ -11,10 +11,11 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.oracle.base import MoEKernelOracle
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
 from autotune.engines.choosing import Switch
-from autotune.engines.vllm.plugin import attention, mla, moe, sparse
+from autotune.engines.vllm.plugin import attention, mla, moe, router, sparse
 from autotune.store.comparisons import OURS
 
 
@@ -34,6 +35,7 @@ def install(switch: Switch) -> None:
     _wrap(kernel, "validate_moe_backend", lambda check, moe_backend: moe_backend == OURS or check(moe_backend))
     _wrap(MoEKernelOracle, "__init__", moe.note_formats)
     _wrap(RoutedExperts, "_get_quant_method", moe.choose_method, switch)
+    _wrap(MoERunner, "__init__", router.build_runner)
     if switch.covers("decode") or switch.covers("varlen"):
         _wrap(Attention, "__init__", attention.build_layer, switch)
         _wrap(FlashAttentionMetadataBuilder, "build", attention.build_metadata)

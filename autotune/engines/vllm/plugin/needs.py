@@ -37,6 +37,16 @@ NEEDS = (
         members="maybe_roundup_sizes is_monolithic skip_forward_padding topk_indices_dtype get_fused_moe_quant_config",
     ),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
+    Need(f"{_MOE}.runner.moe_runner:MoERunner"),
+    Need(f"{_MOE}.router.base_router:get_moe_padding_mask", "num_tokens"),
+    Need(
+        f"{_MOE}.router.fused_topk_router:FusedTopKRouter",
+        "top_k global_num_experts scoring_func renormalize eplb_state",
+    ),
+    Need(
+        f"{_MOE}.router.fused_topk_router:FusedTopKRouter._compute_routing",
+        "hidden_states router_logits indices_type input_ids",
+    ),
     Need(f"{_LAYERS}.attention:Attention", members="get_attn_backend"),
     Need(f"{_LAYERS}.mla_attention:MLACommonImpl.forward_mqa", "q kv_c_and_k_pe_cache attn_metadata layer"),
     Need(f"{_LAYERS}.mla_attention:MLACommonMetadata", members="decode causal num_decodes"),
