@@ -36,6 +36,7 @@ from autotune.store import choices
 
 WITHOUT, WITH = "without us", "with us"
 _ALLOWED = 0.02  # slower; the measured spread counts instead if it is larger
+_MOST_SHARED = 0.3  # of a GPU's memory for one engine's weights, if two are to run on it
 
 
 def _say(text: str) -> None:
@@ -114,7 +115,8 @@ def _print(answer: dict[str, Any]) -> None:
     print(f"Room in the KV cache: {room['without']:,} tokens {WITHOUT}, {room['with']:,} {WITH}.")
     print(
         f"The log-probabilities {'agree' if check['agree'] else 'DO NOT AGREE'}: over {check['tokens']} tokens they "
-        f"differ by {check['median']:.3f} at the median, and by {check['largest']:.3f} at most."
+        f"differ by {check['median']:.3f} at the median, and by {check['largest']:.3f} at most. Without us, "
+        f"the engine's own differ by {check['own_median']:.3f} at the median when the prompts come one at a time."
     )
 
 
@@ -139,10 +141,12 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
                     f"The model gets {layers} layers"
                     + (", to have one of each kind." if layers > given["layers"] else ".")
                 )
-        fit_together, setups = _share_of_memory(plan, model) < 0.25, _setups(engine, plan, model, flags, further)
+        fit_together = _share_of_memory(plan, model) < _MOST_SHARED
+        setups = _setups(engine, plan, model, flags, further)
         chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], _say)
     rows = [_row(load, found) for load in chosen]
     check = loads.agreement(found[WITHOUT].answers, found[WITH].answers)
+    own = loads.agreement(found[WITHOUT].answers, found[WITHOUT].answers_alone)
     answer = {
         "model": plan.server.model.name,
         "layers": layers,
@@ -152,7 +156,7 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
         "loads": rows,
         "gain": geometric_mean(row["gain"] for row in rows),
         "kv_cache_tokens": {"without": found[WITHOUT].room_tokens, "with": found[WITH].room_tokens},
-        "log_probabilities": {"agree": check.holds, **asdict(check)},
+        "log_probabilities": {"agree": check.holds, **asdict(check), "own_median": own.median},
     }
     if flags.as_json:
         print(json.dumps(answer, indent=2))

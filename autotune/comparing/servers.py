@@ -36,6 +36,7 @@ class Measured:
     room_tokens: int = 0  # in its KV cache
     said: Sequence[str] = ()  # by our plugin
     answers: Sequence[Answer] = ()
+    answers_alone: Sequence[Answer] = ()  # to the same prompts, one at a time
     samples: dict[str, list[Sample]] = field(default_factory=dict)  # by load
 
 
@@ -62,7 +63,8 @@ class Served:
     def check(self) -> list[Any]:
         lengths = [min(length, self._engine.context // 2) for length in _CHECKED_LENGTHS]
         prompts = loads.prompts(lengths, self._engine.vocabulary, "check")
-        return [self._engine.answers(prompts, loads.CHECKED_TOKENS), self._engine.said()]
+        alone = [self._engine.answers([prompt], loads.CHECKED_TOKENS)[0] for prompt in prompts]
+        return [self._engine.answers(prompts, loads.CHECKED_TOKENS), alone, self._engine.said()]
 
     def time(self, load: Load, turn: int) -> list[float]:
         (history,) = loads.prompts([load.cached], self._engine.vocabulary, "history")
@@ -115,7 +117,7 @@ def measure(
                 say(f"Starting {engine.title} {setup.name}")
                 share, its = 0.9 / len(group) if fit_together else None, found[setup.name]
                 its.room_tokens, context = _ask(child, setup, _START_TIMEOUT_S, "start", setup.words, is_random, share)
-                its.answers, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
+                its.answers, its.answers_alone, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
             chosen = loads.loads(context)
             for load in chosen:
                 say(f"Timing: {load.name}")

@@ -61,6 +61,7 @@ class Server:
         return time.perf_counter() - started, sum(first.values()) / len(first)
 
     def answers(self, prompts: Sequence[list[int]], new_tokens: int) -> list[list[dict[int, float]]]:
+        self._engine.reset_prefix_cache()  # or a prompt that was seen before would not be computed
         found = dict(self._outputs(prompts, new_tokens, logprobs=_LIKELIEST, output_kind=RequestOutputKind.FINAL_ONLY))
         return [
             [{token: each.logprob for token, each in step.items()} for step in found[number].logprobs]
