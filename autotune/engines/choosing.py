@@ -132,7 +132,8 @@ class Choice:
                 say_once(self.problem.in_words(), self._engine.title, f"ours did not start ({summary(error)})")
 
     def _ranges(self, largest: int, standing: Standing | None, kind: str | None = None) -> str:
-        return ", ".join(f"{low} to {high}" for low, high, its in self.spans(largest, kind) if its == standing)
+        spans = (span for span in self.spans(largest, kind) if span.standing == standing)
+        return ", ".join(f"{low} to {high}" if low < high else str(low) for low, high, _ in spans)
 
     def _account(self, largest: int, whole: bool | None) -> str:
         theirs, unit = f"{self._engine.title}'s {self._default}", self.problem.bucket_unit

@@ -43,7 +43,7 @@ def _choose(
 
     largest = _reflect(tl.max(ranks)).to(tl.float32, bitcast=True)
     chosen, shares = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)
-    for nth in tl.static_range(TOPK):
+    for nth in range(TOPK):
         best = tl.max(ranks)
         winner = tl.min(tl.where(ranks == best, expert, BINS))
         ranks = tl.where(expert == winner, _TAKEN, ranks)

@@ -12,6 +12,7 @@ import torch
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
@@ -190,6 +191,15 @@ def test_the_router_is_ours_in_the_small_steps_that_our_experts_serve(starts, ho
         torch.testing.assert_close(weights, logits.topk(2).values.softmax(1))
     assert theirs == ([33, 4] if starts else [33, 1, 4, 32])
     assert sum("router" in line for line in said(caplog)) == (not starts)
+
+
+@pytest.mark.parametrize(("experts", "topk", "renormalise"), [(128, 8, True), (512, 10, True), (60, 4, False)])
+def test_our_router_chooses_what_vllms_does(experts, topk, renormalise):
+    logits = site().randn(32, experts, label="logits", dtype=torch.bfloat16)  # so coarse that some tie
+    weights, ids = router.choose_experts(logits, topk, renormalise, None, DEVICE)
+    their_weights, their_ids, _ = fused_topk(logits, logits, topk, renormalise)
+    assert torch.equal(ids, their_ids)
+    torch.testing.assert_close(weights, their_weights)
 
 
 def test_a_back_end_that_needs_an_all_to_all_is_not_timed(monkeypatch):
