@@ -12,7 +12,7 @@ from autotune import device as devices
 from autotune.moe.config import TiledConfig
 from autotune.moe.problem import MoEProblem
 from autotune.registry import OPERATIONS
-from autotune.store import folders, schema
+from autotune.store import choices, folders, schema
 from autotune.store.listing import list_files
 from autotune.store.loader import Loader
 from tests.support import H100, python, store, user_environment
@@ -193,6 +193,19 @@ def test_every_shipped_file_is_whole_and_of_todays_kernel(monkeypatch, use_trito
         use_triton(triton.rpartition(".")[0])
         (item,) = (item for item in list_files(device, PROBLEMS) if item.path == path)
         assert (item.served, item.notes) == (sorted({*PROBLEMS[file.op].buckets, *file.entries}), [])
+
+
+def test_every_shipped_choice_was_timed_with_the_shipped_configs(monkeypatch, use_triton):
+    monkeypatch.delenv("AUTOTUNE_SHIPPED")
+    paths = sorted(folders.shipped("configs").glob("choices/*/*.json"))
+    assert paths
+    for file in map(schema.read, paths):
+        problem, device = PROBLEMS[file.op](**file.document["shape"]), devices.named(file.device)
+        for comparison in choices.comparisons_in(file):
+            use_triton(comparison.software.triton)
+            configs = Loader(problem, replace(device, name=file.device))
+            assert comparison.software.kernel == problem.kernel_version and comparison.has_timed(comparison.default)
+            assert all(row.config == configs.serve(bucket).to_dict() for bucket, row in comparison.rows.items())
 
 
 def test_the_store_imports_no_torch():
