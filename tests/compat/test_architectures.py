@@ -1,7 +1,9 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from autotune import device
 from autotune.cli import support
 from autotune.machine import hopper_obstacle
 from tests.attention.test_hopper import HOPPER
@@ -22,6 +24,13 @@ def test_default_configs_compile_and_fit_shared_memory(arch, run):
     assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[arch]
     assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "sparse-mla", "varlen"}
     assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
+
+
+def test_sm_120_has_the_defaults_and_the_capabilities_of_sm_121():
+    one, other = device.named("sm_120"), device.named("sm_121")
+    assert replace(one.arch, name="sm_121") == other.arch
+    for problem, sizes in support._samples():
+        assert all(problem.default_config(size, one) == problem.default_config(size, other) for size in sizes)
 
 
 @pytest.mark.slow
