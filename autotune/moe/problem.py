@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from autotune.device import Device
 from autotune.errors import InputError
-from autotune.machine import hopper_obstacle
+from autotune.machine import hopper_obstacle, triton_series
 from autotune.moe import defaults
 from autotune.moe.activations import Activation
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
@@ -188,6 +188,8 @@ class MoEProblem(Problem):
     def shared_bytes(self, config: TiledConfig, device: Device) -> int:
         """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
         spare = 0 if device.arch.has_wide_mma else 1  # elsewhere, one stage is in registers
+        # With the narrow matrix instruction, Triton 3.6 passes a step's unpacked weights through shared memory.
+        is_staged = not (device.arch.has_wide_mma or device.arch.is_amd) and triton_series() == "3.6"
         needs = []
         for gemm, parts in (("up", self.parts), ("down", 1)):
             block_n, block_k, stages = (getattr(config, f"{gemm}_{name}") for name in ("block_n", "block_k", "stages"))
@@ -195,7 +197,7 @@ class MoEProblem(Problem):
                 tile = parts * block_n * self.format.moved_bits(self) / 8 * max(1, stages - 1)
                 holds_rows = gemm == "down" and block_k >= self.intermediate and config.down_walk > 1
                 rows = config.block_m * (1 if holds_rows else max(1, stages - spare))
-                needs.append((tile + 2 * rows) * max(block_k, 128))
+                needs.append((tile + 2 * rows) * max(block_k, 128) + is_staged * parts * block_n * 128 * 2)
             else:
                 needs.append((parts * block_n + config.block_m) * block_k * max(1, stages - spare) * self.weight_bytes)
         return int(max(needs))
