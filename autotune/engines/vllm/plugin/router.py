@@ -16,6 +16,7 @@ from autotune.engines.declining import is_capturing, or_else_theirs
 from autotune.moe.kernels.router import choose_experts
 
 MOST_TOKENS = 32  # in a larger step, the router's time hardly counts
+_LAYER = "An MoE layer's router"
 
 
 class Routing:
@@ -31,7 +32,7 @@ class Routing:
 
     def _warm(self, logits: Tensor) -> None:
         self._is_cold = False
-        with or_else_theirs("An MoE layer's router", "vLLM"):
+        with or_else_theirs(_LAYER, "vLLM"):
             row = logits.new_zeros((1, logits.shape[1]))
             for is_padding in (None, row.new_zeros(1, dtype=torch.bool)):
                 self._ours(row, is_padding)
@@ -51,8 +52,9 @@ class Routing:
 
 def build_runner(build: Callable[..., None], runner: Any, *args: Any, **named: Any) -> None:
     build(runner, *args, **named)
-    router, method = runner.router, runner.routed_experts.quant_method
-    # The plugin leaves its choice on the method if it takes a whole layer, and else on the class of the experts.
-    choice = getattr(method, "choice", None) or getattr(getattr(method, "experts_cls", None), "choice", None)
-    if isinstance(choice, Choice) and type(router) is FusedTopKRouter and router.scoring_func == "softmax":
-        router._compute_routing = Routing(router, choice)
+    with or_else_theirs(_LAYER, "vLLM"):
+        router, method = runner.router, runner.routed_experts.quant_method
+        # The plugin leaves its choice on the method if it takes a whole layer, and else on the class of the experts.
+        choice = getattr(method, "choice", None) or getattr(getattr(method, "experts_cls", None), "choice", None)
+        if isinstance(choice, Choice) and type(router) is FusedTopKRouter and router.scoring_func == "softmax":
+            router._compute_routing = Routing(router, choice)
