@@ -11,7 +11,7 @@ import torch
 from autotune import device as devices
 from autotune.registry import ENGINES
 from autotune.store import choices, schema
-from autotune.store.comparisons import OURS, Comparison, Row
+from autotune.store.comparisons import OURS, ROUTED, Comparison, Row
 from autotune.store.loader import Loader
 from autotune.target import Site
 
@@ -71,13 +71,15 @@ def store(folder, problem, configs, device=DEVICE, **provenance):
     return schema.merge(folder, problem, device.name, entries)[0]
 
 
-def store_choice(folder, problem, default, ours_us, engine="vllm", alternating=None, **software):
+def store_choice(folder, problem, default, ours_us, engine="vllm", alternating=None, routed_us=(), **software):
     """Write a comparison with today's configs, in which the default took 10 us and ours what is given by bucket."""
     loader = Loader(problem, DEVICE)
     rows = {
         bucket: Row(loader.serve(bucket).config.to_dict(), True, {default: {"a": (10, 0)}, OURS: {"a": (time, 0)}})
         for bucket, time in ours_us.items()
     }
+    for bucket in routed_us:
+        rows[bucket].times[ROUTED] = {"a": (routed_us[bucket], 0)}
     made_with = replace(ENGINES[engine].software(problem), **software)
     comparison = Comparison(made_with, "2026-01-01", default, {default: "--flag x"}, alternating or [default], {}, rows)
     return choices.write(folder, problem, DEVICE.name, comparison)[0]

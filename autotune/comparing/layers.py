@@ -7,7 +7,7 @@ several rounds, so that drift and heat fall on all alike.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
@@ -21,7 +21,7 @@ from autotune.engines.engine import Engine, Lineup
 from autotune.errors import AutotuneError
 from autotune.measure.timer import summarise
 from autotune.problem import Config
-from autotune.store.comparisons import OURS, Comparison, Row, Time
+from autotune.store.comparisons import OURS, ROUTED, Comparison, Row, Time
 from autotune.store.loader import Loader
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
@@ -136,11 +136,14 @@ class Comparer:
             times.update(self._time(job, alone, not_run))
         if not times:
             raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
+        small = {bucket: config for bucket, config in ours.items() if bucket <= lineup.largest_routed}
+        if small and OURS in times:
+            times.update(self._time(replace(job, configs=small), {self._child(0): ROUTED}, not_run))
         rows = {
             bucket: Row(
                 configs.serve(bucket).to_dict(),
                 bucket <= job.largest_graphed,
-                {name: times[name][bucket] for name in times},
+                {name: own[bucket] for name, own in times.items() if bucket in own},
             )
             for bucket in sorted(ours)
         }

@@ -15,7 +15,7 @@ from autotune.engines.engine import Engine
 from autotune.errors import InputError, printable, summary
 from autotune.problem import Problem, powers_of_two
 from autotune.store import choices, missing
-from autotune.store.comparisons import OURS, Comparison, Standing, takes_all
+from autotune.store.comparisons import OURS, ROUTED, Comparison, Standing, takes_all
 from autotune.store.loader import Loader, log, nearest, served_range
 
 ON = ("1", "true", "on", "yes")
@@ -60,7 +60,7 @@ class Choice:
     compiles_ahead: ClassVar[bool] = True  # not in a comparison, which has no request to keep waiting
 
     def __init__(self, engine: Engine, problem: Problem, device: Device, default: str, is_forced: bool) -> None:
-        self._engine, self.problem, self._device, self._default = engine, problem, device, default
+        self._engine, self.problem, self._device, self.default = engine, problem, device, default
         self._is_forced, self._is_announced, self.is_cold = is_forced, False, self.compiles_ahead
         self._configs = Loader(problem, device, quiet=True)
         self._comparison: Comparison | None = None
@@ -82,7 +82,7 @@ class Choice:
             for kind in (None, *problem.told_kinds)
         }
 
-    def _standing(self, size: int, kind: str | None) -> Standing | None:
+    def _standing(self, size: int, kind: str | None, backend: str = OURS, other: str = "") -> Standing | None:
         """A row holds only for the config of ours that it was timed with."""
         if self._is_forced:
             return "wins"
@@ -90,11 +90,15 @@ class Choice:
         if self._comparison is None or bucket not in self._rows or size > 2 * max(self._rows):
             return None
         is_current = self._rows[bucket].config == self._configs.serve(size).to_dict()
-        return self._comparison.standing(OURS, self._default, bucket, kind) if is_current else None
+        return self._comparison.standing(backend, other or self.default, bucket, kind) if is_current else None
 
     def is_ours(self, size: int, kind: str | None = None) -> bool:
         """For a back end that shares our layout."""
         return self._spans[kind][bisect_left(self._ends, size)].standing == "wins"
+
+    def router_wins(self, size: int) -> bool:
+        """Whether our experts are faster behind our router than behind the engine's."""
+        return self._standing(size, None, ROUTED, OURS) == "wins"
 
     def spans(self, largest: int, kind: str | None = None) -> list[Span]:
         """From 1 to `largest`, each as long as it can be."""
@@ -136,7 +140,7 @@ class Choice:
         return ", ".join(f"{low} to {high}" if low < high else str(low) for low, high, _ in spans)
 
     def _account(self, largest: int, whole: bool | None) -> str:
-        theirs, unit = f"{self._engine.title}'s {self._default}", self.problem.bucket_unit
+        theirs, unit = f"{self._engine.title}'s {self.default}", self.problem.bucket_unit
         if self._is_forced:
             return f"runs on our kernel, as was asked, in place of {theirs}."
         if self.gap:
@@ -159,7 +163,7 @@ class Choice:
         if not self._is_announced:
             self._is_announced = True
             if gaps := [span.high for span in self.spans(largest) if span.standing is None]:
-                missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self._default)
+                missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
             log.warning("autotune: %s %s", self.problem.in_words(), self._account(largest, whole))
 
 

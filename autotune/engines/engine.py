@@ -39,6 +39,7 @@ class Lineup:
     refused: Mapping[str, str]  # the others, each with why
     alternating: Sequence[str]  # those that share our layout
     largest_graphed: int  # it runs larger steps outside a CUDA graph
+    largest_routed: int = 0  # up to so many tokens, ours is timed once more, behind our own router
 
 
 class Engine(Host):

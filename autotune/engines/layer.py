@@ -20,7 +20,7 @@ from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import Config
 from autotune.runtime import serving
-from autotune.store.comparisons import OURS
+from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Expected
 
 # Back ends round to fp8 in places and groups of their own, and each such rounding moves a row by about 3%. A wrong
@@ -56,21 +56,25 @@ class EngineLayer(Backend):
 
     name: str = OURS
 
+    @property
+    def is_ours(self) -> bool:
+        return self.name in (OURS, ROUTED)
+
     def plain(self, loaded: Step) -> Any:
         return loaded.plain
 
     def launch(self, loaded: Step, config: Config, device: Device) -> Tensor:
         result = loaded.run()
-        if self.name == OURS and not serving.has_served(self.problem):
+        if self.is_ours and not serving.has_served(self.problem):
             raise AutotuneError(f"the plugin leaves it to the engine, because {last_reason() or 'it is not asked'}")
         return result
 
     def numerics(self, config: Config) -> Hashable:
-        is_known = self.name == OURS and isinstance(self.problem, MoEProblem)
+        is_known = self.is_ours and isinstance(self.problem, MoEProblem)
         return TritonMoE(self.problem).numerics(config) if is_known else None  # type: ignore[arg-type]
 
     def allowed(self, expected: Expected) -> Expected:
-        if self.name == OURS:
+        if self.is_ours:
             return expected
         if "fp8" in self.problem.shape().values():
             return Expected(expected.value, _FP8_TOLERANCE)

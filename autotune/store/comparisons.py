@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from typing import Any, Literal
 
 OURS = "autotune"
+ROUTED = "autotune+router"  # our experts behind our own router, which only some models can use
 Standing = Literal["wins", "ties", "loses"]
 Time = tuple[float, float]  # the median and its spread, in microseconds
 # Each back end is timed in a process of its own, and those differ by about a percent. A larger spread counts instead.

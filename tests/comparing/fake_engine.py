@@ -12,8 +12,9 @@ from autotune.engines.engine import Lineup
 from autotune.engines.layer import EngineLayer, Step
 from autotune.engines.vllm.engine import Vllm
 from autotune.moe.reference import reference
+from autotune.store.comparisons import OURS
 
-DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05}
+DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05, OURS: 0.02}
 
 
 def is_first_try():
@@ -47,7 +48,8 @@ class Layer(EngineLayer):
 
 def lineup(problem):
     names = os.environ["FAKE_BACK_ENDS"].split()
-    return Lineup(names[0], {name: f"--moe-backend {name.lower()}" for name in names}, {"ABSENT": "no GPU"}, names, 4)
+    flags = {name: f"--moe-backend {name.lower()}" for name in names}
+    return Lineup(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4, largest_routed=2)
 
 
 def backend(problem, timed_kinds, name):

@@ -1,6 +1,7 @@
 """`autotune compare`, with real children, on an engine that is made up."""
 
 import json
+import re
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     for registry in (ENGINES, HOSTS):
         monkeypatch.setitem(registry, "vllm", Fake())
     monkeypatch.setenv("FAKE_BACK_ENDS", "SLOW QUICK WRONG CRASHES HANGS")
-    code, out, err = run(f"compare {model} --engine vllm --batch-sizes 8 --timeout 8s")
+    code, out, err = run(f"compare {model} --engine vllm --batch-sizes 2,8 --timeout 8s")
     assert code == 0, err
     reasons = dict(line.split(": ", 2)[1:] for line in out.splitlines() if line.startswith("Not run"))
     expected = {"ABSENT": "no GPU", "WRONG": "wrong result", "CRASHES": "SIGABRT", "HANGS": "hung"}
@@ -35,6 +36,8 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     assert out.endswith(f"AUTOTUNE_VLLM=1 vllm serve {model}\n")
     choice = Choice(Fake(), MoEProblem(4, 64, 32, 2), DEVICE, "SLOW", is_forced=False)
     assert [choice.is_ours(size) for size in (1, 8, 17)] == [False, True, False]
+    assert [choice.router_wins(size) for size in (1, 2, 8)] == [False, True, False]
+    assert re.search(r"plain softmax, ours saves a further [0-9.]+ us at 2 tokens\.", out)
     assert "ours beat SLOW in vLLM 1.0" in run("list")[1]
 
 

@@ -4,7 +4,7 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 
 stand_in_for_cuda()
 
-from functools import partial
+from functools import partial, wraps
 from itertools import product
 
 import pytest
@@ -33,7 +33,7 @@ from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
 from autotune.engines.vllm.plugin import hooks, moe, register, router
 from autotune.measure import correctness
-from autotune.store.comparisons import OURS
+from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Case
 from tests.engines import checkpoints
 from tests.engines.layers import checked, forget_choices, launched_sizes
@@ -170,27 +170,51 @@ def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_f
     assert experts.workspace_shapes(2, *others)[:2] == ((0,), (0,))
 
 
-@pytest.mark.parametrize("starts", [True, False])
-def test_the_router_is_ours_in_the_small_steps_that_our_experts_serve(starts, home, monkeypatch, caplog):
-    store_choice(home, SMALL, "TRITON", {size: 20 if size == 4 else 5 for size in ALL_SIZES})
-    theirs = []
+@pytest.fixture
+def routed_by_vllm(monkeypatch):
+    """A list that gets the tokens of each step that vLLM's own router serves."""
+    sizes, theirs = [], router.FusedTopKRouter._compute_routing
 
-    def plain(self, rows, logits, *others, **named):
-        theirs.append(len(rows))
-        best = logits.topk(self.top_k)
-        return best.values.softmax(1), best.indices.int()
+    @wraps(theirs)
+    def noting(self, rows, *others, **named):
+        sizes.append(len(rows))
+        return theirs(self, rows, *others, **named)
 
-    monkeypatch.setattr(router.FusedTopKRouter, "_compute_routing", plain)
+    monkeypatch.setattr(router.FusedTopKRouter, "_compute_routing", noting)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("alternating", "starts", "left"),
+    [(["TRITON"], True, [33, 2, 4, 8]), ([], True, [33, 2, 8]), (["TRITON"], False, [33, 1, 2, 4, 8, 32])],
+    ids=["step by step", "the whole layer", "it does not start"],
+)
+def test_the_router_is_ours_only_where_it_won_before_our_experts(
+    alternating, starts, left, routed_by_vllm, home, monkeypatch, caplog
+):
+    ours = {size: 10 if size == 4 else 5 for size in ALL_SIZES}
+    store_choice(home, SMALL, "TRITON", ours, routed_us={1: 4, 2: 5, 4: 4, 32: 4})
+    monkeypatch.setattr(moe, "ALTERNATING", alternating)
     if not starts:
         monkeypatch.setattr(router, "choose_experts", lambda *args: 1 / 0)
     layer = Layer()
-    for size in (33, 1, 4, 32):
+    for size in (33, 1, 2, 4, 8, 32):
         logits = site().randn(size, SMALL.experts, label="logits", dtype=torch.float32)
         weights, ids = layer.router.select_experts(logits, logits)
         assert torch.equal(ids.long(), logits.topk(2).indices)
         torch.testing.assert_close(weights, logits.topk(2).values.softmax(1))
-    assert theirs == ([33, 4] if starts else [33, 1, 4, 32])
-    assert sum("router" in line for line in said(caplog)) == (not starts)
+    assert routed_by_vllm == left
+    assert sum("router" in line for line in said(caplog)) == 1 + (not starts)
+
+
+@pytest.mark.parametrize("problem", [SMALL, MoEProblem(4, 256, 128, 2, "nvfp4", ungated=True)], ids=str)
+@pytest.mark.parametrize("name", [OURS, ROUTED])
+def test_our_experts_are_timed_behind_each_router_whatever_an_earlier_comparison_says(
+    name, problem, routed_by_vllm, home
+):
+    store_choice(home, problem, layers.lineup(problem).default, {2: 5}, routed_us={2: 4})
+    assert checked(VLLM, problem, name) is None
+    assert bool(routed_by_vllm) == (name == OURS)
 
 
 @pytest.mark.parametrize(("experts", "topk", "renormalise"), [(128, 8, True), (512, 10, True), (60, 4, False)])

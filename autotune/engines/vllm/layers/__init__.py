@@ -13,7 +13,7 @@ from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.layers import attention, moe, sparse
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
-from autotune.store.comparisons import OURS
+from autotune.store.comparisons import OURS, ROUTED
 
 _MODULES = {"moe": moe, "decode": attention, "mla": attention, "sparse-mla": sparse, "varlen": attention}
 
@@ -24,7 +24,7 @@ def lineup(problem: Problem) -> Lineup:
 
 def backend(problem: Any, timed_kinds: Sequence[str], name: str) -> Backend:
     """A process that has built ours keeps the plugin, and so can build no other."""
-    if name == OURS:
+    if name in (OURS, ROUTED):
         if reason := VLLM.plugin_obstacle():
             raise AutotuneError(reason)
         from autotune.engines.vllm.plugin import hooks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 from unittest.mock import patch
 
@@ -18,13 +19,14 @@ from autotune.engines.engine import Lineup
 from autotune.engines.layer import EngineLayer, Step, load_experts
 from autotune.engines.vllm.adapter import activation_fields
 from autotune.engines.vllm.layers import server
+from autotune.engines.vllm.plugin import router
 from autotune.engines.vllm.plugin.moe import ALTERNATING, backend_of
 from autotune.errors import sentence
 from autotune.moe.activations import Activation
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
-from autotune.store.comparisons import OURS
+from autotune.store.comparisons import ROUTED
 from autotune.target import Site
 
 _NEVER_CHOSEN = -1e4  # a router's score
@@ -113,7 +115,7 @@ def lineup(p: MoEProblem) -> Lineup:
     taking, refused = _flags(p, config)
     flags = {name: f"--moe-backend {flag}" for name, flag in taking.items()}
     alternating = [name for name in ALTERNATING if name in flags and not p.format.is_packed]
-    return Lineup(next(iter(flags)), flags, refused, alternating, server.largest_graphed(config))
+    return Lineup(next(iter(flags)), flags, refused, alternating, server.largest_graphed(config), router.MOST_TOKENS)
 
 
 def with_one_global_scale(args: MoEArguments) -> MoEArguments:
@@ -130,7 +132,9 @@ class Layer(EngineLayer):
     def _built(self, args: MoEArguments) -> tuple[Any, Tensor]:
         """The layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
-        runner = build(p, config, "auto" if self.name == OURS else _flags(p, config)[0][self.name])
+        runner = build(p, config, "auto" if self.is_ours else _flags(p, config)[0][self.name])
+        if self.name == ROUTED:
+            runner.router._compute_routing = partial(router.route, runner.router)
         layer = runner.routed_experts
         load_experts(layer, args, p, is_gpt_oss(p))
         layer._ensure_moe_quant_config_init()

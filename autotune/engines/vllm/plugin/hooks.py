@@ -35,7 +35,8 @@ def install(switch: Switch) -> None:
     _wrap(kernel, "validate_moe_backend", lambda check, moe_backend: moe_backend == OURS or check(moe_backend))
     _wrap(MoEKernelOracle, "__init__", moe.note_formats)
     _wrap(RoutedExperts, "_get_quant_method", moe.choose_method, switch)
-    _wrap(MoERunner, "__init__", router.build_runner)
+    if switch.is_measured:
+        _wrap(MoERunner, "__init__", router.build_runner)
     if switch.covers("decode") or switch.covers("varlen"):
         _wrap(Attention, "__init__", attention.build_layer, switch)
         _wrap(FlashAttentionMetadataBuilder, "build", attention.build_metadata)
