@@ -22,6 +22,7 @@ def rows_of(script, flags, folder):
     return list(csv.DictReader((folder / "rows.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_users_kernel_is_timed_against_tritons_own_choice(tmp_path):
     (row,) = rows_of("own_kernel.py", "--rows 2 --width 300", tmp_path)
     assert row["rows"] == "2" and {"ours_us", "triton_us", "ours_tuning_s", "triton_tuning_s"} <= row.keys()
@@ -50,6 +51,7 @@ def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
     assert [row["entrant"] for row in rows] == ["eager, plain", *both]
 
 
+@pytest.mark.slow
 def test_the_files_of_two_runs_are_timed_in_the_buckets_that_both_hold(tmp_path):
     problem = MoEProblem(4, 128, 128, 2, "fp8")
     device, files = devices.select("cpu"), []

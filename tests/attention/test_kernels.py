@@ -217,6 +217,7 @@ def test_varlen_over_an_fp8_cache_with_lengths_soft_cap_and_sinks(dtype, config)
     assert_right(problem, Batch([75, 20], [30, 20]), config, softcap=3.0, sinks=sinks(problem), **lengths)
 
 
+@pytest.mark.slow
 def test_more_sequences_than_the_search_takes_in_one_step():
     lengths = [0] * 255 + [3, 0, 20, 1]
     assert_right(VarlenProblem(1, 1, 16), Batch(lengths, lengths), RAGGED)

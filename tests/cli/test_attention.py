@@ -6,6 +6,7 @@ import autotune
 from autotune import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [

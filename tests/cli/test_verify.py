@@ -60,6 +60,7 @@ def test_our_file_from_another_gpu_is_run_here(run, tmp_path):
     assert row["launches"] and row["correct"] and row["time_us"] > 0 and row["default_us"] > 0
 
 
+@pytest.mark.slow
 def test_each_bucket_gets_its_own_verdict(tmp_path):
     target = broken(tmp_path, ["none"])
     configs = {2: Choice("none", 1), 4: Choice("wrong"), 8: Choice("refused"), 16: Choice("wrong_when_odd")}

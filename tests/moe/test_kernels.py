@@ -145,6 +145,7 @@ def test_1024_experts_most_of_them_empty(config):
     assert_right(problem, args, config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [LARGE, replace(LARGE, up_tma=False, up_swap=True)], ids=["tma", "swap"])
 @pytest.mark.parametrize("dtype", ["fp8", "bf16"])
 def test_loads_on_both_sides_of_a_tail(dtype, config):

@@ -140,6 +140,7 @@ def test_a_config_that_will_not_launch_gives_one_warning_and_the_next_source(
     assert record.levelno == logging.WARNING and str(path) in record.getMessage()
 
 
+@pytest.mark.slow
 def test_one_dynamic_compile_serves_different_configs_at_1_and_4096_tokens(home, launched):
     from torch._dynamo.decorators import mark_unbacked
     from torch._dynamo.testing import CompileCounterWithBackend

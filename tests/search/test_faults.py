@@ -22,6 +22,7 @@ def failures(table):
     return {json.loads(row["config"])["fault"]: (row["status"], row["cause"]) for row in rows if row["status"] != "ok"}
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_is_recorded_and_skipped(tmp_path):
     expected = {
         "wrong": ("wrong_result", "rows are off by over 0.01"),
@@ -56,6 +57,7 @@ def test_a_winner_that_is_wrong_only_at_an_odd_size_loses(tmp_path):
     assert "batch of 13" in failures(result.table)["wrong_when_odd"][1]
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_failing_default_is_replaced_and_nothing_wrong_is_ever_written(tmp_path):
     with pytest.raises(autotune.AutotuneError, match=r"No config was right.*wrong_result"):

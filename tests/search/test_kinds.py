@@ -83,6 +83,7 @@ def test_a_file_without_kinds_stays_in_the_first_format(home):
     assert document["format"] == 1 and "kinds" not in document["buckets"]["64"]
 
 
+@pytest.mark.slow
 def test_verify_judges_a_kinds_config_too(home, run):
     path = stored(home, cached=RaggedConfig(in_page=True).to_dict())
     code, _, said = run(f"verify {path} --device {DEVICE.torch_name}")

@@ -71,6 +71,7 @@ def in_a_notebook(cells):
     return python("-c", program, *cells, TRITON_INTERPRET=str(int(DEVICE.is_interpreter))).stdout
 
 
+@pytest.mark.slow
 def test_each_result_is_checked_from_the_same_state():
     printed = in_a_notebook(CELLS)
     assert printed.startswith("["), printed

@@ -56,6 +56,7 @@ def test_a_full_disk_ends_the_run_and_is_held_against_no_config(tmp_path, home):
     assert not result.failures and result.winners[0].config == Choice("none", 1)
 
 
+@pytest.mark.slow
 def test_trials_are_resumed_only_for_the_same_software(tmp_path):
     def stop(progress):
         if progress.phase == "race":
