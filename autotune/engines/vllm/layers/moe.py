@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, get_args
 from unittest.mock import patch
 
@@ -134,7 +133,7 @@ class Layer(EngineLayer):
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
         runner = build(p, config, "auto" if self.is_ours else _flags(p, config)[0][self.name])
         if self.name == ROUTED:
-            runner.router._compute_routing = partial(router.route, runner.router)
+            runner.router._compute_routing = router.OurRouter(runner.router)
         layer = runner.routed_experts
         load_experts(layer, args, p, is_gpt_oss(p))
         layer._ensure_moe_quant_config_init()

@@ -22,17 +22,25 @@ MOST_TOKENS = 32  # in a larger step, the router's time hardly counts
 _LAYER = "An MoE layer's router"
 
 
-def route(router: Any, hidden_states: Tensor, router_logits: Tensor, *others: Any, **named: Any) -> tuple[Tensor, ...]:
-    """Takes what the router's `_compute_routing` does."""
-    is_padding = get_moe_padding_mask(len(router_logits))
-    return choose_experts(router_logits, router.top_k, router.renormalize, is_padding, devices.select())
+class OurRouter:
+    """Is called as a router's `_compute_routing` is, and takes every step."""
+
+    def __init__(self, router: Any) -> None:
+        self._router, self._device = router, devices.select()
+
+    def choose(self, logits: Tensor, is_padding: Tensor | None) -> tuple[Tensor, Tensor]:
+        return choose_experts(logits, self._router.top_k, self._router.renormalize, is_padding, self._device)
+
+    def __call__(self, hidden_states: Tensor, router_logits: Tensor, *others: Any, **named: Any) -> tuple[Tensor, ...]:
+        return self.choose(router_logits, get_moe_padding_mask(len(router_logits)))
 
 
 class Routing:
     """Stands in for one router's `_compute_routing`."""
 
     def __init__(self, router: Any, experts: Choice, sizes: frozenset[int]) -> None:
-        self._router, self._experts, self._sizes, self._theirs = router, experts, sizes, router._compute_routing
+        self._ours, self._theirs = OurRouter(router), router._compute_routing
+        self._experts, self._sizes = experts, sizes
         self._is_cold, self._has_started = True, False
 
     def _warm(self, logits: Tensor) -> None:
@@ -40,7 +48,7 @@ class Routing:
         with or_else_theirs(_LAYER, "vLLM"):
             row = logits.new_zeros((1, logits.shape[1]))
             for is_padding in (None, row.new_zeros(1, dtype=torch.bool)):
-                choose_experts(row, self._router.top_k, self._router.renormalize, is_padding, devices.select())
+                self._ours.choose(row, is_padding)
             self._has_started = True
 
     def __call__(
@@ -51,7 +59,7 @@ class Routing:
         tokens = len(router_logits)
         is_plain = indices_type in (None, torch.int32) and router_logits.is_contiguous()
         if self._has_started and is_plain and tokens in self._sizes and self._experts.is_ours(tokens):
-            return route(self._router, hidden_states, router_logits)
+            return self._ours(hidden_states, router_logits)
         return self._theirs(hidden_states, router_logits, indices_type, **others)
 
 
