@@ -73,7 +73,8 @@ def _build(p: MoEProblem, flag: str) -> Any:
 
 def _runner_of(layer: Any) -> str | None:
     """An fp8 layer takes any name. Of those for which it has no runner, only CUTLASS has a kernel."""
-    return layer.runner_backend.value if layer.runner is not None or layer.runner_backend.is_cutlass() else None
+    named = layer.runner_backend
+    return named.value if named is not None and (layer.runner is not None or named.is_cutlass()) else None
 
 
 def lineup(p: MoEProblem) -> Lineup:
@@ -86,6 +87,8 @@ def lineup(p: MoEProblem) -> Lineup:
                 raise
             refused[each.name] = sentence(error)
         else:
+            if each.is_auto() and not name:
+                raise AutotuneError("its default has no runner for this format, so there is nothing to compare with")
             if name and (name == each.value or each.is_auto()):  # else it has no such runner for this format
                 flags[name.upper()] = f"--moe-runner-backend {name}"
     torch.cuda.empty_cache()

@@ -13,6 +13,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from autotune import MoEProblem, MoETarget
 from autotune.engines.sglang.engine import SGLANG
 from autotune.engines.sglang.plugin import moe, register
+from autotune.errors import AutotuneError
 from autotune.measure import correctness
 from autotune.store.comparisons import OURS
 from autotune.target import Case
@@ -40,6 +41,21 @@ def plugin_is_taken_out_again(monkeypatch):
 @pytest.mark.parametrize("problem", FORMATS[:1] if DEVICE.is_interpreter else FORMATS, ids=str)
 def test_its_default_is_the_triton_runner_which_passes_the_check(problem):
     assert SGLANG.layers().lineup(problem).default == "TRITON" and checked(SGLANG, problem, "TRITON") is None
+
+
+@pytest.mark.parametrize("problem", FORMATS[:3], ids=str)
+def test_a_runner_that_it_lacks_for_the_format_is_neither_timed_nor_refused(problem):
+    lineup = SGLANG.layers().lineup(problem)
+    assert not {"ASCEND", "INTEL_XPU", "LORA_MARLIN"} & {*lineup.flags, *lineup.refused}
+    assert ("DEEP_GEMM" in {*lineup.flags, *lineup.refused}) == (problem.scales != "channel")
+
+
+def test_no_other_runner_is_taken_for_a_default_that_has_none(monkeypatch):
+    layers = SGLANG.layers()
+    build = layers._build
+    monkeypatch.setattr(layers, "_build", lambda p, flag: build(p, "lora_marlin" if flag == "auto" else flag))
+    with pytest.raises(AutotuneError, match="default has no runner"):
+        layers.lineup(FORMATS[2])
 
 
 @pytest.mark.parametrize("problem", FORMATS, ids=str)
