@@ -10,7 +10,7 @@ from autotune.models.files import Model
 from autotune.models.quantisation import half_dtype
 from autotune.models.split import Sizes
 from autotune.moe.formats import FORMATS
-from autotune.moe.model import FORMAT_FLAGS, whole_layers, with_shared_experts
+from autotune.moe.model import FORMAT_FLAGS, planned_layers, with_shared_experts
 from autotune.store.loader import log
 
 _MOST_SHARED = 2
@@ -36,7 +36,7 @@ def _known(name: Name, model: Model | None, given: Sizes) -> Sizes:
         flag: value for flag, value in given.items() if given.get("dtype", dtype) == dtype or flag not in FORMAT_FLAGS
     }
     flags.pop("usual_scales", None)
-    known = {**flags, "dtype": dtype} if model is None else next(whole_layers(model, {**flags, "dtype": dtype}))
+    known = {**flags, "dtype": dtype} if model is None else planned_layers(model, {**flags, "dtype": dtype})[0]
     if isinstance(known, UnsupportedError):
         raise known
     if lacking := [f"--{flag} N" for flag in ("hidden", "topk") if flag not in known]:

@@ -50,12 +50,6 @@ def _limits(model: Model) -> tuple[str | None, list[Any]]:
             return name, distinct([value[at] or None for at in model.moe_layers() if at < len(value)]) or [None]
         if value:
             return name, [value]
-    if model.is_of(*_CLAMPED):
-        log.warning(
-            "note: %s gives no swiglu_limit, though its family has one. An engine would not clamp with this config, "
-            "so neither does the plan. To change that, supply --swiglu-limit.",
-            model.name,
-        )
     return None, [None]
 
 
@@ -83,8 +77,6 @@ def _formats(model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
     """Each distinct one among the layers, with the flags that were given over it."""
     if "dtype" not in given:
         found = expert_formats(model)
-        if note := format_note(model):
-            log.warning("%s", note)
     else:
         try:
             found = [
@@ -121,6 +113,23 @@ def whole_layers(model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedErro
     flags = {name: value for name, value in given.items() if name != "usual_scales"}
     for weights, activation in product(list(_formats(model, given)), activations):
         yield weights if isinstance(weights, UnsupportedError) else {**sizes, **weights, **activation, **flags}
+
+
+def planned_layers(model: Model, given: Sizes) -> list[Sizes | UnsupportedError]:
+    """`whole_layers` for the user's own flags. A note names each thing that neither they nor the config tell."""
+    layers = list(whole_layers(model, given))
+    if not any(isinstance(each, dict) for each in layers):
+        return layers
+    is_told = not given.keys().isdisjoint(("swiglu_limit", *_ACTIVATION_FLAGS))
+    if model.is_of(*_CLAMPED) and not is_told and _limits(model)[0] is None:
+        log.warning(
+            "note: %s gives no swiglu_limit, though its family has one. An engine would not clamp with this config, "
+            "so neither does the plan. To change that, supply --swiglu-limit.",
+            model.name,
+        )
+    if "dtype" not in given and (note := format_note(model)):
+        log.warning("%s", note)
+    return layers
 
 
 def on_each_gpu(whole: Sizes, split: Split) -> list[Sizes]:

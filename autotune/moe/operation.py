@@ -136,10 +136,10 @@ class MoE(Operation):
         return sizes
 
     def layers(self, model: Model | None, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
-        from autotune.moe.model import whole_layers
+        from autotune.moe.model import planned_layers
 
         if model is not None:
-            return whole_layers(model, given)
+            return iter(planned_layers(model, given))
         return iter([{**_USUAL, **{name: value for name, value in given.items() if name != "usual_scales"}}])
 
     def layers_in(self, model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:

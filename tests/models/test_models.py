@@ -183,9 +183,19 @@ def test_a_quantisation_file_that_cannot_be_read_is_not_taken_for_bf16(text, pla
     assert code == 2 and "hf_quant_config.json" in said
 
 
-def test_what_a_config_omits_is_planned_as_vllm_would_run_it_and_said(run, caplog):
-    run(f"moe --model {shared('models/sgl-project--DeepSeek-V4-Flash-FP8')} {PLAN}")
-    assert "gives no expert_dtype" in caplog.text and "gives no swiglu_limit" in caplog.text
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("moe --model {}", (1, 1)),
+        ("model {} --engine vllm", (1, 1)),
+        ("model {} --engine vllm --dtype fp8", (0, 1)),
+        ("model {} --engine sglang --swiglu-limit 10", (1, 0)),
+        ("gemm --model {} --engine vllm", (0, 0)),
+    ],
+)
+def test_what_a_config_omits_is_said_once_unless_a_flag_supplies_it(command, said, run, caplog):
+    assert run(f"{command.format(shared('models/sgl-project--DeepSeek-V4-Flash-FP8'))} {PLAN}")[0] == 0
+    assert (caplog.text.count("gives no expert_dtype"), caplog.text.count("gives no swiglu_limit")) == said
 
 
 @pytest.mark.parametrize(("gpus", "width"), [(4, 736), (8, 384)])
