@@ -69,6 +69,8 @@ class HopperConfig(Config):
     block_m: ClassVar[int] = 128
     up_block_n: ClassVar[int] = 128
     prefetch_mb: ClassVar[int] = 0
+    step_bytes: ClassVar[int] = 128  # of each row
+    stages: ClassVar[int] = 4  # all that fit
 
     overlap: bool = one_of(False, True, default=True)
     sort_programs: int = one_of(*powers_of_two(1, 64), default=32)

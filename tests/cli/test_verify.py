@@ -6,12 +6,12 @@ import pytest
 from autotune import MoEProblem
 from autotune.cli.config_files import open_file
 from autotune.measure.results import Timing
-from autotune.moe.config import TiledConfig
+from autotune.moe.config import HopperConfig, TiledConfig
 from autotune.registry import ENGINES
 from autotune.search.verify import Verdict, verify
 from autotune.workers.runner import LocalRunner, Timeouts
 from tests.search.broken import Choice, broken
-from tests.support import DEVICE, H100, store
+from tests.support import DEVICE, H100, ROOT, store
 
 SMALL = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
 LARGE = {**SMALL, "BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "num_stages": 4}
@@ -28,6 +28,17 @@ def test_a_file_from_a_larger_gpu_fails_the_static_check_in_a_markdown_table(run
     assert code == 1 and "fails at 512" in said
     assert printed.endswith("| 512 | 147456 | needs more than the 101376 bytes that a block has |\n")
     assert run(f"verify {path} --static --device-name H100")[0] == 0
+
+
+def test_every_shipped_file_passes_the_static_check(run):
+    code, _, said = run(f"verify {shlex.quote(str(ROOT / 'configs'))} --static")
+    assert code == 0, said
+
+
+def test_the_gluon_gemms_fit_hopper_and_are_refused_elsewhere(run, home):
+    path = shlex.quote(str(store(home, MoEProblem(2, 256, 128, 1), {4096: HopperConfig()}, H100)))
+    assert "| 4096 | 196608 |" in run(f"verify {path} --static")[1]
+    assert run(f"verify {path} --static --device-name 'NVIDIA GB10'")[0] == 1
 
 
 def test_a_folder_is_verified_file_by_file_and_one_fault_fails_it(run, home):

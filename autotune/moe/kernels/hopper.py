@@ -12,6 +12,7 @@ from torch import Tensor
 from autotune.compat.constants import Constants
 from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
 from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.moe.config import HopperConfig
 from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias
 from autotune.runtime.channels import (
@@ -33,8 +34,8 @@ from autotune.runtime.channels import (
 )
 
 _SIDE = gl.constexpr(128)  # the rows of an item, and of each set of weights
-_STEP_BYTES = gl.constexpr(128)  # of each row
-_STAGES = gl.constexpr(4)  # all that fit
+_STEP_BYTES = gl.constexpr(HopperConfig.step_bytes)
+_STAGES = gl.constexpr(HopperConfig.stages)
 _ITEM_FIELDS = gl.constexpr(4)  # that `_find_item` gives
 
 
