@@ -71,7 +71,7 @@ def _ours(path: Path) -> Opened:
         except InputError as error:
             raise InputError(f"{path}, bucket {bucket}: {error}") from None
     if not configs:
-        raise InputError(f"{path} holds no config.")
+        raise InputError(f"{path} holds no config. If it is a choice of back end, `autotune compare` times it again.")
 
     def target(model: Model | None, given: Sizes) -> Target:
         """The file gives the shape. Flags may say what else it would be served to."""
