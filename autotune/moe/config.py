@@ -67,7 +67,7 @@ class HopperConfig(Config):
 
     structure: ClassVar[str] = "hopper"
     block_m: ClassVar[int] = 128
-    up_block_n: ClassVar[int] = 128
+    up_block_n: ClassVar[int] = block_m
     prefetch_mb: ClassVar[int] = 0
     step_bytes: ClassVar[int] = 128  # of each row
     stages: ClassVar[int] = 4  # all that fit

@@ -9,7 +9,6 @@ from typer import Option
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.models.files import Model
 from autotune.models.split import Sizes, Split
-from autotune.moe.config import HopperConfig
 from autotune.operation import Operation
 from autotune.parsing import parse_sizes
 from autotune.problem import Config, Problem
@@ -164,6 +163,4 @@ class MoE(Operation):
         return MoETarget(MoEProblem(**fields), sizes.get("routing", "uniform"))
 
     def shared_bytes(self, problem: Any, config: Config, device: "Device") -> int:
-        if isinstance(config, HopperConfig):
-            return (config.block_m + 2 * config.up_block_n) * config.step_bytes * config.stages
-        return 0 if config.structure == "direct" else problem.shared_bytes(config, device)
+        return problem.shared_bytes(config, device)

@@ -185,8 +185,12 @@ class MoEProblem(Problem):
             return "up_registers and down_registers need an NVIDIA GPU"
         return None
 
-    def shared_bytes(self, config: TiledConfig, device: Device) -> int:
+    def shared_bytes(self, config: DirectConfig | TiledConfig | HopperConfig, device: Device) -> int:
         """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
+        if isinstance(config, DirectConfig):
+            return 0
+        if isinstance(config, HopperConfig):
+            return (config.block_m + 2 * config.up_block_n) * config.step_bytes * config.stages
         spare = 0 if device.arch.has_wide_mma else 1  # elsewhere, one stage is in registers
         # With the narrow matrix instruction, Triton 3.6 passes a step's unpacked weights through shared memory.
         is_staged = not (device.arch.has_wide_mma or device.arch.is_amd) and triton_series() == "3.6"

@@ -78,21 +78,19 @@ def _runner_of(layer: Any) -> str | None:
 
 
 def lineup(p: MoEProblem) -> Lineup:
-    flags, refused = dict[str, str](), {}
-    for each in MoeRunnerBackend:  # the first is auto
+    if (default := _runner_of(_build(p, "auto"))) is None:
+        raise AutotuneError("its default has no runner for this format, so there is nothing to compare with")
+    names, refused = [default], {}
+    for each in MoeRunnerBackend:
         try:
-            name = _runner_of(_build(p, each.value))
+            # If it builds another runner than the one named, it has no such runner for this format.
+            if not each.is_auto() and _runner_of(_build(p, each.value)) == each.value:
+                names.append(each.value)
         except Exception as error:
-            if each.is_auto():
-                raise
             refused[each.name] = sentence(error)
-        else:
-            if each.is_auto() and not name:
-                raise AutotuneError("its default has no runner for this format, so there is nothing to compare with")
-            if name and (name == each.value or each.is_auto()):  # else it has no such runner for this format
-                flags[name.upper()] = f"--moe-runner-backend {name}"
     torch.cuda.empty_cache()
-    return Lineup(next(iter(flags)), flags, refused, plugin.ALTERNATING, _LARGEST_GRAPHED)
+    flags = {name.upper(): f"--moe-runner-backend {name}" for name in names}
+    return Lineup(default.upper(), flags, refused, plugin.ALTERNATING, _LARGEST_GRAPHED)
 
 
 @dataclass(frozen=True)

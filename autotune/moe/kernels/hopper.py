@@ -33,7 +33,7 @@ from autotune.runtime.channels import (
     stage_of,
 )
 
-_SIDE = gl.constexpr(128)  # the rows of an item, and of each set of weights
+_SIDE = gl.constexpr(HopperConfig.block_m)  # the rows of an item, and of each set of weights
 _STEP_BYTES = gl.constexpr(HopperConfig.step_bytes)
 _STAGES = gl.constexpr(HopperConfig.stages)
 _ITEM_FIELDS = gl.constexpr(4)  # that `_find_item` gives
