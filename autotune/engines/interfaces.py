@@ -18,10 +18,7 @@ class Need:
 
 
 def _fault(need: Need) -> str | None:
-    try:
-        found = resolve_name(need.name)
-    except (ImportError, AttributeError) as error:
-        return f"cannot be found ({summary(error)})"
+    found = resolve_name(need.name)
     if need.parameters is not None:
         taken = [name for name in inspect.signature(found).parameters if name != "self"]
         if taken != need.parameters.split():
@@ -35,8 +32,15 @@ def _fields(cls: type) -> set[str]:
 
 
 def first_changed(needs: Sequence[Need]) -> str | None:
-    """A clause that names the first interface that is not as it was."""
+    """A clause that names the first interface that is not as it was, or a module that is there but cannot load."""
     for need in needs:
-        if fault := _fault(need):
+        try:
+            fault = _fault(need)
+        except (ImportError, AttributeError) as error:
+            module = need.name.partition(":")[0]
+            if isinstance(error, ImportError) and not f"{module}.".startswith(f"{error.name}."):
+                return f"{module} cannot be imported ({summary(error)})"
+            fault = f"cannot be found ({summary(error)})"
+        if fault:
             return f"an interface that the plugin needs has changed: {need.name.replace(':', '.')} {fault}"
     return None
