@@ -78,7 +78,7 @@ def _print_router(comparison: Comparison) -> None:
         if row.standing(ROUTED, OURS) == "wins"
     ]
     if saved:
-        print(f"If the model's router is a plain softmax, ours saves a further {', '.join(saved)} tokens.")
+        print(f"If the model's router is a plain softmax, ours saves more. By tokens: {', '.join(saved)}.")
 
 
 def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path) -> None:

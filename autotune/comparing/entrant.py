@@ -18,6 +18,7 @@ from autotune.problem import Config, Problem
 from autotune.runtime import serving
 
 OUT_OF_MEMORY = "out of memory"
+_NO_ROOM = f"{OUT_OF_MEMORY} on the GPU"  # torch's own message lists every process there
 
 
 class Entrant:
@@ -68,8 +69,11 @@ class Entrant:
         try:
             failure = self._bench.record(config, bucket, is_graphed)
         except MemoryTakenError:  # most likely by the other back ends
-            return self._failed(f"{OUT_OF_MEMORY} on the GPU")
-        return None if failure is None else self._failed(f"{failure.status.replace('_', ' ')}: {failure.cause}")
+            return self._failed(_NO_ROOM)
+        if failure is None:
+            return None
+        status = failure.status.replace("_", " ")
+        return self._failed(_NO_ROOM if status == OUT_OF_MEMORY else f"{status}: {failure.cause}")
 
     def sample(self) -> list[float]:
         assert self._bench is not None

@@ -37,7 +37,7 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     choice = Choice(Fake(), MoEProblem(4, 64, 32, 2), DEVICE, "SLOW", is_forced=False)
     assert [choice.is_ours(size) for size in (1, 8, 17)] == [False, True, False]
     assert [choice.router_wins(size) for size in (1, 2, 8)] == [False, True, False]
-    assert re.search(r"plain softmax, ours saves a further [0-9.]+ us at 2 tokens\.", out)
+    assert re.search(r"plain softmax, ours saves more\. By tokens: [0-9.]+ us at 2\.", out)
     assert "ours beat SLOW in vLLM 1.0" in run("list")[1]
 
 

@@ -84,7 +84,7 @@ def test_after_the_plan_for_a_model_nothing_is_missing_and_ours_runs_only_where_
         store_choice(home, problem, default, ours, routed_us={1: 4, 16: 4} if default == "TRITON" else {})
     log = assert_served_like(model, tmp_path, {"moe", "decode"}, 0.01, switch="1")
     assert log.count("runs on our kernel at 1 to 3, 13 to 16 tokens, and on vLLM's TRITON elsewhere.") == 1
-    assert log.count("also gets our router where that was faster, up to 20 tokens.") == 1  # as far as 16 serves
+    assert log.count("also gets our router where that was faster, up to size 20.") == 1  # as far as 16 serves
     assert log.count(f"stays on vLLM's {theirs}, since ours was not faster.") == 1
     assert run("missing")[1].startswith("Nothing is missing")
 

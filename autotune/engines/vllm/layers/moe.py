@@ -29,7 +29,10 @@ from autotune.store.comparisons import ROUTED
 from autotune.target import Site
 
 _NEVER_CHOSEN = -1e4  # a router's score
-_WRONG_DEVICE = "kernel does not support current device cuda"  # as vLLM puts both causes
+_REASONS = {  # how vLLM's begin, and ours for them
+    "kernel does not support current device cuda": "it is for another GPU, or its library is missing",
+    "kernel does not support parallel config": "it is for another split over GPUs",
+}
 
 
 def is_gpt_oss(p: MoEProblem) -> bool:
@@ -86,6 +89,11 @@ def build(p: MoEProblem, config: Any, flag: str) -> Any:
         )
 
 
+def _reason(error: Exception) -> str:
+    why = sentence(error).rpartition(" since ")[2]
+    return next((ours for theirs, ours in _REASONS.items() if why.startswith(theirs)), why)
+
+
 def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Each back end that takes the layer with its value of --moe-backend, the default first; and why others do not."""
     taking, refused = dict[str, str](), {}
@@ -96,8 +104,7 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
             if flag == "auto":
                 raise
             if "Expected one of" not in str(error):  # else it is a back end for other formats
-                why = sentence(error).rpartition(" since ")[2]
-                refused[flag.upper()] = why.replace(_WRONG_DEVICE, "it is for another GPU, or its library is missing")
+                refused[flag.upper()] = _reason(error)
         else:
             name, experts = backend_of(method), getattr(method, "experts_cls", None)
             if experts is not None and experts.activation_format() == FusedMoEActivationFormat.BatchedExperts:

@@ -70,7 +70,7 @@ def _sizes_won(experts: Choice) -> frozenset[int]:
     sizes = [size for size in range(1, MOST_TOKENS + 1) if experts.is_ours(size) and measured.router_wins(size)]
     if sizes:
         layer = experts.problem.in_words()
-        log.warning("autotune: %s also gets our router where that was faster, up to %d tokens.", layer, sizes[-1])
+        log.warning("autotune: %s also gets our router where that was faster, up to size %d.", layer, sizes[-1])
     return frozenset(sizes)
 
 
