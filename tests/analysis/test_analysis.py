@@ -75,8 +75,7 @@ def test_runs_that_give_one_name_values_of_two_types_load_together(tmp_path):
 
 def test_importance_finds_the_choice_that_sets_the_time(tmp_path):
     path = altered(tmp_path / "a.parquet", time_us=lambda row: 10.0 + json.loads(row["config"]).get("down_warps", 99))
-    tiled = autotune.load_trials(path).query("structure == 'tiled'")  # in another, each lacking choice tells the same
-    assert tables.importance(tiled, 4096)["down_warps"] > 0.99
+    assert tables.importance(autotune.load_trials(path), 1024)["down_warps"] > 0.99
 
 
 def test_the_report_is_one_file_in_which_names_stay_text(run, tmp_path):
