@@ -81,12 +81,27 @@ def _print_router(comparison: Comparison) -> None:
         print(f"If the model's router is a plain softmax, ours saves more. By tokens: {', '.join(saved)}.")
 
 
+def _print_eager(comparison: Comparison) -> None:
+    print("* The engine runs these outside a CUDA graph, so the host's time counts too.")
+    default = comparison.default
+    hidden = [
+        f"{row.gpu_times[OURS][kind][0]:.1f} us against {row.gpu_times[default][kind][0]:.1f} at {bucket} ({kind})"
+        for bucket, row in comparison.rows.items()
+        for kind in row.kinds
+        if {OURS, default} <= row.gpu_times.keys()
+        and row.times[OURS][kind] < row.times[default][kind]
+        and row.loses_on_gpu(OURS, default, [kind])
+    ]
+    if hidden:
+        print(f"  Without it ours is slower than {default}, and so is not used: {', '.join(hidden)}.")
+
+
 def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path) -> None:
     default = comparison.default
     print(f"\n{problem.in_words()}: {engine.title} {comparison.software.version} runs {default} by default.")
     print_table(_table(problem, comparison), markup=False)
     if not all(row.is_graphed for row in comparison.rows.values()):
-        print("* The engine runs these outside a CUDA graph, so the host's time counts too.")
+        _print_eager(comparison)
     for name, why in comparison.not_run.items():
         print(f"Not run: {name}: {why}.")
     if not comparison.has_timed(default):

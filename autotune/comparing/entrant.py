@@ -75,6 +75,6 @@ class Entrant:
         status = failure.status.replace("_", " ")
         return self._failed(_NO_ROOM if status == OUT_OF_MEMORY else f"{status}: {failure.cause}")
 
-    def sample(self) -> list[float]:
+    def sample(self, is_queued: bool) -> list[float]:
         assert self._bench is not None
-        return self._bench.sample()
+        return self._bench.sample(is_queued)

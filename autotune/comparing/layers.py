@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,18 @@ class _Job:
     kinds: Sequence[str]
     configs: Mapping[int, Config]  # ours, by bucket
     largest_graphed: int
+
+
+class _Times(NamedTuple):
+    """Of one back end at one bucket, by kind of batch."""
+
+    as_run: Mapping[str, Time]
+    on_gpu: Mapping[str, Time] | None = None  # without the host's share, for a step outside a graph
+
+
+def _by_kind(kinds: Sequence[str], rounds: Sequence[Sequence[float]]) -> dict[str, Time]:
+    timings = zip(kinds, map(summarise, np.transpose(rounds)), strict=True)
+    return {kind: (round(timing.time_us, 2), round(timing.spread_us, 2)) for kind, timing in timings}
 
 
 class Comparer:
@@ -88,11 +100,9 @@ class Comparer:
             wave = {self._child(1 + at): name for at, name in enumerate(theirs)}
             yield {**wave, self._child(0): OURS} if OURS in names[first : first + count] else wave
 
-    def _time(
-        self, job: _Job, wave: dict[Supervised, str], not_run: dict[str, str]
-    ) -> dict[str, dict[int, dict[str, Time]]]:
-        """By back end, bucket and kind. One that fails anywhere is used nowhere."""
-        everyone, times = list(wave), {name: dict[int, dict[str, Time]]() for name in wave.values()}
+    def _time(self, job: _Job, wave: dict[Supervised, str], not_run: dict[str, str]) -> dict[str, dict[int, _Times]]:
+        """By back end and bucket. One that fails anywhere is used nowhere."""
+        everyone, times = list(wave), {name: dict[int, _Times]() for name in wave.values()}
 
         def ask(calls: Mapping[Supervised, tuple[Any, ...]], where: str = "") -> dict[Supervised, Any]:
             results = self._ask(calls)
@@ -102,19 +112,20 @@ class Comparer:
                     del times[wave.pop(child)]
             return results
 
-        ask({child: ("enter", job.target, name, self._seed, max(job.configs)) for child, name in wave.items()})
-        for bucket in sorted(job.configs, reverse=True):
-            where = f"at {bucket} {job.target.problem.bucket_unit}, "
-            ask(dict.fromkeys(wave, ("record", job.configs[bucket], bucket, bucket <= job.largest_graphed)), where)
+        def take_turns(where: str, is_queued: bool) -> dict[Supervised, dict[str, Time]]:
             samples: dict[Supervised, list[list[float]]] = {child: [] for child in wave}
             for _ in range(1 if self._device.is_interpreter else _ROUNDS):
                 for child in list(wave):
-                    samples[child].append(ask({child: ("sample",)}, where)[child])
+                    samples[child].append(ask({child: ("sample", is_queued)}, where)[child])
+            return {child: _by_kind(job.kinds, samples[child]) for child in wave}
+
+        ask({child: ("enter", job.target, name, self._seed, max(job.configs)) for child, name in wave.items()})
+        for bucket in sorted(job.configs, reverse=True):
+            where, is_graphed = f"at {bucket} {job.target.problem.bucket_unit}, ", bucket <= job.largest_graphed
+            ask(dict.fromkeys(wave, ("record", job.configs[bucket], bucket, is_graphed)), where)
+            as_run, on_gpu = take_turns(where, False), {} if is_graphed else take_turns(where, True)
             for child, name in wave.items():
-                timings = dict(zip(job.kinds, map(summarise, np.transpose(samples[child])), strict=True))
-                times[name][bucket] = {
-                    kind: (round(t.time_us, 2), round(t.spread_us, 2)) for kind, t in timings.items()
-                }
+                times[name][bucket] = _Times(as_run[child], on_gpu.get(child))
         self._ask({child: ("leave",) for child in everyone if child in wave})
         return times
 
@@ -139,14 +150,15 @@ class Comparer:
         small = {bucket: config for bucket, config in ours.items() if bucket <= lineup.largest_routed}
         if small and OURS in times:
             times.update(self._time(replace(job, configs=small), {self._child(0): ROUTED}, not_run))
-        rows = {
-            bucket: Row(
+        rows = {}
+        for bucket in sorted(ours):
+            timed = {name: own[bucket] for name, own in times.items() if bucket in own}
+            rows[bucket] = Row(
                 configs.serve(bucket).to_dict(),
                 bucket <= job.largest_graphed,
-                {name: own[bucket] for name, own in times.items() if bucket in own},
+                {name: each.as_run for name, each in timed.items()},
+                {name: each.on_gpu for name, each in timed.items() if each.on_gpu},
             )
-            for bucket in sorted(ours)
-        }
         return Comparison(
             software=self._engine.software(problem),
             date=date.today().isoformat(),

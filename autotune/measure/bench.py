@@ -245,9 +245,9 @@ class Bench:
             return self._diagnose(error, bucket)
         return None
 
-    def sample(self) -> list[float]:
+    def sample(self, is_queued: bool) -> list[float]:
         """One time for each kind of batch. Each is taken alone, or the host would run ahead during another's."""
-        return [self._timer.sample([recording])[0] for recording in self._held]
+        return [self._timer.sample([recording], is_queued)[0] for recording in self._held]
 
     def _roofline(self, bucket: int) -> Roofline | None:
         if (rates := self._rates) is None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.compat.stall import stall
 from autotune.measure.results import Timing
 
 
@@ -63,8 +64,11 @@ class Timer:
         self._keeper = graph
         return Recording(graph.replay, len(calls), result)
 
-    def sample(self, recordings: Sequence[Recording]) -> list[float]:
-        """Microseconds a call, for each recording in turn."""
+    def sample(self, recordings: Sequence[Recording], is_queued: bool = False) -> list[float]:
+        """Microseconds a call, for each recording in turn.
+
+        With `is_queued` the GPU waits until the host has launched them, so that only the GPU's time counts.
+        """
         if not self._on_gpu:
             clock = [time.perf_counter()]
             for recording in recordings:
@@ -72,7 +76,10 @@ class Timer:
                 clock.append(time.perf_counter())
             return [1e6 * (end - start) for start, end in pairwise(clock)]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(len(recordings) + 1)]
+        started = time.perf_counter()
         recordings[-1].replay()  # untimed: the host queues the others meanwhile, so no launch gap is counted
+        if is_queued:
+            stall(2 * len(recordings) * (time.perf_counter() - started))
         events[0].record()
         for recording, event in zip(recordings, events[1:], strict=True):
             recording.replay()

@@ -11,7 +11,7 @@ from typing import Any
 from autotune.errors import InputError, printable
 from autotune.problem import LARGEST_BUCKET, Problem
 from autotune.store import folders, kept, schema
-from autotune.store.comparisons import Comparison, Row, Software, Time
+from autotune.store.comparisons import Comparison, Row, Software, Time, Times
 
 
 class NoChoiceError(InputError):
@@ -35,16 +35,16 @@ def _time(raw: Any) -> Time:
     return time, spread
 
 
+def _times(raw: Any) -> Times:
+    return {name: {kind: _time(time) for kind, time in kinds.items()} for name, kinds in raw.items()}
+
+
 def _row(bucket: str, raw: Any) -> tuple[int, Row]:
-    times = {name: {kind: _time(time) for kind, time in kinds.items()} for name, kinds in raw["times"].items()}
-    if (
-        not 0 < int(bucket) <= LARGEST_BUCKET
-        or len({frozenset(kinds) for kinds in times.values()} - {frozenset()}) != 1
-    ):
+    times, gpu_times = _times(raw["times"]), _times(raw.get("gpu_times", {}))
+    kinds = {frozenset(each) for each in (*times.values(), *gpu_times.values())}
+    if not (0 < int(bucket) <= LARGEST_BUCKET and times and len(kinds) == 1 and all(kinds)):
         raise ValueError
-    if not all(times.values()):
-        raise ValueError
-    return int(bucket), Row(_typed(raw["config"], dict), _typed(raw["is_graphed"], bool), times)
+    return int(bucket), Row(_typed(raw["config"], dict), _typed(raw["is_graphed"], bool), times, gpu_times)
 
 
 def _comparison(raw: Any) -> Comparison:

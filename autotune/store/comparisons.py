@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from statistics import geometric_mean
 from typing import Any, Literal
@@ -12,6 +12,7 @@ OURS = "autotune"
 ROUTED = "autotune+router"  # our experts behind our own router, which only some models can use
 Standing = Literal["wins", "ties", "loses"]
 Time = tuple[float, float]  # the median and its spread, in microseconds
+Times = Mapping[str, Mapping[str, Time]]  # by back end, then by kind of batch
 # Each back end is timed in a process of its own, and those differ by about a percent. A larger spread counts instead.
 _TIE = 0.01
 _CLEAR_GAIN = 0.02
@@ -28,8 +29,20 @@ class Software:
 
     def differences(self, now: Software) -> str:
         names = {"version": self.engine, "triton": "Triton", "kernel": "our kernel's version"}
-        changed = [(name, getattr(self, field), getattr(now, field)) for field, name in names.items()]
+        changed = [(name, getattr(self, key), getattr(now, key)) for key, name in names.items()]
         return " and ".join(f"{name} {then}, not {value}" for name, then, value in changed if then != value)
+
+
+def _standing(times: Times, backend: str, other: str, kinds: Sequence[str]) -> Standing:
+    """To win, it must be clearly faster over these kinds of batch, and slower at none."""
+    if backend not in times or other not in times:
+        return "loses"
+    pairs = [(times[backend][kind], times[other][kind]) for kind in kinds]
+    ratios = [mine / theirs for (mine, _), (theirs, _) in pairs]
+    spreads = [(my_spread + their_spread) / theirs for (_, my_spread), (theirs, their_spread) in pairs]
+    if any(ratio > 1 + max(_TIE, spread) for ratio, spread in zip(ratios, spreads, strict=True)):
+        return "loses"
+    return "wins" if geometric_mean(ratios) < 1 - max(_CLEAR_GAIN, sum(spreads) / len(spreads)) else "ties"
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,8 @@ class Row:
 
     config: Mapping[str, Any]  # that ours ran with
     is_graphed: bool  # else the times include the host's
-    times: Mapping[str, Mapping[str, Time]]  # by back end, then by kind of batch
+    times: Times
+    gpu_times: Times = field(default_factory=dict)  # of a step outside a graph, without the host's share
 
     def time_us(self, backend: str) -> float:
         return geometric_mean(time for time, _ in self.times[backend].values())
@@ -48,15 +62,13 @@ class Row:
         return list(next(iter(self.times.values())))
 
     def standing(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Standing:
-        """To win, it must be clearly faster over these kinds of batch, or all, and slower at none."""
-        if backend not in self.times or other not in self.times:
-            return "loses"
-        pairs = [(self.times[backend][kind], self.times[other][kind]) for kind in kinds or self.kinds]
-        ratios = [mine / theirs for (mine, _), (theirs, _) in pairs]
-        spreads = [(my_spread + their_spread) / theirs for (_, my_spread), (theirs, their_spread) in pairs]
-        if any(ratio > 1 + max(_TIE, spread) for ratio, spread in zip(ratios, spreads, strict=True)):
-            return "loses"
-        return "wins" if geometric_mean(ratios) < 1 - max(_CLEAR_GAIN, sum(spreads) / len(spreads)) else "ties"
+        """Over these kinds of batch, or all."""
+        kinds = kinds or self.kinds
+        return "loses" if self.loses_on_gpu(backend, other, kinds) else _standing(self.times, backend, other, kinds)
+
+    def loses_on_gpu(self, backend: str, other: str, kinds: Sequence[str]) -> bool:
+        """Where other layers keep the GPU busy, the host runs ahead, and a quick launch cannot hide a slow kernel."""
+        return bool(self.gpu_times) and _standing(self.gpu_times, backend, other, kinds) == "loses"
 
 
 def takes_all(standings: Iterable[Standing]) -> bool:

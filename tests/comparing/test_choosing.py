@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import InputError, MoEProblem, VarlenProblem
+from autotune.cli import comparing
 from autotune.comparing import advice
 from autotune.engines.choosing import Choice, Switch, start_plugin, takes_layer
 from autotune.engines.vllm.engine import VLLM, Vllm
@@ -45,6 +46,17 @@ def taken(*sizes, **named):
 def test_to_win_ours_must_be_clearly_faster_and_slower_at_no_kind_of_batch(ours, standing):
     row = Row({}, True, {OURS: dict(zip("ab", ours, strict=True)), "X": {"a": (10, 0), "b": (10, 0)}})
     assert row.standing(OURS, "X") == standing and row.standing(OURS, "never timed") == "loses"
+
+
+@pytest.mark.parametrize(("on_gpu_us", "is_taken"), [(3, True), (4, True), (4.2, False)])
+def test_a_quick_launch_does_not_hide_a_slower_kernel(on_gpu_us, is_taken, home, capsys):
+    times, gpu_times = ({OURS: {"a": (ours, 0)}, "TRITON": {"a": (its, 0)}} for ours, its in [(5, 10), (on_gpu_us, 4)])
+    rows = {64: Row(Loader(PROBLEM, DEVICE).serve(64).to_dict(), False, times, gpu_times)}
+    comparison = Comparison(VLLM.software(PROBLEM), "", "TRITON", {}, ["TRITON"], {}, rows)
+    path, _ = choices.write(home, PROBLEM, DEVICE.name, comparison)
+    assert choice().is_ours(64) == is_taken
+    comparing._print(VLLM, PROBLEM, comparison, path)
+    assert ("so is not used: 4.2 us against 4.0 at 64 (a)." in capsys.readouterr().out) != is_taken
 
 
 def test_only_sizes_near_a_bucket_that_was_won_are_ours(home):
@@ -92,7 +104,15 @@ def test_one_of_other_software_is_stale_and_a_new_one_does_not_destroy_it(other,
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("[5, 0]", "[0, 0]"), ("[5, 0]", "[NaN, 0]"), ("[5, 0]", '"5"'), ('"1":', '"x":'), ('"rows"', '"r"'), ("{", "[")],
+    [
+        ("[5, 0]", "[0, 0]"),
+        ("[5, 0]", "[NaN, 0]"),
+        ("[5, 0]", '"5"'),
+        ('"1":', '"x":'),
+        ('"rows"', '"r"'),
+        ("{", "["),
+        ('"gpu_times": {}', '"gpu_times": {"TRITON": {"b": [1, 0]}}'),
+    ],
 )
 def test_a_damaged_file_serves_nothing_and_is_set_aside_by_the_next(old, new, home, run):
     path = store_choice(home, PROBLEM, "TRITON", {1: 5})
