@@ -109,6 +109,10 @@ class Choice:
     def standings(self, largest: int) -> set[Standing | None]:
         return {span.standing for kind in self._spans for span in self.spans(largest, kind)}
 
+    def ever_wins(self, largest: int) -> bool:
+        """If not, the engine can call its own back end directly, and we cost it nothing."""
+        return "wins" in self.standings(largest)
+
     def largest_of_theirs(self, size: int) -> int:
         """The largest size up to this one that the engine's own back end serves, or 0."""
         spans = self._spans[None][: bisect_left(self._ends, size) + 1]

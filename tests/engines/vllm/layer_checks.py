@@ -33,6 +33,8 @@ from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
 from autotune.engines.vllm.plugin import hooks, moe, register, router
 from autotune.measure import correctness
+from autotune.registry import OPERATIONS
+from autotune.runtime import serving
 from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Case
 from tests.engines import checkpoints
@@ -108,6 +110,36 @@ def test_sparse_layers_that_share_an_indexer_convert_its_choice_once():
         assert layer.impl.forward_mqa.choice.is_ours(3)
         correctness.check(result.unsqueeze(1), target.reference(args, None))
         places.fill_(-1)  # so the second layer can have its keys only from the first
+
+
+def attention_step(problem, size):
+    """A new layer of a server that was started with AUTOTUNE_VLLM=1, and a step that it has served rightly."""
+    hooks.install(Switch(is_measured=True))
+    target, place = OPERATIONS[problem.op].target(problem.shape()), site()
+    backend = (sparse if problem.op == "sparse-mla" else attention).Layer(problem, target.timed_kinds)
+    step = backend.load(target.inputs(Case(size, target.timed_kinds[0]), place), place)
+    correctness.check(step.run(), backend.allowed(target.reference(step.plain, None)))
+    return place.kept[backend][1], step
+
+
+@pytest.mark.parametrize("problem", EACH_KIND[1:], ids=str)
+def test_where_ours_wins_nothing_vllm_calls_its_own_attention_directly(problem):
+    impl = attention_step(problem, 2)[0].impl
+    name = "forward_mqa" if "mla" in problem.op else "forward"
+    assert getattr(impl, name).__func__ is getattr(type(impl), name)
+
+
+def test_a_step_is_declined_once_and_only_for_the_layers_with_those_choices(home, monkeypatch):
+    problem = DecodeProblem(2, 1, 64, page_size=64)
+    store_choice(home, problem, VLLM.layers().lineup(problem).default, {1: 5, 2: 20})
+    layer, step = attention_step(problem, 2)
+    asked, is_ours = [], Choice.is_ours
+    monkeypatch.setattr(Choice, "is_ours", lambda *args: (asked.append(args[1]), is_ours(*args))[1])
+    step.run()
+    assert asked == [] and not serving.has_served(problem)
+    layer.impl.forward.choices = {1: Choice(VLLM, problem, DEVICE, "any", is_forced=True)}
+    step.run()
+    assert asked == [2] and serving.has_served(problem)
 
 
 def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):

@@ -69,7 +69,10 @@ class Steps:
                     rows = query.new_empty_strided((queries or 1, *query.shape[1:]), query.stride()).copy_(query[:1])
                     operation, sample = self._call(queries, rows, kv_cache, batch, 1)
                     choice.warm(largest, operation, {**sample, "seq_lens": batch.seq_lens.new_zeros(1)})
-            self.choices = {queries: choice for queries, (choice, _) in parts.items()}
+            if any(choice.ever_wins(largest) for choice, largest in parts.values()):
+                self.choices = {queries: choice for queries, (choice, _) in parts.items()}
+        if not self.choices:
+            self._layer.impl.forward = self._theirs
 
     def kind_if_ours(self, batch: Any) -> int | None:
         """`batch` is the step's metadata, or the common form that it is built from."""
@@ -118,11 +121,14 @@ class Steps:
         if batch is not None and output_scale is None:
             if not self._is_settled:
                 self._settle(query, kv_cache, batch)
-            if (queries := self.kind_if_ours(batch)) is not None:
-                tokens = batch.num_actual_tokens
-                operation, call = self._call(queries, query[:tokens], kv_cache, batch, len(batch.seq_lens))
-                operation(**call, out=output[:tokens].view(call["q"].shape))
-                return output
+            # The host sets the pace of a short prompt, so one layer declines a step for all that have its choices.
+            if getattr(batch, "autotune_declined_by", None) != self.choices:
+                if (queries := self.kind_if_ours(batch)) is not None:
+                    tokens = batch.num_actual_tokens
+                    operation, call = self._call(queries, query[:tokens], kv_cache, batch, len(batch.seq_lens))
+                    operation(**call, out=output[:tokens].view(call["q"].shape))
+                    return output
+                batch.autotune_declined_by = self.choices
         return self._theirs(layer, query, key, value, kv_cache, batch, output, output_scale, output_block_scale)
 
 

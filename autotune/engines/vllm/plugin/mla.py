@@ -56,7 +56,9 @@ class Steps:
                     sample = rows.new_zeros((queries, *rows.shape[1:]))
                     table, lengths = batch.block_table[:1], batch.seq_lens.new_zeros(1)
                     choice.warm(largest, mla_decode, self._arguments(sample, cache, table, lengths))
-            self.choices = found
+            self.choices = {queries: choice for queries, choice in found.items() if choice.ever_wins(largest)}
+        if not self.choices:
+            layer.impl.forward_mqa = self._theirs
 
     def _arguments(self, rows: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> dict[str, Any]:
         layer = self._layer

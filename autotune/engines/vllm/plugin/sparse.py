@@ -51,7 +51,9 @@ class Steps:
             if choice.is_cold:
                 indices = torch.full_like(self._indices(1, batch, is_shared=False), -1)
                 choice.warm(largest, sparse_mla, self._arguments(rows[:1], cache, indices))
-            self.choice = choice
+            self.choice = choice if choice.ever_wins(largest) else None
+        if not self.choice:
+            layer.impl.forward_mqa = self._theirs
 
     def _indices(self, tokens: int, batch: Any, is_shared: bool) -> Tensor:
         """The indexer gives places in a request, and these are places in the cache."""
