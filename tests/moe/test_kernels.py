@@ -156,6 +156,15 @@ def test_loads_on_both_sides_of_a_tail(dtype, config):
     assert_right(problem, args, config)
 
 
+@pytest.mark.slow
+def test_loads_on_both_sides_of_the_longest_tail():
+    loads = torch.tensor([64, 65, 192, 193])
+    problem = MoEProblem(len(loads), 128, 128, 1, "bf16")
+    args = inputs(problem, int(loads.sum()))
+    args.topk_ids[:, 0] = torch.repeat_interleave(loads)
+    assert_right(problem, args, replace(LARGE, block_m=128, up_tail=4 * TAIL, down_tail=4 * TAIL))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize("dtype", ["fp8", "bf16"])
