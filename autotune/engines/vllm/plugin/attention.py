@@ -69,8 +69,7 @@ class Steps:
                     rows = query.new_empty_strided((queries or 1, *query.shape[1:]), query.stride()).copy_(query[:1])
                     operation, sample = self._call(queries, rows, kv_cache, batch, 1)
                     choice.warm(largest, operation, {**sample, "seq_lens": batch.seq_lens.new_zeros(1)})
-            if any(choice.ever_wins(largest) for choice, largest in parts.values()):
-                self.choices = {queries: choice for queries, (choice, _) in parts.items()}
+            self.choices = {kind: choice for kind, (choice, largest) in parts.items() if choice.ever_wins(largest)}
         if not self.choices:
             self._layer.impl.forward = self._theirs
 

@@ -183,7 +183,7 @@ def choose_method(
                 layers.compile_apart()
         elif default in ALTERNATING:
             choice.announce(largest)
-            if choice.sizes_to_warm(largest):
+            if choice.ever_wins(largest):
                 method.experts_cls = _beside(method.experts_cls, choice, largest)
         elif takes_layer([(choice, largest)]):
             theirs = dict(vars(moe_config))
