@@ -32,6 +32,7 @@ from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
 from autotune.engines.vllm.plugin import hooks, moe, register, router
+from autotune.errors import MemoryTakenError
 from autotune.measure import correctness
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
@@ -262,6 +263,32 @@ def test_a_back_end_that_needs_an_all_to_all_is_not_timed(monkeypatch):
     monkeypatch.setattr(BatchedTritonExperts, "_supports_current_device", staticmethod(lambda: True))
     lineup = layers.lineup(SMALL)
     assert "all-to-all" in lineup.refused["BATCHED_TRITON"] and "BATCHED_TRITON" not in lineup.flags
+
+
+def test_back_ends_are_tried_with_one_set_of_weights_at_a_time(monkeypatch):
+    built = []
+
+    def build(*given, plain=layers.build):
+        assert not any(each.routed_experts.w13_weight.numel() for each in built)
+        built.append(plain(*given))
+        return built[-1]
+
+    monkeypatch.setattr(layers, "build", build)
+    assert "--moe-backend triton" in layers.lineup(SMALL).flags.values() and len(built) > 1
+
+
+def test_a_back_end_that_no_longer_builds_says_why(monkeypatch):
+    def build(problem, config, flag, plain=layers.build):
+        if flag == "cutlass":
+            raise error
+        return plain(problem, config, flag)
+
+    monkeypatch.setattr(layers, "build", build)
+    error = ValueError("its library is gone")
+    assert "its library is gone" in checked(VLLM, SMALL, "CUTLASS").cause
+    error = torch.OutOfMemoryError("out of memory")
+    with pytest.raises(MemoryTakenError):  # on which the comparison tries it alone
+        checked(VLLM, SMALL, "CUTLASS")
 
 
 def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):

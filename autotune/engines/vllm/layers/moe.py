@@ -99,14 +99,16 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     taking, refused = dict[str, str](), {}
     for flag in get_args(InTreeMoEBackend):
         try:
-            method = build(p, config, flag).routed_experts.quant_method
+            layer = build(p, config, flag).routed_experts
         except Exception as error:
-            if flag == "auto":
+            if flag == "auto" or isinstance(error, torch.OutOfMemoryError):
                 raise
             if "Expected one of" not in str(error):  # else it is a back end for other formats
                 refused[flag.upper()] = _reason(error)
         else:
-            name, experts = backend_of(method), getattr(method, "experts_cls", None)
+            for weight in layer.parameters():  # a layer refers to itself, so they would stay beside those of the next
+                weight.data = weight.new_empty(0)
+            name, experts = backend_of(layer.quant_method), getattr(layer.quant_method, "experts_cls", None)
             if experts is not None and experts.activation_format() == FusedMoEActivationFormat.BatchedExperts:
                 refused[name] = "it takes its tokens only from an all-to-all between GPUs"
             elif taking.get(name, "auto") == "auto" or flag.upper() == name:
@@ -114,6 +116,14 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     config.compilation_config.static_forward_context.clear()
     torch.cuda.empty_cache()
     return taking, refused
+
+
+def _flag_of(name: str, p: MoEProblem, config: Any) -> str:
+    """It took the layer when the lineup was made, but in another process."""
+    taking, refused = _flags(p, config)
+    if name not in taking:
+        raise RuntimeError(refused.get(name, "vLLM no longer builds it"))
+    return taking[name]
 
 
 def lineup(p: MoEProblem) -> Lineup:
@@ -138,7 +148,7 @@ class Layer(EngineLayer):
     def _built(self, args: MoEArguments) -> tuple[Any, Tensor]:
         """The layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
-        runner = build(p, config, "auto" if self.is_ours else _flags(p, config)[0][self.name])
+        runner = build(p, config, "auto" if self.is_ours else _flag_of(self.name, p, config))
         if self.name == ROUTED:
             runner.router._compute_routing = router.OurRouter(runner.router)
         layer = runner.routed_experts
