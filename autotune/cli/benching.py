@@ -35,7 +35,9 @@ from autotune.moe.model import expert_bytes
 from autotune.store import choices
 
 WITHOUT, WITH = "without us", "with us"
-_ALLOWED = 0.02  # slower; the measured spread counts instead if it is larger
+_ALLOWED = 0.02  # slower; the gain's uncertainty counts instead if it is larger
+# Two standard errors of a median of n samples are this over the root of n, in halves of the interquartile range.
+_TWO_ERRORS = 3.7
 _MOST_SHARED = 0.3  # of a GPU's memory for one engine's weights, if two are to run on it
 
 
@@ -83,6 +85,7 @@ def _setups(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, furthe
 
 def _row(load: loads.Load, found: dict[str, servers.Measured]) -> dict[str, Any]:
     row: dict[str, Any] = {"load": load.name}
+    errors = []
     for side, name in (("without", WITHOUT), ("with", WITH)):
         samples = found[name].samples[load.name]
         rate = summarise([load.tokens / seconds for seconds, _ in samples])
@@ -92,10 +95,12 @@ def _row(load: loads.Load, found: dict[str, servers.Measured]) -> dict[str, Any]
             "tokens_a_second_spread": rate.spread_us,
             "first_token_ms": first.time_us,
             "first_token_ms_spread": first.spread_us,
+            "seconds": [round(seconds, 5) for seconds, _ in samples],
         }
-    row["gain"] = row["with"]["tokens_a_second"] / row["without"]["tokens_a_second"]
-    spread = sum(row[side]["tokens_a_second_spread"] / row[side]["tokens_a_second"] for side in ("without", "with"))
-    return {**row, "is_slower": row["gain"] < 1 - max(_ALLOWED, spread)}
+        errors.append(_TWO_ERRORS * rate.spread_us / rate.time_us / math.sqrt(len(samples)))
+    gain = row["with"]["tokens_a_second"] / row["without"]["tokens_a_second"]
+    uncertainty = gain * math.hypot(*errors)
+    return {**row, "gain": gain, "gain_uncertainty": uncertainty, "is_slower": gain < 1 - max(_ALLOWED, uncertainty)}
 
 
 def _print(answer: dict[str, Any]) -> None:
@@ -107,16 +112,19 @@ def _print(answer: dict[str, Any]) -> None:
             [f"{row[side][key]:,.{digits}f} ± {row[side][f'{key}_spread']:,.{digits}f}" for side in ("without", "with")]
             for key, digits in (("tokens_a_second", 0), ("first_token_ms", 1))
         )
-        table.add_row(row["load"], *rates, f"{row['gain']:.2f}x", *firsts, "slower" if row["is_slower"] else "")
+        gain = f"{row['gain']:.2f}x ± {row['gain_uncertainty']:.2f}"
+        table.add_row(row["load"], *rates, gain, *firsts, "slower" if row["is_slower"] else "")
     print(*answer["plugin"], sep="\n")
     print_table(table)
     room, check = answer["kv_cache_tokens"], answer["log_probabilities"]
     print(f"Gain over the engine as it comes: {answer['gain']:.2f}x (geometric mean).")
-    print(f"Room in the KV cache: {room['without']:,} tokens {WITHOUT}, {room['with']:,} {WITH}.")
+    share = room["with"] / room["without"]
+    print(f"Room in the KV cache: {room['without']:,} tokens {WITHOUT}, {room['with']:,} {WITH} ({share:.2f}x).")
     print(
-        f"The log-probabilities {'agree' if check['agree'] else 'DO NOT AGREE'}: over {check['tokens']} tokens they "
-        f"differ by {check['median']:.3f} at the median, and by {check['largest']:.3f} at most. Without us, "
-        f"the engine's own differ by {check['own_median']:.3f} at the median when the prompts come one at a time."
+        f"The log-probabilities {'agree' if check['agree'] else 'DO NOT AGREE'}. They differ most for "
+        f"{check['where']}: over {check['tokens']} tokens by {check['median']:.3f} at the median, and by "
+        f"{check['largest']:.3f} at most. Without us, the engine's own differ by {check['own_median']:.3f} at the "
+        "median when its batches change."
     )
 
 
@@ -145,8 +153,9 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
         setups = _setups(engine, plan, model, flags, further)
         chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], _say)
     rows = [_row(load, found) for load in chosen]
-    check = loads.agreement(found[WITHOUT].answers, found[WITH].answers)
-    own = loads.agreement(found[WITHOUT].answers, found[WITHOUT].answers_alone)
+    theirs = found[WITHOUT].answers
+    check = loads.agreement(theirs, found[WITH].answers)
+    own = loads.agreement({loads.ALONE: theirs[loads.BATCHED]}, theirs)
     answer = {
         "model": plan.server.model.name,
         "layers": layers,

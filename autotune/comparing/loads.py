@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 Prompt = list[int]
-Answer = Sequence[
-    Mapping[int, float]
-]  # for each new token: the likeliest ones, the chosen first, with their log-probabilities
+# For each new token: the likeliest ones, the chosen first, with their log-probabilities.
+Answer = Sequence[Mapping[int, float]]
+ALONE, BATCHED = "alone", "in batches"
 LONGEST = 32_000
 MOST_REQUESTS = 32
 CHECKED_TOKENS = 16
@@ -53,6 +55,7 @@ def prompts(lengths: Sequence[int], vocabulary: int, label: object) -> list[Prom
 
 @dataclass(frozen=True)
 class Agreement:
+    where: str  # the kind of step
     median: float  # of the differences in log-probability
     largest: float
     tokens: int
@@ -62,14 +65,25 @@ class Agreement:
         return self.median <= _AGREEMENT
 
 
-def agreement(first: Sequence[Answer], second: Sequence[Answer]) -> Agreement:
+def _differences(first: Answer, second: Answer) -> Iterator[float]:
     """At the token that the first chose, for as long as both have the same text before it."""
-    differences = []
-    for mine, theirs in zip(first, second, strict=True):
-        for one, other in zip(mine, theirs, strict=True):
-            token, value = next(iter(one.items()))
-            difference = abs(value - other.get(token, min(other.values())))
-            differences.append(difference if difference == difference else float("inf"))
-            if token != next(iter(other)):
-                break
-    return Agreement(median(differences), max(differences), len(differences))
+    for one, other in zip(first, second, strict=True):
+        token, value = next(iter(one.items()))
+        difference = abs(value - other.get(token, min(other.values())))
+        yield math.inf if math.isnan(difference) else difference
+        if token != next(iter(other)):
+            return
+
+
+def agreement(first: Mapping[str, Sequence[Answer]], second: Mapping[str, Sequence[Answer]]) -> Agreement:
+    """In the kind of step where they differ most. Answers are given by how their prompts came: alone, or in batches.
+
+    Each kind runs other kernels, so each has its own median. In a common one, the right kinds would hide a wrong one.
+    """
+    kinds: dict[str, list[float]] = defaultdict(list)
+    for how, answers in first.items():
+        for pair in zip(answers, second[how], strict=True):
+            for at, difference in enumerate(_differences(*pair)):
+                kinds[f"{'decoding' if at else 'prompts'} {how}"].append(difference)
+    found = (Agreement(where, median(each), max(each), len(each)) for where, each in kinds.items())
+    return max(found, key=lambda each: each.median)

@@ -16,6 +16,7 @@ from autotune.workers.supervisor import Call, Death, Supervised, call_all
 _START_TIMEOUT_S = 3600.0  # it may download the weights
 _LOAD_TIMEOUT_S = 600.0
 _CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
+_CHECKED_BATCHES = 16  # with random fp8 weights two answers part within a few tokens, and a median needs many
 _UNCOUNTED = 2  # rounds, in which an engine may still compile
 _ROUND_S = 0.2
 _MOST_REPEATS = 10
@@ -35,8 +36,7 @@ class Setup:
 class Measured:
     room_tokens: int = 0  # in its KV cache
     said: Sequence[str] = ()  # by our plugin
-    answers: Sequence[Answer] = ()
-    answers_alone: Sequence[Answer] = ()  # to the same prompts, one at a time
+    answers: Mapping[str, Sequence[Answer]] = field(default_factory=dict)  # to the same prompts, by how they came
     samples: dict[str, list[Sample]] = field(default_factory=dict)  # by load
 
 
@@ -62,9 +62,13 @@ class Served:
 
     def check(self) -> list[Any]:
         lengths = [min(length, self._engine.context // 2) for length in _CHECKED_LENGTHS]
-        prompts = loads.prompts(lengths, self._engine.vocabulary, "check")
-        alone = [self._engine.answers([prompt], loads.CHECKED_TOKENS)[0] for prompt in prompts]
-        return [self._engine.answers(prompts, loads.CHECKED_TOKENS), alone, self._engine.said()]
+        answers: dict[str, list[Answer]] = {loads.ALONE: [], loads.BATCHED: []}
+        for batch in range(_CHECKED_BATCHES):
+            prompts = loads.prompts(lengths, self._engine.vocabulary, ("check", batch))
+            for prompt in prompts:
+                answers[loads.ALONE] += self._engine.answers([prompt], loads.CHECKED_TOKENS)
+            answers[loads.BATCHED] += self._engine.answers(prompts, loads.CHECKED_TOKENS)
+        return [answers, self._engine.said()]
 
     def time(self, load: Load, turn: int) -> list[float]:
         (history,) = loads.prompts([load.cached], self._engine.vocabulary, "history")
@@ -117,7 +121,7 @@ def measure(
                 say(f"Starting {engine.title} {setup.name}")
                 share, its = 0.9 / len(group) if fit_together else None, found[setup.name]
                 its.room_tokens, context = _ask(child, setup, _START_TIMEOUT_S, "start", setup.words, is_random, share)
-                its.answers, its.answers_alone, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
+                its.answers, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
             chosen = loads.loads(context)
             for load in chosen:
                 say(f"Timing: {load.name}")

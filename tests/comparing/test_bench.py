@@ -2,6 +2,8 @@
 
 import json
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +12,15 @@ from autotune.comparing import loads, servers
 from autotune.models.files import read_model
 from autotune.models.shorten import shortened
 from tests.support import package_folder, shared
+
+
+@pytest.fixture
+def one_h100(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr("autotune.engines.engine.installed_version", lambda name: "0.36.0")
+    monkeypatch.setattr("autotune.cli.layers.planned_devices", lambda flags: [benching.devices.named("NVIDIA H100")])
+    monkeypatch.setattr("autotune.machine.free_bytes", lambda device: 80e9)
+    monkeypatch.setattr("autotune.machine.why_busy", lambda device: None)
 
 
 @pytest.mark.parametrize(
@@ -30,24 +41,66 @@ def test_a_shortened_model_keeps_a_layer_of_each_kind(name, layers, with_experts
 
 
 def test_answers_are_compared_only_while_they_have_the_same_text_before_them():
-    first = [[{1: -1.0, 2: -1.1}, {3: -0.5}], [{4: -2.0}]]
-    tipped = loads.agreement(first, [[{2: -1.0, 1: -1.05}, {9: -9.0}], [{4: -2.0}]])
+    first = {"alone": [[{1: -1.0, 2: -1.1}, {3: -0.5}], [{4: -2.0}]]}
+    tipped = loads.agreement(first, {"alone": [[{2: -1.0, 1: -1.05}, {9: -9.0}], [{4: -2.0}]]})
     assert tipped.holds and tipped.tokens == 2
     for wrong in ({7: -0.1, 8: -6.0}, {1: math.nan, 4: math.nan}):
-        assert not loads.agreement(first, [[wrong, wrong], [wrong]]).holds
+        assert not loads.agreement(first, {"alone": [[wrong, wrong], [wrong]]}).holds
 
 
-@pytest.mark.parametrize(("seconds", "is_slower"), [([1.01] * 3, False), ([1.05] * 3, True), ([0.9, 1.05, 1.2], False)])
-def test_a_load_is_called_slower_beyond_two_percent_and_its_spread(seconds, is_slower):
-    load = loads.Load("x", [8], 10)
-    times = {benching.WITHOUT: [1.0] * 3, benching.WITH: seconds}
+def answers_with_a_fault_in(where):
+    """Of an engine that chooses another token in that kind of step."""
+
+    def answers(prompts, new_tokens):
+        kinds = [
+            f"{'decoding' if at else 'prompts'} {'in batches' if prompts[1:] else 'alone'}" for at in range(new_tokens)
+        ]
+        return [[{0: -0.1, p[0]: -5.0} if kind == where else {p[0]: -1.0} for kind in kinds] for p in prompts]
+
+    served = servers.Served(SimpleNamespace(whole=dict))
+    served._engine = SimpleNamespace(context=128, vocabulary=1000, answers=answers, said=list)
+    return served.check()[0]
+
+
+@pytest.mark.parametrize("where", ["prompts alone", "prompts in batches", "decoding alone", "decoding in batches"])
+def test_a_fault_in_one_kind_of_step_is_not_hidden_by_the_others(where):
+    right = answers_with_a_fault_in(None)
+    assert loads.agreement(right, right).holds
+    assert loads.agreement(right, answers_with_a_fault_in(where)) == loads.Agreement(where, 4.0, 4.0, 128)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_slower"),
+    [([1.01] * 3, False), ([1.05] * 3, True), ([0.95, 1.1, 1.25], False), ([0.95, 1.1, 1.25] * 16, True)],
+)
+def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_open(seconds, is_slower):
+    times = {benching.WITHOUT: [1.0] * len(seconds), benching.WITH: seconds}
     found = {name: servers.Measured(samples={"x": [(s, s / 2) for s in each]}) for name, each in times.items()}
-    row = benching._row(load, found)
-    assert (row["is_slower"], row["without"]["tokens_a_second"], row["without"]["first_token_ms"]) == (
-        is_slower,
-        10,
-        500,
-    )
+    row = benching._row(loads.Load("x", [8], 10), found)
+    assert row["is_slower"] == is_slower and row["with"]["seconds"] == seconds
+    assert (row["without"]["tokens_a_second"], row["without"]["first_token_ms"]) == (10, 500)
+
+
+def test_equal_engines_are_within_the_uncertainty_about_nineteen_times_in_twenty():
+    rng, within = random.Random(0), 0
+    for _ in range(400):
+        samples = {name: [(rng.gauss(1, 0.1), 1) for _ in range(50)] for name in (benching.WITHOUT, benching.WITH)}
+        found = {name: servers.Measured(samples={"x": each}) for name, each in samples.items()}
+        row = benching._row(loads.Load("x", [8], 10), found)
+        within += abs(row["gain"] - 1) <= row["gain_uncertainty"]
+    assert 0.9 < within / 400 < 0.98
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, 0), ("decoding alone", 1)])
+def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, status, run, one_h100, monkeypatch):
+    found = {
+        benching.WITHOUT: servers.Measured(1000, [], answers_with_a_fault_in(None), {"x": [(1.0, 0.5)] * 7}),
+        benching.WITH: servers.Measured(840, [], answers_with_a_fault_in(fault), {"x": [(1.25, 0.5)] * 7}),
+    }
+    monkeypatch.setattr(servers, "measure", lambda *given: ([loads.Load("x", [8], 10)], found))
+    code, out, _ = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers 1")
+    assert code == status and "0.80x ± 0.00" in out and "slower" in out and "840 with us (0.84x)" in out
+    assert ("DO NOT AGREE. They differ most for decoding alone" in out) == bool(fault)
 
 
 @pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 30)])
@@ -59,12 +112,7 @@ def test_a_brief_load_gets_further_rounds_and_the_first_never_count(seconds, cou
 
 
 @pytest.mark.parametrize(("flags", "words"), [("--tp 8", "needs 8 GPUs, and there are 1"), ("", "they need 10 GPUs")])
-def test_a_model_that_needs_more_gpus_is_refused_before_anything_starts(flags, words, run, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr("autotune.engines.engine.installed_version", lambda name: "0.36.0")
-    monkeypatch.setattr("autotune.cli.layers.planned_devices", lambda flags: [benching.devices.named("NVIDIA H100")])
-    monkeypatch.setattr("autotune.machine.free_bytes", lambda device: 80e9)
-    monkeypatch.setattr("autotune.machine.why_busy", lambda device: None)
+def test_a_model_that_needs_more_gpus_is_refused_before_anything_starts(flags, words, run, one_h100):
     code, _, err = run(f"bench {shared('models/deepseek-ai--DeepSeek-V3')} --engine vllm {flags}")
     assert code == 2 and words in err
 
