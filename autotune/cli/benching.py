@@ -35,7 +35,7 @@ from autotune.moe.model import expert_bytes
 from autotune.store import choices
 
 WITHOUT, WITH = "without us", "with us"
-_ALLOWED = 0.02  # slower; the gain's uncertainty counts instead if it is larger
+_ALLOWED = 0.02  # slower; the measured spread or the gain's uncertainty, whichever is less, counts if it is larger
 # Two standard errors of a median of n samples are this over the root of n, in halves of the interquartile range.
 _TWO_ERRORS = 3.7
 _MOST_SHARED = 0.3  # of a GPU's memory for one engine's weights, if two are to run on it
@@ -85,7 +85,7 @@ def _setups(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, furthe
 
 def _row(load: loads.Load, found: dict[str, servers.Measured]) -> dict[str, Any]:
     row: dict[str, Any] = {"load": load.name}
-    errors = []
+    spreads, errors = [], []
     for side, name in (("without", WITHOUT), ("with", WITH)):
         samples = found[name].samples[load.name]
         rate = summarise([load.tokens / seconds for seconds, _ in samples])
@@ -97,10 +97,12 @@ def _row(load: loads.Load, found: dict[str, servers.Measured]) -> dict[str, Any]
             "first_token_ms_spread": first.spread_us,
             "seconds": [round(seconds, 5) for seconds, _ in samples],
         }
-        errors.append(_TWO_ERRORS * rate.spread_us / rate.time_us / math.sqrt(len(samples)))
+        spreads.append(spread := rate.spread_us / rate.time_us)
+        errors.append(_TWO_ERRORS * spread / math.sqrt(len(samples)))
     gain = row["with"]["tokens_a_second"] / row["without"]["tokens_a_second"]
     uncertainty = gain * math.hypot(*errors)
-    return {**row, "gain": gain, "gain_uncertainty": uncertainty, "is_slower": gain < 1 - max(_ALLOWED, uncertainty)}
+    is_slower = gain < 1 - max(_ALLOWED, min(sum(spreads), uncertainty))
+    return {**row, "gain": gain, "gain_uncertainty": uncertainty, "is_slower": is_slower}
 
 
 def _print(answer: dict[str, Any]) -> None:

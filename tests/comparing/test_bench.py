@@ -71,7 +71,13 @@ def test_a_fault_in_one_kind_of_step_is_not_hidden_by_the_others(where):
 
 @pytest.mark.parametrize(
     ("seconds", "is_slower"),
-    [([1.01] * 3, False), ([1.05] * 3, True), ([0.95, 1.1, 1.25], False), ([0.95, 1.1, 1.25] * 16, True)],
+    [
+        ([1.01] * 3, False),
+        ([1.05] * 3, True),
+        ([0.9, 1.05, 1.2], False),
+        ([0.95, 1.1, 1.25] * 16, True),  # within the spread, but beyond the uncertainty
+        ([0.95, 1.1, 1.25], True),  # the other way round
+    ],
 )
 def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_open(seconds, is_slower):
     times = {benching.WITHOUT: [1.0] * len(seconds), benching.WITH: seconds}
