@@ -6,13 +6,17 @@ stand_in_for_cuda()
 
 from functools import partial, wraps
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.config import LoadConfig
+from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
@@ -29,6 +33,7 @@ from autotune import (
 from autotune.engines.choosing import Choice, Switch
 from autotune.engines.layer import load_experts
 from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.in_worker import RandomWeights
 from autotune.engines.vllm.layers import attention, server, sparse
 from autotune.engines.vllm.layers import moe as layers
 from autotune.engines.vllm.plugin import hooks, moe, register, router
@@ -374,3 +379,31 @@ def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
     args.w2.copy_(torch.stack([exact[at, "down"] for at in range(2)]))
     result = layer.forward_modular(args.x, args.topk_weights, args.topk_ids)
     correctness.check(result, MoETarget(problem).reference(args, None))
+
+
+def with_random_weights(make, is_hybrid=False):
+    with server.building(config := server.start(torch.bfloat16)):
+        model = torch.nn.ModuleDict(make(config))
+    RandomWeights(LoadConfig()).load_weights(model, SimpleNamespace(is_hybrid=is_hybrid))
+    return model
+
+
+@pytest.mark.parametrize("kind", [RMSNorm, GemmaRMSNorm])
+def test_under_random_weights_a_norm_gives_rows_of_size_one(kind):
+    norm = with_random_weights(lambda config: {"q_norm": kind(64)}).q_norm
+    rows = norm.forward_native(torch.full((2, 64), 5.0).to(norm.weight))
+    assert rows.unique().tolist() == [1.0]
+
+
+@pytest.mark.parametrize(
+    ("is_hybrid", "scoring", "deviation"), [(False, "softmax", 1), (True, "softmax", 3), (True, "sigmoid", 1)]
+)
+def test_only_a_hybrid_models_softmax_router_is_sharpened(is_hybrid, scoring, deviation):
+    def make(config):
+        experts = layers.build(SMALL, config, "auto")
+        assert experts.routed_experts.scoring_func == "softmax"
+        experts.routed_experts.scoring_func = scoring
+        return {"gate": GateLinear(256, 64), "experts": experts}
+
+    scores = with_random_weights(make, is_hybrid).gate.weight.float().norm(dim=1)
+    assert scores.mean().item() == pytest.approx(deviation, rel=0.05)
