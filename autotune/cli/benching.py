@@ -36,8 +36,6 @@ from autotune.store import choices
 
 WITHOUT, WITH = "without us", "with us"
 _ALLOWED = 0.02  # slower; the measured spread or the gain's uncertainty, whichever is less, counts if it is larger
-# Two standard errors of a median of n samples are this over the root of n, in halves of the interquartile range.
-_TWO_ERRORS = 3.7
 _MOST_SHARED = 0.3  # of a GPU's memory for one engine's weights, if two are to run on it
 
 
@@ -97,8 +95,8 @@ def _row(load: loads.Load, found: dict[str, servers.Measured]) -> dict[str, Any]
             "first_token_ms_spread": first.spread_us,
             "seconds": [round(seconds, 5) for seconds, _ in samples],
         }
-        spreads.append(spread := rate.spread_us / rate.time_us)
-        errors.append(_TWO_ERRORS * spread / math.sqrt(len(samples)))
+        spreads.append(rate.spread_us / rate.time_us)
+        errors.append(servers.relative_error([seconds for seconds, _ in samples]))
     gain = row["with"]["tokens_a_second"] / row["without"]["tokens_a_second"]
     uncertainty = gain * math.hypot(*errors)
     is_slower = gain < 1 - max(_ALLOWED, min(sum(spreads), uncertainty))
@@ -118,6 +116,11 @@ def _print(answer: dict[str, Any]) -> None:
         table.add_row(row["load"], *rates, gain, *firsts, "slower" if row["is_slower"] else "")
     print(*answer["plugin"], sep="\n")
     print_table(table)
+    if not answer["took_turns"]:
+        print(
+            "The engines did not fit the GPU together, so one ran after the other, and the ± leaves out any drift of "
+            "the host between them. With fewer --layers they take turns."
+        )
     room, check = answer["kv_cache_tokens"], answer["log_probabilities"]
     print(f"Gain over the engine as it comes: {answer['gain']:.2f}x (geometric mean).")
     share = room["with"] / room["without"]
@@ -164,6 +167,7 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
         "device": device.name,
         "engine": f"{engine.name} {engine.version()}",
         "plugin": list(found[WITH].said),
+        "took_turns": fit_together,
         "loads": rows,
         "gain": geometric_mean(row["gain"] for row in rows),
         "kv_cache_tokens": {"without": found[WITHOUT].room_tokens, "with": found[WITH].room_tokens},
@@ -174,6 +178,7 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
     else:
         _print(answer)
     if not check.holds:
-        raise AutotuneError(
-            f"The two engines answer differently. Leave {engine.switch} off for this model, and report it."
-        )
+        message = f"The two engines answer differently. Leave {engine.switch} off for this model, and report it."
+        if not own.holds:
+            message += " Without us it differs from itself too, so first try fewer --layers, or the real weights."
+        raise AutotuneError(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from autotune.comparing import loads
 from autotune.comparing.loads import Answer, Load
 from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, summary
+from autotune.measure.timer import summarise
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
 _START_TIMEOUT_S = 3600.0  # it may download the weights
@@ -18,8 +20,11 @@ _LOAD_TIMEOUT_S = 600.0
 _CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
 _CHECKED_BATCHES = 16  # with random fp8 weights two answers part within a few tokens, and a median needs many
 _UNCOUNTED = 2  # rounds, in which an engine may still compile
-_ROUND_S = 0.2
-_MOST_REPEATS = 10
+_SHORTEST_ROUND_S, _LONGEST_ROUND_S = 0.2, 1.5  # a round's share of the least and the most time for a load
+_MOST_REPEATS = 30
+_WANTED_ERROR = 0.01
+# Two standard errors of a median of n samples are this over the root of n, in halves of the interquartile range.
+_TWO_ERRORS = 3.7
 Sample = tuple[float, float]  # seconds in all, and to a first token
 
 
@@ -86,15 +91,28 @@ def _ask(child: Supervised, setup: Setup, timeout_s: float, *call: Any) -> Any:
     return result
 
 
+def relative_error(seconds: Sequence[float]) -> float:
+    """Two standard errors of the median rate, as a share of it."""
+    rate = summarise([1 / each for each in seconds])
+    return _TWO_ERRORS * rate.spread_us / rate.time_us / math.sqrt(len(seconds))
+
+
+def _are_enough(samples: Sequence[Sample], rounds: int) -> bool:
+    """Where the host sets the pace, its noise is more than the kernels gain. So a brief or noisy load gets more."""
+    seconds = [total for total, _ in samples]
+    if len(seconds) < rounds or sum(seconds) < rounds * _SHORTEST_ROUND_S:
+        return False
+    return relative_error(seconds) <= _WANTED_ERROR or sum(seconds) >= rounds * _LONGEST_ROUND_S
+
+
 def _take_turns(children: Sequence[tuple[Supervised, Setup]], load: Load, rounds: int) -> dict[str, list[Sample]]:
-    """A brief load gets further rounds, since the host's noise is much of its time."""
     samples: dict[str, list[Sample]] = {setup.name: [] for _, setup in children}
     for turn in range(_UNCOUNTED + _MOST_REPEATS * rounds):
         for child, setup in children[:: 1 if turn % 2 else -1]:
             seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
             if turn >= _UNCOUNTED:
                 samples[setup.name].append((seconds, first_s))
-        if all(len(own) >= rounds and sum(total for total, _ in own) >= rounds * _ROUND_S for own in samples.values()):
+        if all(_are_enough(own, rounds) for own in samples.values()):
             break
     return samples
 

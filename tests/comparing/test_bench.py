@@ -97,24 +97,44 @@ def test_equal_engines_are_within_the_uncertainty_about_nineteen_times_in_twenty
     assert 0.9 < within / 400 < 0.98
 
 
-@pytest.mark.parametrize(("fault", "status"), [(None, 0), ("decoding alone", 1)])
-def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, status, run, one_h100, monkeypatch):
+@pytest.mark.parametrize(("fault", "status", "layers"), [(None, 0, 1), ("decoding alone", 1, 48)])
+def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, status, layers, run, one_h100, monkeypatch):
     found = {
         benching.WITHOUT: servers.Measured(1000, [], answers_with_a_fault_in(None), {"x": [(1.0, 0.5)] * 7}),
         benching.WITH: servers.Measured(840, [], answers_with_a_fault_in(fault), {"x": [(1.25, 0.5)] * 7}),
     }
     monkeypatch.setattr(servers, "measure", lambda *given: ([loads.Load("x", [8], 10)], found))
-    code, out, _ = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers 1")
+    code, out, _ = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers {layers}")
+    assert ("one ran after the other" in out) == (layers == 48)
     assert code == status and "0.80x ± 0.00" in out and "slower" in out and "840 with us (0.84x)" in out
     assert ("DO NOT AGREE. They differ most for decoding alone" in out) == bool(fault)
 
 
-@pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 30)])
+@pytest.mark.parametrize(("own_fault", "words"), [(None, "Leave AUTOTUNE_VLLM off"), ("prompts alone", "from itself")])
+def test_a_disagreement_says_if_the_engine_differs_from_itself_too(own_fault, words, run, one_h100, monkeypatch):
+    faults = {benching.WITHOUT: own_fault, benching.WITH: "decoding alone"}
+    found = {
+        name: servers.Measured(1, [], answers_with_a_fault_in(each), {"x": [(1, 1)]}) for name, each in faults.items()
+    }
+    monkeypatch.setattr(servers, "measure", lambda *given: ([loads.Load("x", [8], 10)], found))
+    code, _, err = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers 1")
+    assert code == 1 and words in err
+    assert "Leave AUTOTUNE_VLLM off" in err and ("from itself" in err) == bool(own_fault)
+
+
+@pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 90)])
 def test_a_brief_load_gets_further_rounds_and_the_first_never_count(seconds, counted, monkeypatch):
     monkeypatch.setattr(servers, "_ask", lambda *call: [9.0 if call[-1] < 2 else seconds, 0.0])
     children = [(None, servers.Setup(name, [], {})) for name in "ab"]
     samples = servers._take_turns(children, loads.Load("x", [8], 1), 3)
     assert samples == {name: [(seconds, 0.0)] * counted for name in "ab"}
+
+
+@pytest.mark.parametrize(("noise", "least", "most"), [(0.002, 7, 7), (0.01, 8, 14), (0.1, 21, 22)])
+def test_a_noisy_load_gets_rounds_until_it_is_known_to_a_percent_or_its_time_is_up(noise, least, most, monkeypatch):
+    monkeypatch.setattr(servers, "_ask", lambda *call: [0.5 * (1 + noise * (call[-1] % 3 - 1)), 0.0])
+    samples = servers._take_turns([(None, servers.Setup("a", [], {}))], loads.Load("x", [8], 1), 7)
+    assert least <= len(samples["a"]) <= most
 
 
 @pytest.mark.parametrize(("flags", "words"), [("--tp 8", "needs 8 GPUs, and there are 1"), ("", "they need 10 GPUs")])
