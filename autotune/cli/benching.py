@@ -29,7 +29,7 @@ from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, InputError, printable
 from autotune.measure.timer import summarise
 from autotune.models.files import LAYER_COUNTS, Model, size
-from autotune.models.shorten import shortened
+from autotune.models.shorten import at_lasting_path, shortened
 from autotune.models.split import Sizes
 from autotune.moe.model import expert_bytes
 from autotune.store import choices
@@ -149,6 +149,7 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
         layers = given.get("layers")
         if layers is not None:
             model, layers = shortened(model, layers, Path(folder))
+            model = at_lasting_path(model)
             if layers != given["layers"]:
                 _say(
                     f"The model gets {layers} layers"

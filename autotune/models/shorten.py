@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from autotune.errors import InputError
 from autotune.models.files import LAYER_COUNTS, TEXT_CONFIGS, Fields, Model, read_model, size
-from autotune.store.files import read_json
+from autotune.store.files import read_json, replacing, why_unwritable
 
 _PERIODS = ("full_attention_interval", "sliding_window_pattern", "layer_group_size", "attn_layer_period")
 _PATTERNS = ("hybrid_override_pattern",)  # a letter for each layer
@@ -78,3 +81,18 @@ def shortened(model: Model, layers: int, folder: Path) -> tuple[Model, int]:
     for fields in _levels(document):
         _cut(fields, count, kept)
     return written(), kept
+
+
+def at_lasting_path(model: Model) -> Model:
+    """Copies a shortened model to a cache folder that its content names, if that can be written.
+
+    vLLM finds its compiled graphs by the model's path. From a temporary folder, each run would compile them again.
+    """
+    contents = {path.name: path.read_bytes() for path in model.files}
+    name = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+    if why_unwritable(folder := platformdirs.user_cache_path("autotune") / "shortened" / name):
+        return model
+    for file, content in contents.items():
+        with replacing(folder / file) as draft:
+            draft.write_bytes(content)
+    return read_model(str(folder))

@@ -9,13 +9,15 @@ import pytest
 
 from autotune.cli import benching
 from autotune.comparing import loads, servers
+from autotune.errors import AutotuneError
 from autotune.models.files import read_model
 from autotune.models.shorten import shortened
 from tests.support import package_folder, shared
 
 
 @pytest.fixture
-def one_h100(monkeypatch):
+def one_h100(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr("autotune.engines.engine.installed_version", lambda name: "0.36.0")
     monkeypatch.setattr("autotune.cli.layers.planned_devices", lambda flags: [benching.devices.named("NVIDIA H100")])
@@ -38,6 +40,38 @@ def test_a_shortened_model_keeps_a_layer_of_each_kind(name, layers, with_experts
     model, kept = shortened(whole, 1, tmp_path)
     assert (kept, list(model.moe_layers()), model.quantisation) == (layers, with_experts, whole.quantisation)
     assert set(model.text.get("layer_types", ())) == set(whole.text.get("layer_types", ()))
+
+
+@pytest.fixture
+def path_given_to_the_engine(run, one_h100, monkeypatch, tmp_path):
+    """For a model with so many experts, cut to so many layers. The config there is checked as the engine starts."""
+
+    def path(experts, layers):
+        def measure(engine, setups, *others):
+            (folder,) = {setup.words[2] for setup in setups}
+            text = read_model(folder).text
+            assert (text["num_experts"], text["num_hidden_layers"]) == (experts, layers)
+            raise AutotuneError(folder)
+
+        sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts_per_tok": 2, "num_attention_heads": 4}
+        config = {**sizes, "num_experts": experts, "num_hidden_layers": 8}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        monkeypatch.setattr(servers, "measure", measure)
+        code, _, said = run(f"bench {tmp_path / 'config.json'} --engine vllm --layers {layers}")
+        assert code == 1 and "/" in said, said
+        return said
+
+    return path
+
+
+def test_a_shortened_model_has_the_same_path_in_each_run_and_shares_it_with_no_other(path_given_to_the_engine):
+    first, *others, again = (path_given_to_the_engine(*each) for each in [(8, 2), (8, 3), (16, 2), (8, 2)])
+    assert first == again and len({first, *others}) == 3
+
+
+def test_a_shortened_model_needs_no_cache_folder(path_given_to_the_engine, tmp_path):
+    (tmp_path / "cache").write_text("no folder")
+    assert str(tmp_path / "cache") not in path_given_to_the_engine(8, 2)
 
 
 def test_answers_are_compared_only_while_they_have_the_same_text_before_them():
