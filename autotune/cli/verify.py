@@ -1,8 +1,11 @@
 """`autotune verify`."""
 
 import json
+import logging
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -106,6 +109,23 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
     return {"file": path.name, "kernel": opened.kernel, "where": where, "buckets": rows}
 
 
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """A note on the model would else come again with each file."""
+    said, log = Counter[str](), logging.getLogger("autotune")
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+@_each_note_once()
 def verify(
     file: Annotated[Path, Argument(metavar="FILE|DIR", help="Config files: ours, vLLM's or SGLang's, from any GPU.")],
     static: Annotated[bool, Option("--static", help="Check name, keys and shared memory. Needs no GPU.")] = False,

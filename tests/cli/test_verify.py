@@ -11,7 +11,7 @@ from autotune.registry import ENGINES
 from autotune.search.verify import Verdict, verify
 from autotune.workers.runner import LocalRunner, Timeouts
 from tests.search.broken import Choice, broken
-from tests.support import DEVICE, H100, ROOT, store
+from tests.support import DEVICE, H100, ROOT, shared, store
 
 SMALL = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 2}
 LARGE = {**SMALL, "BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "num_stages": 4}
@@ -50,6 +50,16 @@ def test_a_folder_is_verified_file_by_file_and_one_fault_fails_it(run, home):
     code, printed, said = run(f"verify {home} --static")
     assert code == 1 and sound.name in printed and faulty.name in said
     assert f"reads it once VLLM_TUNED_CONFIG_FOLDER is {faulty.parent}" in run("list --device-name 'NVIDIA GB10'")[1]
+
+
+def test_what_a_models_config_omits_is_said_once_for_a_folder(run, tmp_path, caplog):
+    for width in (96, 160):  # no shares of this model's, so that nothing runs
+        (tmp_path / f"E=256,N={width},device_name=NVIDIA_GB10.json").write_text(json.dumps({"1": SMALL}))
+    for runs in (1, 2):
+        _, _, said = run(
+            f"verify {tmp_path} --device cpu --model {shared('models/sgl-project--DeepSeek-V4-Flash-FP8')}"
+        )
+        assert (said.count("is no share"), caplog.text.count("gives no swiglu_limit")) == (2, runs)
 
 
 def test_a_key_that_would_crash_the_engine_is_named(run, tmp_path):
