@@ -3,10 +3,10 @@
 import json
 import logging
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +15,7 @@ from typer import Argument, Option
 from autotune.cli.options import engine_named, given
 from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, InputError
+from autotune.models.files import Model, read_model
 from autotune.models.split import Sizes
 from autotune.parsing import parse_sizes
 from autotune.registry import OPERATIONS
@@ -61,12 +62,17 @@ def _fault(answer: dict[str, Any]) -> str | None:
 @dataclass(frozen=True)
 class _Request:
     engine: Engine | None
-    model: str | None
+    model_name: str | None
     typed: Sizes
     sizes: Sequence[int] | None
     is_static: bool
     device: str
     device_name: str | None
+
+    @cached_property
+    def model(self) -> Model | None:
+        """Read when the first file needs it, since it may come from the Hub."""
+        return None if self.model_name is None else read_model(self.model_name)
 
 
 def _verify(path: Path, request: _Request) -> dict[str, Any]:
@@ -74,7 +80,6 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
 
     from autotune import device as devices
     from autotune.cli.config_files import kernel_answer, open_file, static_faults
-    from autotune.models.files import read_model
 
     if answer := kernel_answer(path):
         return answer
@@ -98,7 +103,7 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
     lacks_gpu = here.is_interpreter and request.device == "auto" and opened.device_name != here.name
     if request.device_name is not None or lacks_gpu:
         raise InputError("A config is run on this machine's GPU, if it has one. For any other, add --static.")
-    target = opened.target(None if request.model is None else read_model(request.model), sizes)
+    target = opened.target(request.model, sizes)
     require_plausible(target, max(configs))
     if refusal := target.refusal(here) or target.unready(here):
         raise InputError(refusal)
@@ -112,11 +117,15 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
 @contextmanager
 def _each_note_once() -> Iterator[None]:
     """A note on the model would else come again with each file."""
-    said, log = Counter[str](), logging.getLogger("autotune")
+    from autotune.store.loader import log
+
+    said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        said[record.getMessage()] += 1
-        return said[record.getMessage()] == 1
+        if (message := record.getMessage()) in said:
+            return False
+        said.add(message)
+        return True
 
     log.addFilter(is_new)
     try:
