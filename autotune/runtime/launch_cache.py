@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotune.compat import launcher
 from autotune.runtime.checks import span_bytes
-from autotune.runtime.launching import LOG, Log
+from autotune.runtime.launching import LENT, LOG, Log
 
 Results = tuple[Any, ...]  # tensors, or None
 
@@ -35,6 +35,7 @@ class _Replay:
 
     device: torch.device
     fresh: Sequence[tuple[tuple[int, ...], torch.dtype]]
+    scratch_bytes: int
     results: Sequence[int | None]
     launches: Sequence[launcher.PreparedLaunch]
     current_stream: Callable[[int], int]
@@ -50,6 +51,9 @@ class _Replay:
         for shape, dtype in self.fresh:
             tensors.append(new := torch.empty(*shape, dtype=dtype, device=self.device))  # its quickest spelling
             addresses.append(new.data_ptr())
+        if (block := LENT.get()) is None or block.nbytes < self.scratch_bytes:
+            block = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
+        addresses.append(block.data_ptr())
         for launch in self.launches:
             launch(tensors, addresses, stream)
         return tuple([None if at is None else tensors[at] for at in self.results])
@@ -93,7 +97,7 @@ def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
     launches = [prepared for launch in log.launches if (prepared := launcher.prepare(launch, tensors, places))]
     if len(launches) < len(log.launches):
         return None
-    fresh = [*((tuple(result.shape), result.dtype) for result in new), ((scratch_bytes,), torch.uint8)]
+    fresh = [(tuple(result.shape), result.dtype) for result in new]
     number_of = {id(tensor): at for at, tensor in enumerate(tensors)}
     apart = [
         (number_of[id(result)], span_bytes(result), at, span_bytes(other))
@@ -102,7 +106,7 @@ def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
         if number_of[id(result)] < len(given) and other.data_ptr() != result.data_ptr()  # the form tells of that
     ]
     numbers = [number_of.get(id(result)) for result in results]
-    return _Replay(tensors[0].device, fresh, numbers, launches, launcher.stream_getter(), apart)
+    return _Replay(tensors[0].device, fresh, scratch_bytes, numbers, launches, launcher.stream_getter(), apart)
 
 
 def _record(key: Hashable, tensors: list[Tensor], call: Callable[[], Results]) -> Results:

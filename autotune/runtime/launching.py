@@ -23,6 +23,20 @@ class Log:
 
 
 LOG: ContextVar[Log | None] = ContextVar("log", default=None)
+LENT: ContextVar[Tensor | None] = ContextVar("lent", default=None)
+
+
+class Lending:
+    """Within this, a repeated call keeps its scratch in `block`, if it fits. That must be contiguous and aligned."""
+
+    def __init__(self, block: Tensor | None) -> None:
+        self._block = block
+
+    def __enter__(self) -> None:
+        self._token = LENT.set(self._block)
+
+    def __exit__(self, *error: object) -> None:
+        LENT.reset(self._token)
 
 
 def cacheable(launch: Callable[P, None]) -> Callable[P, None]:

@@ -15,8 +15,9 @@ import autotune
 from autotune.attention import op as attention
 from autotune.compat import launcher
 from autotune.moe import op as moe
+from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.runtime import launch_cache
-from autotune.runtime.launching import cacheable, start
+from autotune.runtime.launching import Lending, cacheable, start
 from tests.attention.test_op import CALLS
 from tests.moe.test_kernels import DIRECT, FANCY, SMALL, call, inputs
 from tests.support import DEVICE, HERE, store
@@ -69,6 +70,20 @@ def test_another_layer_of_the_same_form_gets_its_own_result(config, checked):
     del first
     gc.collect()
     assert weights() is None
+
+
+@pytest.mark.parametrize("config", [DIRECT, FANCY], ids=["direct", "tiled"])
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_repeated_call_keeps_its_scratch_in_a_lent_block_that_is_large_enough(config, fits, checked):
+    args = inputs(SMALL, 3)
+    expected = call(SMALL, args, config)
+    block = torch.full((most_scratch_bytes(SMALL, 3) if fits else 512,), 255, dtype=torch.uint8, device=HERE)
+    with Lending(block):
+        assert torch.equal(call(SMALL, args, config), expected)
+    assert bool((block != 255).any()) == fits
+    block.fill_(255)
+    call(SMALL, args, config)
+    assert (block == 255).all() and len(checked) == 1
 
 
 def test_a_call_in_place_is_not_taken_for_one_that_is_not(checked):

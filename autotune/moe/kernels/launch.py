@@ -35,6 +35,14 @@ def launch(
         _launch_sorted(problem, args, w1, w2, config, out, device)
 
 
+def most_scratch_bytes(problem: MoEProblem, tokens: int) -> int:
+    """No config needs more for a step of up to this many tokens."""
+    hidden, inner = problem.hidden + 128, problem.intermediate + 128  # with padding, and a pair's place in the sort
+    of_pair = max(2 * (hidden + inner), 4 * inner)  # sorted or direct; an fp8 row with its scales is less than halves
+    counts_and_gaps = 1024 * (problem.experts + 32)
+    return tokens * (problem.topk * of_pair + 2 * hidden) + counts_and_gaps
+
+
 def _ahead(w: Tensor, megabytes: int) -> dict[str, Any]:
     """The sort's arguments for prefetching, which it does only where an expert's weights are one aligned block."""
     if not (megabytes and w.is_contiguous() and suits_tma(w)):

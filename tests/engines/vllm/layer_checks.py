@@ -39,8 +39,11 @@ from autotune.engines.vllm.layers import moe as layers
 from autotune.engines.vllm.plugin import hooks, moe, register, router
 from autotune.errors import MemoryTakenError
 from autotune.measure import correctness
+from autotune.moe.inputs import make_inputs
+from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
+from autotune.runtime.launching import LENT
 from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Case
 from tests.engines import checkpoints
@@ -156,12 +159,13 @@ def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):
 class Layer:
     """An MoE layer of a server that was started with AUTOTUNE_VLLM=1."""
 
-    def __init__(self, flag="auto", problem=SMALL):
+    def __init__(self, flag="auto", problem=SMALL, graphed=0):
         hooks.install(Switch(is_measured=True))
         self._target, self._site, self.config = MoETarget(problem), site(), server.start(torch.bfloat16)
+        self.config.compilation_config.max_cudagraph_capture_size = graphed
         runner = layers.build(problem, self.config, flag)
         self.experts, self.router = runner.routed_experts, runner.router
-        load_experts(self.experts, self._target.inputs(Case(1, "uniform"), self._site), problem)
+        load_experts(self.experts, make_inputs(problem, Case(1, "uniform"), self._site), problem)
         self.experts._ensure_moe_quant_config_init()
         self.kernel = self.experts.quant_method.moe_kernel
 
@@ -206,6 +210,27 @@ def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_f
     experts, others = layer.kernel.fused_experts, (256, 256, 2, 4, 4, None, layer.experts.activation)
     assert experts.workspace_shapes(8192, *others)[:2] == TritonExperts.workspace_shapes(experts, 12, *others)[:2]
     assert experts.workspace_shapes(2, *others)[:2] == ((0,), (0,))
+
+
+@pytest.mark.parametrize("problem", [SMALL, MoEProblem(4, 256, 128, 2, "nvfp4")], ids=str)
+def test_steps_that_vllm_captures_are_lent_its_workspace_for_their_scratch(problem, home, monkeypatch):
+    store_choice(home, problem, layers.lineup(problem).default, dict.fromkeys(ALL_SIZES, 5))
+    layer, lent = Layer(problem=problem, graphed=64).experts, []
+    monkeypatch.setattr("autotune.moe.op.launch", lambda *given, **options: lent.append(LENT.get().nbytes))
+    args = make_inputs(problem, Case(3, "uniform"), site())
+    layer.quant_method.apply(layer, args.x, args.topk_weights, args.topk_ids, None, None)
+    assert lent == [most_scratch_bytes(problem, 64)]
+
+
+@pytest.mark.parametrize(("ours", "is_lent"), [({1, 2}, True), ({128}, False)])
+def test_a_workspace_that_was_sized_by_a_step_of_theirs_also_holds_our_scratch(ours, is_lent, home):
+    store_choice(home, SMALL, "TRITON", {size: 5 if size in ours else 20 for size in ALL_SIZES})
+    layer = Layer(graphed=64)
+    experts, sizes = layer.kernel.fused_experts, (64, 256, 256, 2, 4, 4, None, layer.experts.activation)
+    first, second, result = TritonExperts.workspace_shapes(experts, *sizes)
+    second = (most_scratch_bytes(SMALL, 64) // 2,) if is_lent else second
+    assert experts.workspace_shapes(*sizes) == (first, second, result)
+    layer.check(64)
 
 
 @pytest.fixture

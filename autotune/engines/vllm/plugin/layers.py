@@ -13,6 +13,8 @@ from autotune import device as devices
 from autotune.attention.problem import MOST_QUERIES
 from autotune.engines.choosing import Choice, choice_for
 from autotune.engines.vllm.engine import VLLM
+from autotune.moe.kernels.launch import most_scratch_bytes
+from autotune.moe.problem import MoEProblem
 from autotune.problem import Problem
 
 NAMED = "you named its back end"
@@ -21,6 +23,17 @@ CACHES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 
 def choice(problem: Problem, default: str, is_forced: bool) -> Choice:
     return choice_for(VLLM, problem, devices.select(), default, is_forced)
+
+
+def graph_scratch_bytes(choice: Choice, moe_config: Any) -> int:
+    """What our experts take of vLLM's workspace, so that they allocate no scratch while a CUDA graph is captured.
+
+    All graphs share one pool, which never shrinks, and a block of ours changes where vLLM's own blocks land in it.
+    With DeepSeek-V3, 68 MB of ours made FlashAttention's buffer of 4 GB be reserved twice.
+    """
+    tokens = (moe_config.max_capture_size or 0) * moe_config.moe_parallel_config.dp_size
+    assert isinstance(choice.problem, MoEProblem)
+    return most_scratch_bytes(choice.problem, tokens) if choice.ever_wins(tokens) else 0
 
 
 def compile_apart() -> None:

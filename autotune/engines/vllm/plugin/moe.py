@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
+from math import prod
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,7 @@ from autotune.moe.formats import FORMATS
 from autotune.moe.op import fused_moe
 from autotune.moe.problem import MoEProblem
 from autotune.runtime.checks import FP8, HALVES
+from autotune.runtime.launching import Lending
 from autotune.store.comparisons import OURS
 
 ALTERNATING = ("TRITON", "VLLM_CUTLASS")  # the others rearrange the weights or their scales
@@ -109,6 +111,7 @@ class Alternating:
 
     choice: ClassVar[Choice]
     largest: ClassVar[int]
+    scratch_bytes: ClassVar[int]
     expects_unquantized_inputs = True  # we quantise in the launch that sorts
 
     def _is_ours(self: Any, tokens: int) -> bool:
@@ -121,9 +124,11 @@ class Alternating:
         """vLLM sizes its workspace by the largest step, and then locks it. So that step speaks for the smaller ones."""
         theirs: Any = super()
         if not self._is_ours(M):
-            return theirs.workspace_shapes(M, N, K, *others, **named)
-        tokens = self.choice.largest_of_theirs(M)
-        return *(theirs.workspace_shapes(tokens, N, K, *others, **named)[:2] if tokens else [(0,), (0,)]), (M, K)
+            first, second, result = theirs.workspace_shapes(M, N, K, *others, **named)
+        else:
+            tokens, result = self.choice.largest_of_theirs(M), (M, K)
+            first, second = theirs.workspace_shapes(tokens, N, K, *others, **named)[:2] if tokens else [(0,), (0,)]
+        return first, max(second, (self.scratch_bytes // 2,), key=prod), result  # it holds halves
 
     def apply(self: Any, **step: Any) -> Any:
         x = step["hidden_states"]
@@ -136,7 +141,8 @@ class Alternating:
             shapes = self.workspace_shapes(*sizes, step["expert_tokens_meta"], step["activation"])[:2]
             step["workspace13"], step["workspace2"] = map(x.new_empty, shapes)
         if self._is_ours(len(x)):
-            fused_moe(**self._arguments(step), out=step["output"])
+            with Lending(step["workspace2"]):
+                fused_moe(**self._arguments(step), out=step["output"])
             return None
         if not isinstance(self, TritonExperts):  # which quantises them itself
             step["hidden_states"], step["a1q_scale"] = _quantize_input(x, self.quant_config, False)
@@ -156,8 +162,9 @@ class Alternating:
 
 
 @cache
-def _beside(theirs: type, choice: Choice, largest: int) -> type:
-    return type(f"Autotuned{theirs.__name__}", (Alternating, theirs), {"choice": choice, "largest": largest})
+def _beside(theirs: type, choice: Choice, largest: int, scratch_bytes: int) -> type:
+    members = {"choice": choice, "largest": largest, "scratch_bytes": scratch_bytes}
+    return type(f"Autotuned{theirs.__name__}", (Alternating, theirs), members)
 
 
 def choose_method(
@@ -177,20 +184,26 @@ def choose_method(
         problem, default = _problem(moe_config, method), backend_of(method)
         choice = layers.choice(problem, default, is_forced)
         largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size
+
+        def beside(theirs: type, choice: Choice) -> type:
+            return _beside(theirs, choice, largest, layers.graph_scratch_bytes(choice, moe_config))
+
         if problem.format.is_packed:
             if takes_layer([(choice, largest)]):
-                packed.take(method, layers.choice(problem, default, True), largest, _is_interleaved(moe_config))
+                choice = layers.choice(problem, default, True)
+                scratch_bytes = layers.graph_scratch_bytes(choice, moe_config)
+                packed.take(method, choice, largest, _is_interleaved(moe_config), scratch_bytes)
                 layers.compile_apart()
         elif default in ALTERNATING:
             choice.announce(largest)
             if choice.ever_wins(largest):
-                method.experts_cls = _beside(method.experts_cls, choice, largest)
+                method.experts_cls = beside(method.experts_cls, choice)
         elif takes_layer([(choice, largest)]):
             theirs = dict(vars(moe_config))
             try:
                 vars(moe_config).update(untouched, moe_backend="triton")
                 ours = build(layer, prefix, quant_config, moe_config)
-                ours.experts_cls = _beside(ours.experts_cls, layers.choice(problem, default, True), largest)
+                ours.experts_cls = beside(ours.experts_cls, layers.choice(problem, default, True))
             except Exception:
                 vars(moe_config).update(theirs)
                 raise

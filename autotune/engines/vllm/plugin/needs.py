@@ -17,7 +17,8 @@ NEEDS = (
     Need(
         f"{_MOE}.config:FusedMoEConfig",
         members="num_experts num_local_experts experts_per_token hidden_dim intermediate_size_per_partition in_dtype "
-        "activation swiglu_limit swiglu_alpha swiglu_beta has_bias is_lora_enabled moe_backend max_num_tokens",
+        "activation swiglu_limit swiglu_alpha swiglu_beta has_bias is_lora_enabled moe_backend max_num_tokens "
+        "max_capture_size",
     ),
     Need(
         f"{_MOE}.experts.triton_moe:TritonExperts.apply",
@@ -36,6 +37,8 @@ NEEDS = (
         f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
         members="maybe_roundup_sizes is_monolithic skip_forward_padding topk_indices_dtype get_fused_moe_quant_config",
     ),
+    Need("vllm.v1.worker.workspace:current_workspace_manager"),
+    Need("vllm.v1.worker.workspace:WorkspaceManager", members="get_simultaneous"),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
     Need(f"{_MOE}.runner.moe_runner:MoERunner"),
     Need(f"{_MOE}.router.base_router:get_moe_padding_mask", "num_tokens"),

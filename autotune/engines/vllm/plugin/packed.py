@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from autotune import device as devices
 from autotune.engines.choosing import Choice
@@ -18,6 +19,7 @@ from autotune.moe.experts import Experts, experts_of
 from autotune.moe.formats.checkpoints import zeros_by_row
 from autotune.moe.inputs import make_inputs
 from autotune.moe.problem import MoEProblem
+from autotune.runtime.launching import Lending
 from autotune.target import Case, Site
 
 Named = dict[str, Any]
@@ -97,6 +99,7 @@ class Replacing(FusedMoEMethodBase):
 
     choice: ClassVar[Choice]
     is_interleaved: ClassVar[bool]
+    scratch_bytes: ClassVar[int]
     is_monolithic = skip_forward_padding = has_unpadded_output = supports_pre_processed_weights = False
     topk_indices_dtype = torch.int32
 
@@ -134,16 +137,19 @@ class Replacing(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Any,
     ) -> Tensor:
-        return layer.autotune_experts(x, topk_weights, topk_ids, layer.expert_map)
+        size = self.scratch_bytes
+        with Lending(current_workspace_manager().get_simultaneous(((size,), torch.uint8))[0] if size else None):
+            return layer.autotune_experts(x, topk_weights, topk_ids, layer.expert_map)
 
 
 @cache
-def _replacing(theirs: type, choice: Choice, is_interleaved: bool) -> type:
+def _replacing(theirs: type, choice: Choice, is_interleaved: bool, scratch_bytes: int) -> type:
     """Of the same name, by which vLLM's loader knows how to load."""
-    return type(theirs.__name__, (Replacing, theirs), {"choice": choice, "is_interleaved": is_interleaved})
+    members = {"choice": choice, "is_interleaved": is_interleaved, "scratch_bytes": scratch_bytes}
+    return type(theirs.__name__, (Replacing, theirs), members)
 
 
-def take(method: Any, choice: Choice, largest: int, is_interleaved: bool) -> None:
+def take(method: Any, choice: Choice, largest: int, is_interleaved: bool, scratch_bytes: int) -> None:
     """Ours is first run on blank weights. Once the parameters have our sizes, there is no way back to vLLM's."""
     problem, device = choice.problem, devices.select()
     assert isinstance(problem, MoEProblem)
@@ -154,4 +160,4 @@ def take(method: Any, choice: Choice, largest: int, is_interleaved: bool) -> Non
         choice.warm(largest, experts_of(problem, args, interleaved=is_interleaved), step)
     if choice.is_ours(largest):
         theirs: type = type(method)
-        method.__class__ = _replacing(theirs, choice, is_interleaved)
+        method.__class__ = _replacing(theirs, choice, is_interleaved, scratch_bytes)
