@@ -18,8 +18,8 @@ def rows_of(run: dict[str, Any]) -> pd.DataFrame:
     figures = [name for name in loads if name.startswith("with") and not name.endswith("_seconds")]
     about = {"model": Path(run["model"]).name, "layers": run["layers"], "device": run["device"]}
     room = {f"{side}_kv_cache_tokens": tokens for side, tokens in run["kv_cache_tokens"].items()}
-    gains = [name for name in loads if name.startswith("gain")]
-    rows = loads.assign(**about)[[*about, "load", *figures, *gains]].round(dict.fromkeys(figures, 2))
+    verdict = ["gain", "gain_uncertainty", "is_slower"]
+    rows = loads.assign(**about)[[*about, "load", *figures, *verdict]].round(dict.fromkeys(figures, 2))
     return rows.assign(**room, log_probability_median=run["log_probabilities"]["median"]).round(4)
 
 
