@@ -55,9 +55,10 @@ class Entrant:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def enter(self, target: OperationTarget, name: str, seed: int, largest: int) -> str | None:
+    def enter(self, target: OperationTarget, name: str, flag: str, seed: int, largest: int) -> str | None:
+        backend = partial(self._layers.backend, name=name, flag=flag)
         try:
-            self._bench = Bench(target.on(partial(self._layers.backend, name=name)), self._device, seed, largest)
+            self._bench = Bench(target.on(backend), self._device, seed, largest)
         except Exception as error:
             if fault := machine_fault(error):
                 raise fault from None

@@ -37,7 +37,7 @@ class _Job:
     target: OperationTarget
     kinds: Sequence[str]
     configs: Mapping[int, Config]  # ours, by bucket
-    largest_graphed: int
+    lineup: Lineup
 
 
 class _Times(NamedTuple):
@@ -119,9 +119,10 @@ class Comparer:
                     samples[child].append(ask({child: ("sample", is_queued)}, where)[child])
             return {child: _by_kind(job.kinds, samples[child]) for child in wave}
 
-        ask({child: ("enter", job.target, name, self._seed, max(job.configs)) for child, name in wave.items()})
+        flags, seed, largest = job.lineup.flags, self._seed, max(job.configs)
+        ask({child: ("enter", job.target, name, flags.get(name, ""), seed, largest) for child, name in wave.items()})
         for bucket in sorted(job.configs, reverse=True):
-            where, is_graphed = f"at {bucket} {job.target.problem.bucket_unit}, ", bucket <= job.largest_graphed
+            where, is_graphed = f"at {bucket} {job.target.problem.bucket_unit}, ", bucket <= job.lineup.largest_graphed
             ask(dict.fromkeys(wave, ("record", job.configs[bucket], bucket, is_graphed)), where)
             as_run, on_gpu = take_turns(where, False), {} if is_graphed else take_turns(where, True)
             for child, name in wave.items():
@@ -135,7 +136,7 @@ class Comparer:
         if not isinstance(lineup, Lineup):
             raise AutotuneError(f"{title} could not build {problem.in_words()}: {lineup}.")
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
-        job = _Job(target, target.timed_kinds, ours, lineup.largest_graphed)
+        job = _Job(target, target.timed_kinds, ours, lineup)
         not_run, times = dict(lineup.refused), {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
         needed_bytes = 2 * target.memory_bytes(max(buckets))
@@ -155,7 +156,7 @@ class Comparer:
             timed = {name: own[bucket] for name, own in times.items() if bucket in own}
             rows[bucket] = Row(
                 configs.serve(bucket).to_dict(),
-                bucket <= job.largest_graphed,
+                bucket <= lineup.largest_graphed,
                 {name: each.as_run for name, each in timed.items()},
                 {name: each.on_gpu for name, each in timed.items() if each.on_gpu},
             )

@@ -92,7 +92,7 @@ class Engine(Host):
     def layers(self) -> Any:
         """The module that builds its layers.
 
-        It has `lineup(problem)`, and `backend(problem, timed_kinds, name)`, which takes our own name too.
+        It has `lineup(problem)`, and `backend(problem, timed_kinds, name, flag)`, which takes our own name too.
         """
         return self._imported("layers", "layers")
 

@@ -55,6 +55,7 @@ class EngineLayer(Backend):
     """`load` gives a `Step`. Ours runs through the plugin, so its time holds all that a server would pay."""
 
     name: str = OURS
+    flag: str = ""  # selects it in a server, as the lineup says; ours has none
 
     @property
     def is_ours(self) -> bool:

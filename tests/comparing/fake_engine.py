@@ -52,8 +52,9 @@ def lineup(problem):
     return Lineup(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4, largest_routed=2)
 
 
-def backend(problem, timed_kinds, name):
-    return Layer(problem, timed_kinds, name)
+def backend(problem, timed_kinds, name, flag):
+    assert flag == lineup(problem).flags.get(name, "")
+    return Layer(problem, timed_kinds, name, flag)
 
 
 class Fake(Vllm):

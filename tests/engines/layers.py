@@ -16,9 +16,9 @@ def forget_choices(monkeypatch):
     monkeypatch.setattr(Choice, "compiles_ahead", False)
 
 
-def checked(engine, problem, name, size=2):
+def checked(engine, problem, name, flag="", size=2):
     """Why this back end fails the check that `autotune compare` makes, or None."""
-    target = OPERATIONS[problem.op].target(problem.shape()).on(partial(engine.layers().backend, name=name))
+    target = OPERATIONS[problem.op].target(problem.shape()).on(partial(engine.layers().backend, name=name, flag=flag))
     config = Loader(problem, DEVICE).serve(size).config
     return Bench(target, DEVICE, 0, size).record(config, size, is_graphed=problem.op != "varlen")
 

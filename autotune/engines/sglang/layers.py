@@ -110,11 +110,11 @@ class Layer(EngineLayer):
         )
 
 
-def backend(problem: MoEProblem, timed_kinds: Sequence[str], name: str) -> Backend:
+def backend(problem: MoEProblem, timed_kinds: Sequence[str], name: str, flag: str = "") -> Backend:
     """A process that has built ours keeps the plugin, and so can build no other."""
     if name == OURS:
         if reason := SGLANG.plugin_obstacle():
             raise AutotuneError(reason)
         plugin.install(Switch(forced=frozenset(SGLANG.plugged)))
         HookRegistry.apply_hooks()
-    return Layer(problem, timed_kinds, name)
+    return Layer(problem, timed_kinds, name, flag)

@@ -92,7 +92,8 @@ def plugin_is_taken_out_again(monkeypatch):
 
 @pytest.mark.parametrize("problem", EACH_KIND, ids=str)
 def test_vllms_default_passes_the_check(problem):
-    assert checked(VLLM, problem, VLLM.layers().lineup(problem).default) is None
+    lineup = VLLM.layers().lineup(problem)
+    assert checked(VLLM, problem, lineup.default, lineup.flags[lineup.default]) is None
 
 
 @pytest.mark.parametrize("problem", EACH_KIND + OTHERS, ids=str)
@@ -315,10 +316,20 @@ def test_a_back_end_that_no_longer_builds_says_why(monkeypatch):
 
     monkeypatch.setattr(layers, "build", build)
     error = ValueError("its library is gone")
-    assert "its library is gone" in checked(VLLM, SMALL, "CUTLASS").cause
+    assert "its library is gone" in checked(VLLM, SMALL, "CUTLASS", "--moe-backend cutlass").cause
     error = torch.OutOfMemoryError("out of memory")
     with pytest.raises(MemoryTakenError):  # on which the comparison tries it alone
-        checked(VLLM, SMALL, "CUTLASS")
+        checked(VLLM, SMALL, "CUTLASS", "--moe-backend cutlass")
+
+
+def test_a_child_builds_only_the_back_end_that_it_times(monkeypatch):
+    built, build = [], layers.build
+    monkeypatch.setattr(layers, "build", lambda *given: (built.append(given[-1]), build(*given))[1])
+    assert checked(VLLM, SMALL, "TRITON", "--moe-backend triton") is None and built == ["triton"]
+
+
+def test_a_back_end_is_not_timed_under_the_name_of_another():
+    assert "--moe-backend triton now gives TRITON" in checked(VLLM, SMALL, "HUMMING", "--moe-backend triton").cause
 
 
 def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):

@@ -22,7 +22,7 @@ def lineup(problem: Problem) -> Lineup:
     return _MODULES[problem.op].lineup(problem)
 
 
-def backend(problem: Any, timed_kinds: Sequence[str], name: str) -> Backend:
+def backend(problem: Any, timed_kinds: Sequence[str], name: str, flag: str = "") -> Backend:
     """A process that has built ours keeps the plugin, and so can build no other."""
     if name in (OURS, ROUTED):
         if reason := VLLM.plugin_obstacle():
@@ -30,4 +30,4 @@ def backend(problem: Any, timed_kinds: Sequence[str], name: str) -> Backend:
         from autotune.engines.vllm.plugin import hooks
 
         hooks.install(Switch(forced=frozenset(VLLM.plugged)))
-    return _MODULES[problem.op].Layer(problem, timed_kinds, name)
+    return _MODULES[problem.op].Layer(problem, timed_kinds, name, flag)

@@ -20,7 +20,7 @@ from autotune.engines.vllm.adapter import activation_fields
 from autotune.engines.vllm.layers import server
 from autotune.engines.vllm.plugin import router
 from autotune.engines.vllm.plugin.moe import ALTERNATING, backend_of
-from autotune.errors import sentence
+from autotune.errors import AutotuneError, sentence
 from autotune.moe.activations import Activation
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
@@ -118,14 +118,6 @@ def _flags(p: MoEProblem, config: Any) -> tuple[dict[str, str], dict[str, str]]:
     return taking, refused
 
 
-def _flag_of(name: str, p: MoEProblem, config: Any) -> str:
-    """It took the layer when the lineup was made, but in another process."""
-    taking, refused = _flags(p, config)
-    if name not in taking:
-        raise RuntimeError(refused.get(name, "vLLM no longer builds it"))
-    return taking[name]
-
-
 def lineup(p: MoEProblem) -> Lineup:
     config = server.start(p.format.input_dtype(p))
     taking, refused = _flags(p, config)
@@ -148,10 +140,13 @@ class Layer(EngineLayer):
     def _built(self, args: MoEArguments) -> tuple[Any, Tensor]:
         """The layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, server.start(args.x.dtype, tokens=len(args.x))
-        runner = build(p, config, "auto" if self.is_ours else _flag_of(self.name, p, config))
+        runner = build(p, config, value := self.flag.rpartition(" ")[2] or "auto")
+        layer = runner.routed_experts
+        # The lineup was made in another process. One back end's time must not be stored under another's name.
+        if not self.is_ours and (built := backend_of(layer.quant_method)) != self.name:
+            raise AutotuneError(f"--moe-backend {value} now gives {built}")
         if self.name == ROUTED:
             runner.router._compute_routing = router.OurRouter(runner.router)
-        layer = runner.routed_experts
         load_experts(layer, args, p, is_gpt_oss(p))
         layer._ensure_moe_quant_config_init()
         ids = torch.arange(p.routed_experts, device=args.x.device)
