@@ -18,7 +18,9 @@ from autotune.workers.supervisor import Call, Death, Supervised, call_all
 _START_TIMEOUT_S = 3600.0  # it may download the weights
 _LOAD_TIMEOUT_S = 600.0
 _CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
-_CHECKED_BATCHES = 16  # with random fp8 weights two answers part within a few tokens, and a median needs many
+# Under random fp8 weights, right kernels differ by two thirds of the limit, so a median of few prompts can cross it.
+_CHECKED_BATCHES = 64
+_DECODED_BATCHES = 16  # of those; the others get one token
 _UNCOUNTED = 2  # rounds, in which an engine may still compile
 _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 0.2, 1.5  # a round's share of the least and the most time for a load
 _MOST_REPEATS = 30
@@ -70,9 +72,10 @@ class Served:
         answers: dict[str, list[Answer]] = {loads.ALONE: [], loads.BATCHED: []}
         for batch in range(_CHECKED_BATCHES):
             prompts = loads.prompts(lengths, self._engine.vocabulary, ("check", batch))
+            new_tokens = loads.CHECKED_TOKENS if batch < _DECODED_BATCHES else 1
             for prompt in prompts:
-                answers[loads.ALONE] += self._engine.answers([prompt], loads.CHECKED_TOKENS)
-            answers[loads.BATCHED] += self._engine.answers(prompts, loads.CHECKED_TOKENS)
+                answers[loads.ALONE] += self._engine.answers([prompt], new_tokens)
+            answers[loads.BATCHED] += self._engine.answers(prompts, new_tokens)
         return [answers, self._engine.said()]
 
     def time(self, load: Load, turn: int) -> list[float]:

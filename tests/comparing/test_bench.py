@@ -100,7 +100,8 @@ def answers_with_a_fault_in(where):
 def test_a_fault_in_one_kind_of_step_is_not_hidden_by_the_others(where):
     right = answers_with_a_fault_in(None)
     assert loads.agreement(right, right).holds
-    assert loads.agreement(right, answers_with_a_fault_in(where)) == loads.Agreement(where, 4.0, 4.0, 128)
+    tokens = 512 if where.startswith("prompts") else 128
+    assert loads.agreement(right, answers_with_a_fault_in(where)) == loads.Agreement(where, 4.0, 4.0, tokens)
 
 
 @pytest.mark.parametrize(
