@@ -20,7 +20,7 @@ _LOAD_TIMEOUT_S = 600.0
 _CHECKED_LENGTHS = (5, 17, 40, 64, 100, 200, 700, 1500)
 # Under random fp8 weights, right kernels differ by two thirds of the limit, so a median of few prompts can cross it.
 _CHECKED_BATCHES = 64
-_DECODED_BATCHES = 16  # of those; the others get one token
+_DECODED_BATCHES = 16  # the others get one token; two answers part within a few tokens, so decoding needs many too
 _UNCOUNTED = 2  # rounds, in which an engine may still compile
 _SHORTEST_ROUND_S, _LONGEST_ROUND_S = 0.2, 1.5  # a round's share of the least and the most time for a load
 _MOST_REPEATS = 30
