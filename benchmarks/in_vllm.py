@@ -2,7 +2,7 @@
 
 python benchmarks/in_vllm.py RUN.json ... [--csv FILE]
 
-A run takes the place of an earlier one of the same model on the same GPU.
+A run takes the place of an earlier one of the same model with as many layers on the same GPU.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def main() -> None:
         gains = [*(f"{gain:.2f}x" for gain in rows["gain"]), f"{run['gain']:.3f}x"]
         name = rows["model"][0] + (f", {run['layers']} layers" if run["layers"] else "")
         print("|", " | ".join([name, *gains, f"{room['with'] / room['without']:.2f}x"]), "|")
-    pd.concat(tables).drop_duplicates(["model", "device", "load"], keep="last").to_csv(flags.csv, index=False)
+    pd.concat(tables).drop_duplicates(["model", "layers", "device", "load"], keep="last").to_csv(flags.csv, index=False)
 
 
 if __name__ == "__main__":
