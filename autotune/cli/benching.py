@@ -37,6 +37,10 @@ from autotune.store import choices
 WITHOUT, WITH = "without us", "with us"
 _ALLOWED = 0.02  # slower; the measured spread or the gain's uncertainty, whichever is less, counts if it is larger
 _MOST_SHARED = 0.3  # of a GPU's memory for one engine's weights, if two are to run on it
+_ONE_MOE_LAYER = (
+    "warning: With one MoE layer, a wrong kernel may pass the check of log-probabilities, and the room for the KV "
+    "cache is not that of a deeper model. Give more --layers."
+)
 
 
 def _say(text: str) -> None:
@@ -155,6 +159,8 @@ def bench_model(engine: Engine, flags: Shared, given: Sizes) -> None:
                     f"The model gets {layers} layers"
                     + (", to have one of each kind." if layers > given["layers"] else ".")
                 )
+            if len(model.moe_layers()) == 1:
+                _say(_ONE_MOE_LAYER)
         fit_together = _share_of_memory(plan, model) < _MOST_SHARED
         setups = _setups(engine, plan, model, flags, further)
         chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], _say)

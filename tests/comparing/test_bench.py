@@ -74,6 +74,11 @@ def test_a_shortened_model_needs_no_cache_folder(path_given_to_the_engine, tmp_p
     assert str(tmp_path / "cache") not in path_given_to_the_engine(8, 2)
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_model_cut_to_one_moe_layer_gets_a_warning(layers, path_given_to_the_engine):
+    assert ("With one MoE layer" in path_given_to_the_engine(8, layers)) == (layers == 1)
+
+
 def test_answers_are_compared_only_while_they_have_the_same_text_before_them():
     first = {"alone": [[{1: -1.0, 2: -1.1}, {3: -0.5}], [{4: -2.0}]]}
     tipped = loads.agreement(first, {"alone": [[{2: -1.0, 1: -1.05}, {9: -9.0}], [{4: -2.0}]]})
