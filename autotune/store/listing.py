@@ -68,7 +68,7 @@ def _item(path: Path, device: Device, problems: Mapping[str, type[Problem]]) -> 
         loader = Loader(problem, device, quiet=True)
         served = [bucket for bucket in file.entries if loader.serve(bucket).path == path]
         if path in loader.faults:
-            notes.append(f"damaged: {loader.faults[path]}")
+            notes.append(f"not usable here: {loader.faults[path].removeprefix(f'{path}, ')}")
         elif hidden := [bucket for bucket in file.entries if bucket not in served]:
             notes.append(f"hidden by an earlier folder: {', '.join(map(str, hidden))}")
         if any(entry.provenance.kernel != problem.kernel_version for entry in entries):

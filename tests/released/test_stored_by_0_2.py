@@ -34,12 +34,24 @@ def test_a_config_is_served(op, old_home):
 
 
 def test_every_config_is_listed_as_served_and_passes_the_static_check(old_home, run):
-    served = []
-    for device in ("Triton interpreter", "NVIDIA H100 80GB HBM3"):
-        served += (file["served"] for file in json.loads(run(f"list --json --device-name '{device}'")[1])["files"])
-    assert sorted(filter(None, served)) == [[1], [2], [64, 256, 1024, 4096, 16384]]
+    listed = json.loads(run("list --json --device-name 'Triton interpreter'")[1])["files"]
+    assert sorted(file["served"] for file in listed if file["served"]) == [[1], [2]]
     for path in (next(old_home.glob(f"{op},*.json")) for op in STORED):
         assert run(f"verify '{path}' --static")[0] == 0, path.name
+
+
+@pytest.mark.parametrize(
+    ("series", "served", "notes"),
+    [
+        ("3.8", [64, 256, 1024, 4096, 16384], []),
+        ("3.6", [], ["not usable here: bucket 64: the structure hopper needs Triton 3.8 or later."]),
+    ],
+)
+def test_a_config_for_hopper_is_served_where_triton_can_compile_it(series, served, notes, old_home, run, monkeypatch):
+    monkeypatch.setattr("autotune.machine.triton_series", lambda: series)
+    listed = json.loads(run("list --json --device-name 'NVIDIA H100 80GB HBM3'")[1])["files"]
+    (file,) = (file for file in listed if Path(file["path"]).name.startswith("varlen"))
+    assert (file["served"], [note for note in file["notes"] if not note.startswith("stale")]) == (served, notes)
 
 
 def test_the_entries_of_other_triton_series_and_of_kinds_of_batch_are_read(old_home):
