@@ -39,6 +39,15 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def use_triton(monkeypatch):
+    def use(series):
+        for module in ("store.loader", "store.listing", "machine"):
+            monkeypatch.setattr(f"autotune.{module}.triton_series", lambda: series)
+
+    return use
+
+
+@pytest.fixture
 def run(monkeypatch, capsys):
     """The command in this process: exit code, stdout, stderr."""
     from autotune import cli

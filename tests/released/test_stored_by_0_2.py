@@ -44,14 +44,21 @@ def test_every_config_is_listed_as_served_and_passes_the_static_check(old_home, 
     ("series", "served", "notes"),
     [
         ("3.8", [64, 256, 1024, 4096, 16384], []),
-        ("3.6", [], ["not usable here: bucket 64: the structure hopper needs Triton 3.8 or later."]),
+        (
+            "3.6",
+            [],
+            [
+                "not usable here: bucket 64: the structure hopper needs Triton 3.8 or later.",
+                "stale: tuned with Triton 3.8.0, and this is 3.6",
+            ],
+        ),
     ],
 )
-def test_a_config_for_hopper_is_served_where_triton_can_compile_it(series, served, notes, old_home, run, monkeypatch):
-    monkeypatch.setattr("autotune.machine.triton_series", lambda: series)
+def test_a_config_for_hopper_is_served_where_triton_can_compile_it(series, served, notes, old_home, run, use_triton):
+    use_triton(series)
     listed = json.loads(run("list --json --device-name 'NVIDIA H100 80GB HBM3'")[1])["files"]
     (file,) = (file for file in listed if Path(file["path"]).name.startswith("varlen"))
-    assert (file["served"], [note for note in file["notes"] if not note.startswith("stale")]) == (served, notes)
+    assert (file["served"], file["notes"]) == (served, notes)
 
 
 def test_the_entries_of_other_triton_series_and_of_kinds_of_batch_are_read(old_home):

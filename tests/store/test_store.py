@@ -140,15 +140,6 @@ def test_a_merge_moves_a_corrupt_file_aside_and_refuses_to_touch_a_newer_one(hom
     assert path.read_text() == '{"format": 3}'
 
 
-@pytest.fixture
-def use_triton(monkeypatch):
-    def use(series):
-        for module in ("store.loader", "store.listing", "machine"):
-            monkeypatch.setattr(f"autotune.{module}.triton_series", lambda: series)
-
-    return use
-
-
 def test_each_triton_series_keeps_its_entry_and_another_is_served_the_latest_as_untuned(home, use_triton):
     path = store(home, PROBLEM, {1: A}, H100, triton="3.6.0")
     assert json.loads(path.read_text())["format"] == 1
