@@ -87,12 +87,12 @@ def test_tensors_that_it_cannot_copy_go_to_the_portable_kernel(device):
         (MLAProblem(), "block_m of 64"),
     ],
 )
-def test_what_it_cannot_hold_is_refused(problem, words, monkeypatch):
-    monkeypatch.setattr("autotune.machine.triton_series", lambda: "3.8")
+def test_what_it_cannot_hold_is_refused(problem, words, use_triton):
+    use_triton("3.8")
     assert words in problem.obstacle(HopperConfig(), H100)
 
 
-def test_an_older_triton_is_served_the_portable_kernel(home, monkeypatch):
-    monkeypatch.setattr("autotune.machine.triton_series", lambda: "3.6")
+def test_an_older_triton_is_served_the_portable_kernel(home, use_triton):
+    use_triton("3.6")
     store(home, VarlenProblem(), {64: HopperConfig()}, H100)
     assert isinstance(lookup(VarlenProblem(), 64, H100), RaggedConfig)

@@ -42,7 +42,7 @@ def test_several_choices_and_tensors_that_it_cannot_copy(monkeypatch):
 @pytest.mark.parametrize(
     "changes", [{"hidden": 384}, {"ungated": True}, {"dtype": "mxfp4"}, {"dtype": "fp8", "block_shape": (64, 64)}]
 )
-def test_what_it_cannot_run_is_refused(changes, monkeypatch):
-    monkeypatch.setattr("autotune.machine.triton_series", lambda: "3.8")
+def test_what_it_cannot_run_is_refused(changes, use_triton):
+    use_triton("3.8")
     assert MoEProblem().obstacle(HopperConfig(), H100) is None
     assert "the structure hopper needs" in MoEProblem(**changes).obstacle(HopperConfig(), H100)
