@@ -1,6 +1,7 @@
 """With a GPU the tests run on it; without one, on Triton's interpreter."""
 
 import os
+import re
 import shlex
 import sys
 
@@ -24,6 +25,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU, and this machine has none")
     if item.get_closest_marker("interpreter") and HAS_GPU:
         pytest.skip("needs Triton's interpreter; run the tests with TRITON_INTERPRET=1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs further packages only for the tests marked `extra`, so any other that skips would never run."""
+    report = yield
+    lacks_a_package = report.skipped and re.search("not installed|could not import", str(report.longrepr))
+    if lacks_a_package and not item.get_closest_marker("extra"):
+        report.outcome = "failed"
+        report.longrepr = "This test needs a package that the extra `test` lacks. Mark it with pytest.mark.extra."
+    return report
 
 
 @pytest.fixture(autouse=True)

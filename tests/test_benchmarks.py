@@ -57,6 +57,7 @@ def test_a_whole_engines_run_replaces_only_that_of_as_many_layers(tmp_path):
     assert [(row["layers"], row["gain"]) for row in rows] == [("4", "1.5"), ("2", "1.25")]
 
 
+@pytest.mark.extra
 def test_transformers_decodes_on_our_kernels_and_on_each_of_its_own(tmp_path):
     pytest.importorskip("transformers")
     rows = rows_of("in_transformers.py", "--layers 1 --batches 2 --prompt 3 --steps 1 --rounds 1", tmp_path)

@@ -23,6 +23,7 @@ def altered(path, **values):
     return path
 
 
+@pytest.mark.extra
 def test_a_run_loads_with_its_failures_and_its_final_selection_and_opens_in_the_dashboard(tmp_path):
     result = autotune.tune(broken(tmp_path, ["none", "wrong"]), trials=4)
     trials = autotune.load_trials()

@@ -183,6 +183,7 @@ def test_a_model_that_needs_more_gpus_is_refused_before_anything_starts(flags, w
     assert code == 2 and words in err
 
 
+@pytest.mark.extra
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_both_engines_run_each_load_and_answer_alike(run, monkeypatch):

@@ -16,7 +16,9 @@ SHARED_BYTES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", support.COMPILED_FOR)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == "sm_90" else pytest.mark.release) for arch in support.COMPILED_FOR]
+)
 def test_default_configs_compile_and_fit_shared_memory(arch, run):
     code, printed, _ = run(f"doctor --arch {arch} --json")
     kernels = json.loads(printed)["kernels"]

@@ -1,7 +1,6 @@
 """Turns a small random checkpoint into a quantised one, and gives the model that its weights stand for."""
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.moe.layouts import as_awq, as_gptq, codes_of
 
@@ -53,6 +52,8 @@ def gptq(name, shape, has_zeros=False):
 
 def quantise_experts(model, folder, quantiser, describe):
     """`describe` makes the config's description from the names of the modules that stay as they are."""
+    from safetensors.torch import load_file, save_file  # It comes with transformers, which made the model.
+
     weights = load_file(path := folder / "model.safetensors")
     stored, plain = {}, {}
     for name in [name for name in weights if ".experts." in name and not name.endswith("bias")]:

@@ -53,11 +53,13 @@ def written(target, config, bucket=64):
     return file
 
 
+@pytest.mark.extra
 def test_the_real_kernels_pass_the_check():
     package_folder("vllm")
     passes_apart("engines/further_checks.py")
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("name", WINNERS)
 def test_the_loader_gets_our_bucket_and_the_file_verifies_and_is_listed(name, on_h100, run):
     target, winner = WINNERS[name]
@@ -77,6 +79,7 @@ def test_the_loader_gets_our_bucket_and_the_file_verifies_and_is_listed(name, on
         assert words == ["cp", str(file.path), f"{package_folder(name).resolve() / target.problem.own_folder}/"]
 
 
+@pytest.mark.extra
 def test_the_buckets_of_a_shipped_mamba_file_stay(on_h100):
     target = MambaTarget(MambaProblem(heads=96))
     shipped = next(package_folder("vllm").rglob(target.shelf(H100, None).path.name))
@@ -85,6 +88,7 @@ def test_the_buckets_of_a_shipped_mamba_file_stay(on_h100):
     assert before.items() <= after.items() and after["96"] == {"BLOCK_SIZE_M": 2, "num_warps": 16}
 
 
+@pytest.mark.extra
 def test_a_wrong_entry_that_was_served_is_not_written_again(on_h100):
     target, winner = WINNERS["vllm"]
     (file := written(target, winner)).path.write_text(json.dumps({"1": {**TILE, "BLOCK_SIZE_K": 256}}))
@@ -92,6 +96,7 @@ def test_a_wrong_entry_that_was_served_is_not_written_again(on_h100):
     assert {entry["BLOCK_SIZE_K"] for entry in json.loads(file.path.read_text()).values()} == {128}
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_every_shipped_file_is_understood(engine, run):
     paths = [
@@ -236,6 +241,7 @@ def test_bad_input_names_the_fix(line, cause, run):
     assert code == 2 and cause in err
 
 
+@pytest.mark.extra
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "line", ["mamba --engine vllm", *(f"gemm --engine {each} --n 520 --k 768" for each in ("vllm", "sglang"))]

@@ -26,6 +26,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_default_passes_the_check_and_a_spoiled_expert_does_not(engine, layer):
@@ -41,6 +42,7 @@ def test_the_default_passes_the_check_and_a_spoiled_expert_does_not(engine, laye
         correctness.check(target.launch(inputs, config, DEVICE), expected)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_run_ends_with_the_export_and_its_file_verifies(engine, home):
     package_folder(engine)

@@ -82,6 +82,7 @@ def export(problem, device, monkeypatch, buckets=(8,)):
     return file
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("mode", MODES)
 def test_the_loader_gets_our_bucket_and_all_others_stay_as_served(kind, mode, monkeypatch):
     problem = kind(24, 1024, 384, 4, **MODES[mode])
@@ -92,6 +93,7 @@ def test_the_loader_gets_our_bucket_and_all_others_stay_as_served(kind, mode, mo
     assert served(problem, sizes) == {**before, 8: winner(problem)}
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("name", ["NVIDIA H200 NVL", "NVIDIA GH200 480GB", "NVIDIA A100-SXM4-80GB"])
 def test_each_engine_spells_the_device_its_own_way(kind, name, monkeypatch):
     pretend(kind, name, monkeypatch)
@@ -100,6 +102,7 @@ def test_each_engine_spells_the_device_its_own_way(kind, name, monkeypatch):
     assert served(problem, [8]) == {8: winner(problem)}
 
 
+@pytest.mark.extra
 def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind, monkeypatch):
     other = kind(8, 4096, 7168, 2)
     before = served(other, other.buckets)
@@ -108,6 +111,7 @@ def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind
     assert served(other, other.buckets) == before
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("intermediate", [128, 512])
 def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monkeypatch):
     package_folder("vllm")
@@ -119,6 +123,7 @@ def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monke
     assert served(problem, problem.buckets) == measured
 
 
+@pytest.mark.extra
 def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, monkeypatch, tmp_path):
     first, second = kind(24, 1024, 384, 4), kind(12, 1024, 384, 4)
     export(first, H100, monkeypatch)
@@ -130,6 +135,7 @@ def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, m
     assert (served(first, [8]), served(second, [1])) == ({8: winner(first)}, {1: winner(second)})
 
 
+@pytest.mark.extra
 def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engines_keys(kind, monkeypatch):
     problem = kind(24, 1024, 384, 4, "fp8")
     export(problem, H100, monkeypatch, [8])
@@ -142,6 +148,7 @@ def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engin
     assert len(list(file.path.parent.glob("moe,*.json"))) == 1
 
 
+@pytest.mark.extra
 def test_a_file_that_the_engine_cannot_load_is_named(kind, monkeypatch):
     problem = kind(24, 1024, 384, 4)
     file = export(problem, H100, monkeypatch)
@@ -150,6 +157,7 @@ def test_a_file_that_the_engine_cannot_load_is_named(kind, monkeypatch):
         file.incumbents([1])
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("engine", ENGINES)
 def test_every_file_in_the_engines_wheel_is_read_or_refused_for_a_true_cause(engine):
     folder = {"vllm": "model_executor/layers/fused_moe", "sglang": "srt/layers/moe/moe_runner/triton_utils"}[engine]

@@ -89,6 +89,7 @@ def test_a_virtual_amd_gpu(engine, name, plan):
     assert plan(f"--engine {engine} --model QWEN", "AMD Instinct MI300X VF")[0]["file"].endswith(f"={name}.json")
 
 
+@pytest.mark.extra
 def test_each_of_vllms_own_names_for_an_amd_gpu_is_kept():
     source = (package_folder("vllm") / "platforms/rocm.py").read_text()  # it imports only where ROCm is
     table = source.partition("_ROCM_DEVICE_ID_NAME_MAP")[2].partition("}")[0]
@@ -96,6 +97,7 @@ def test_each_of_vllms_own_names_for_an_amd_gpu_is_kept():
     assert len(names) > 5 and {ENGINES["vllm"].device_slug(name.replace("_", " ")) for name in names} == names
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(("gpus", "copies"), [(2, 0), (3, 0), (5, 0), (7, 0), (6, 4), (8, 16)])
 def test_the_experts_on_each_gpu_are_those_of_vllms_own_map(gpus, copies, plan):
     package_folder("vllm")
@@ -105,6 +107,7 @@ def test_the_experts_on_each_gpu_are_those_of_vllms_own_map(gpus, copies, plan):
     assert {problem["experts"] for problem in problems} == theirs
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("ep", [1, 2])
 @pytest.mark.parametrize("device", ["NVIDIA L40S", "AMD Instinct MI300X"])
 def test_glms_shared_expert_is_fused_where_sglangs_own_rule_says(device, ep, plan):

@@ -17,12 +17,14 @@ def second_matrices(problem):
     return args.w2.cpu(), [None if each is None else each.cpu() for each in args.w2_scale], exact.cpu()
 
 
+@pytest.mark.extra
 def test_mxfp4_is_that_of_transformers():
     theirs = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     w, (scale, _, _), exact = second_matrices(MoEProblem(2, 64, 96, 1, "mxfp4"))
     assert torch.equal(theirs(w.unflatten(2, (-1, 16)), scale, dtype=torch.float32).mT, exact)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(("dtype", "has_zeros"), [("mxfp4", False), ("nvfp4", False), ("int4", False), ("int4", True)])
 def test_each_format_is_that_of_compressed_tensors(dtype, has_zeros):
     compressors = pytest.importorskip("compressed_tensors.compressors")

@@ -11,7 +11,7 @@ from tests.search.test_faults import is_gone, wait_until
 from tests.support import ROOT, cli, user_environment
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.extra]
 
 
 @pytest.mark.slow

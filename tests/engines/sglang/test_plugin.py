@@ -8,11 +8,13 @@ from tests.engines.sglang.on_cpu import WithStandIns
 from tests.support import package_folder, passes_apart
 
 
+@pytest.mark.extra
 def test_in_sglangs_own_layers():
     package_folder("sglang")
     passes_apart("engines/sglang/layer_checks.py")
 
 
+@pytest.mark.extra
 @pytest.mark.gpu
 def test_compare_times_its_triton_runner_beside_ours(run, tmp_path, monkeypatch):
     package_folder("sglang")

@@ -17,6 +17,7 @@ from tests.engines import checkpoints
 from tests.support import HERE
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.extra
 
 SMALL = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0,

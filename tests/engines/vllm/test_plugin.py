@@ -13,6 +13,7 @@ def test_switched_off_it_says_nothing_and_imports_nothing_heavy(engine):
     assert (ran.stdout, ran.stderr) == ("False\n", "")
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 def test_in_vllms_own_layers():
     package_folder("vllm")

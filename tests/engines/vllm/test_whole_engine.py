@@ -10,7 +10,7 @@ from tests.engines import checkpoints
 from tests.support import DEVICE, ROOT, package_folder, python, store, store_choice
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extra]
 
 SMALL = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1,
