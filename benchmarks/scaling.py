@@ -7,13 +7,13 @@ import argparse
 import time
 
 import optuna
+from replay import ReplayRunner, Sweep
 from shapes import SWEEPS
 from strategies import search
 
 from autotune.search.selection import FINALISTS, Selection, side_by_side
 from autotune.target import Case
 from autotune.workers.pool import PoolRunner
-from autotune.workers.replay import ReplayRunner, Sweep
 
 
 def run(sweep: Sweep, workers: int, jobs: int) -> tuple[int, float]:

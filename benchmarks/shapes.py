@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from replay import Sweep
+
 from autotune import MoEProblem
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.target import Case, Site, Target
-from autotune.workers.replay import Sweep
 
 SWEEPS = Path(__file__).parent / "sweeps"
 MOE_SHAPES = {

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import optuna
 from matplotlib.figure import Figure
+from replay import ReplayRunner, Sweep
 from shapes import SWEEPS
 
 import autotune
@@ -22,7 +23,6 @@ from autotune.search.history import History
 from autotune.search.samplers import NAMES, make_sampler
 from autotune.search.space import Space, Structure
 from autotune.search.study import Search
-from autotune.workers.replay import ReplayRunner, Sweep
 from autotune.workers.runner import Runner
 
 LARGEST = {"mixtral-bf16-tp2": 512}  # beyond it, that sweep's minima did not repeat

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
+from replay import Sweep
 from shapes import MOE_SHAPES
 from timing import Row, announce
 
@@ -22,7 +23,6 @@ from autotune.measure.results import Outcome
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.plan import make_plan
-from autotune.workers.replay import Sweep
 from autotune.workers.runner import LocalRunner, Runner, Timeouts
 from autotune.workers.spawning import spare_cores
 

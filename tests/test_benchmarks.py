@@ -11,7 +11,7 @@ from pyarrow import parquet
 from autotune import MoEProblem
 from autotune import device as devices
 from autotune.store import schema
-from autotune.workers.replay import ReplayRunner, Sweep
+from benchmarks.replay import ReplayRunner, Sweep
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.interpreter

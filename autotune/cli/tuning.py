@@ -187,6 +187,6 @@ def run_jobs(
     further = finish(faults)
     if flags.as_json:
         answer = {"problems": done, "left_out": [{"what": each.what, "why": each.why} for each in left_out], **further}
-        print(json.dumps({**answer, **({"skipped": list(map(str, left_out))} if left_out else {})}, indent=2))
+        print(json.dumps(answer, indent=2))
     if faults:
         raise AutotuneError("\n".join(faults))

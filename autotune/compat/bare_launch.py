@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import triton
 
-from autotune.compat import triton36
-
-# One C function serves all kernels there, and takes a kernel's arguments as one sequence. 3.6 has one for each.
-_HAS_ONE_LAUNCHER = triton.__version__.startswith(("3.8.", "3.9."))
+# In these series, one C function serves all kernels, and takes a kernel's arguments as one sequence.
+_IS_KNOWN_LAUNCHER = triton.__version__.startswith(("3.8.", "3.9."))
 _MOST_ADDRESSES = 512  # of one layout: a model has as many as it has layers
 _DESCRIPTORS = "triton.tools.tensor_descriptor", "triton.experimental.gluon.nvidia.hopper"
 _Frozen = tuple[tuple[str, Any], ...]
@@ -36,8 +34,10 @@ def _frozen(fields: Mapping[str, Any]) -> _Frozen:
 
 
 def _expanded(descriptor: Any, layout: Mapping[str, Any]) -> list[Any]:
-    """Its TMA map, shape and strides."""
-    return triton36.nvidia_driver().make_tensordesc_arg(descriptor, layout, *[None] * _HAS_ONE_LAUNCHER)
+    """Returns the descriptor's TMA map, shape and strides."""
+    from triton.backends.nvidia import driver  # Not every build of Triton has it.
+
+    return driver.make_tensordesc_arg(descriptor, layout, None)
 
 
 @lru_cache(256)
@@ -55,17 +55,15 @@ def _encoder(fields: _Frozen, layout: _Frozen) -> Callable[[int], Any]:
 def bare_launch(kernel: Any, args: Sequence[Any]) -> BareLaunch | None:
     """What `kernel.run(*args)` comes to. None where the Python between has work to do."""
     run = kernel.run
-    if not (triton36.IS_INSTALLED or _HAS_ONE_LAUNCHER) or type(run).__name__ != "CudaLauncher":
+    if not _IS_KNOWN_LAUNCHER or type(run).__name__ != "CudaLauncher":
         return None
     if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
         return None
     grid_stream_kernel, metadata_and_hooks, given = args[:5], args[5:9], args[9:]
-    bare, no_scratch = [*grid_stream_kernel, run.launch_cooperative_grid, run.launch_pdl], (None, None)
-    if _HAS_ONE_LAUNCHER:
-        bare += (*metadata_and_hooks, *no_scratch, run.arg_annotations, run.kernel_signature)
-    else:
-        bare += (*no_scratch, *metadata_and_hooks)
-    packed_from = len(bare) if _HAS_ONE_LAUNCHER else None
+    no_scratch = None, None
+    bare = [*grid_stream_kernel, run.launch_cooperative_grid, run.launch_pdl, *metadata_and_hooks, *no_scratch]
+    bare += run.arg_annotations, run.kernel_signature
+    packed_from = len(bare)
     layouts, encoders = list(getattr(kernel.metadata, "tensordesc_meta", None) or ()), []
     for arg in given:
         bare.append(arg)

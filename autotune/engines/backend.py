@@ -63,9 +63,9 @@ class EngineMoE(Backend):
         if device.arch.is_amd or device.is_interpreter or not (preferred := self.preferred_backends(device)):
             return ()
         return (
-            f"for this layer on {device.name}, {self.problem.title} first tries {preferred}, which read no such file. "
-            f"It counts only if your log shows the Triton back end or its warning. {self.forcing_flag} forces that, "
-            "but may be slower.",
+            f"for this layer on {device.name}, {self.problem.host.title} first tries {preferred}, which read no such "
+            f"file. It counts only if your log shows the Triton back end or its warning. {self.forcing_flag} forces "
+            "that, but may be slower.",
         )
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:

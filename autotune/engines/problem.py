@@ -21,16 +21,10 @@ if TYPE_CHECKING:
 class EngineProblem(MoEProblem):
     dtypes: ClassVar[tuple[str, ...]] = tuple(name for name, each in FORMATS.items() if not each.is_packed)
     host: ClassVar[Engine]
-    title: ClassVar[str]  # these three are the host's
-    oldest: ClassVar[str]
-    variable: ClassVar[str]
 
     group_size: int | None = None  # integer weights under one scale; None for a whole row
     shared_experts: int | None = None  # fused into the layer, and counted in `experts` and `topk`
     engine: str = ""
-
-    def __init_subclass__(cls) -> None:
-        cls.title, cls.oldest, cls.variable = cls.host.title, cls.host.oldest, cls.host.variable
 
     def __post_init__(self) -> None:
         self.require_positive("shared_experts", most=MOST_EXPERTS)

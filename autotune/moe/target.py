@@ -25,14 +25,10 @@ _ROWS_FOR_A_BYTE = 135  # multiplying a weight by so many rows takes about as lo
 class MoETarget(OperationTarget):
     problem: MoEProblem
     routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
-    activation: str = "silu"  # any other becomes part of the problem
     runs_on: BackendMaker | None = field(default=None, kw_only=True)  # by default, the problem's own back end
 
     def __post_init__(self) -> None:
-        if self.activation not in ("silu", self.problem.activation_function.name):
-            object.__setattr__(self, "problem", replace(self.problem, activation=self.activation))
         problem = self.problem
-        object.__setattr__(self, "activation", problem.activation_function.name)
         if problem.routed_experts < problem.experts:
             raise InputError(
                 f"--global-experts {problem.global_experts} is below --experts {problem.experts}. Raise it."

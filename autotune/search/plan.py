@@ -32,11 +32,6 @@ class Plan:
     config_file: ConfigFile
 
     @property
-    def shelf(self) -> ConfigFile:
-        """`config_file`, under the name that `Target.shelf` has."""
-        return self.config_file
-
-    @property
     def out(self) -> Path:
         return self.config_file.folder
 

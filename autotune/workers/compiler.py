@@ -8,7 +8,6 @@ import torch
 
 from autotune.compat.ahead_of_time import CompileError, Disguise, compile_instead_of_launching, shared_bytes
 from autotune.compat.ptxas import settle_assembler
-from autotune.compat.triton36 import build_launcher
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import AutotuneError, machine_fault, summary
 from autotune.measure.results import Failure, Outcome
@@ -43,9 +42,6 @@ class AheadOfTime:
         if failure is None and shared > self._arch.shared_bytes:
             cause = f"needs {shared} bytes of shared memory, and a block has {self._arch.shared_bytes}"
             failure = Failure("out_of_shared_memory", cause)
-        if failure is None and not self._device.is_interpreter:
-            for kernel in set(self._kernels):  # buckets share most of them
-                build_launcher(kernel)
         return Outcome(config, failure=failure, compile_s=time.monotonic() - started, shared_bytes=shared)
 
 

@@ -5,26 +5,23 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from triton.backends.nvidia import driver
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune.compat import bare_launch, launcher, triton36
+from autotune.compat import bare_launch, launcher
 
 pytestmark = pytest.mark.skipif(
-    not triton.__version__.startswith(("3.6.", "3.8.", "3.9.")), reason="this Triton keeps its own launcher"
+    not triton.__version__.startswith(("3.8.", "3.9.")), reason="this Triton keeps its own launcher"
 )
 LAYOUT = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": [16, 64], "fp4_padded": False}
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    """What reached the C compiler, and the C launcher."""
-    nvidia, seen = triton36.nvidia_driver(), SimpleNamespace(sources=[], launches=[])
-
-    def build(src, **others):
-        seen.sources.append(src)
-        return SimpleNamespace(launch=lambda *args: seen.launches.append(args))
+    """What reached the C launcher."""
+    seen = SimpleNamespace(launches=[])
 
     def fill(*fields):
         return [tuple(each) if type(each) is list else each for each in fields]
@@ -35,9 +32,7 @@ def seen(monkeypatch):
         launch=lambda *args: seen.launches.append((*args[:-1], *args[-1])),
         build_signature_metadata=tuple,
     )
-    monkeypatch.setattr(nvidia, "PyKernelArg", dict, raising=False)
-    monkeypatch.setattr(nvidia, "compile_module_from_src", build, raising=False)
-    monkeypatch.setattr(nvidia, "library_dirs", list)
+    monkeypatch.setattr(driver, "PyKernelArg", dict, raising=False)
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=utils)))
     yield seen
     bare_launch._encoder.cache_clear()
@@ -55,7 +50,7 @@ def compiled(weights="tensordesc<bf16[16,64]>", layouts=(LAYOUT,), scratch=0):
         profile_scratch_size=0,
         profile_scratch_align=1,
     )
-    run = triton36.nvidia_driver().CudaLauncher(src, metadata)
+    run = driver.CudaLauncher(src, metadata)
     return SimpleNamespace(src=src, metadata=metadata, run=run, function=77, packed_metadata=(4, 1, 0))
 
 
@@ -84,10 +79,3 @@ def test_a_kernel_without_tma_or_with_scratch_of_its_own_keeps_tritons_launcher(
     assert bare_launch.bare_launch(compiled(), args) is not None
     assert bare_launch.bare_launch(compiled(layouts=()), args) is None
     assert bare_launch.bare_launch(compiled(scratch=128), args) is None
-
-
-@pytest.mark.skipif(not triton36.IS_INSTALLED, reason="needs Triton 3.6")
-def test_the_launcher_built_ahead_is_the_one_that_a_launch_asks_for(seen):
-    triton36.build_launcher(compiled())
-    asked, ahead = seen.sources
-    assert asked == ahead

@@ -44,7 +44,7 @@ def kind(request, monkeypatch):
     """The engine's problem, with the engine believing that it is on an H100."""
     package_folder(request.param)
     kind = ENGINES[request.param].problem
-    monkeypatch.delenv(kind.variable, raising=False)
+    monkeypatch.delenv(kind.host.variable, raising=False)
     pretend(kind, H100.name, monkeypatch)
     yield kind
     kind().adapter().forget_files()
@@ -117,7 +117,7 @@ def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monke
     package_folder("vllm")
     problem, folder = ENGINES["vllm"].problem(512, 2048, intermediate, 10, "fp8"), folders.shipped("configs") / "vllm"
     pretend(type(problem), H100.name, monkeypatch)
-    monkeypatch.setenv(problem.variable, str(folder))
+    monkeypatch.setenv(problem.host.variable, str(folder))
     entries = schema.read(folder / folders.file_name(problem, H100.name)).entries
     measured = {bucket: problem.parse_config(entries[bucket].config) for bucket in problem.buckets}
     assert served(problem, problem.buckets) == measured
@@ -131,7 +131,7 @@ def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, m
     file = EngineConfigFile(second, H100, None)
     file.folder.mkdir(parents=True)
     file.write({1: Entry(winner(second).to_dict())})
-    os.environ[kind.variable] = str(file.folder)
+    os.environ[kind.host.variable] = str(file.folder)
     assert (served(first, [8]), served(second, [1])) == ({8: winner(first)}, {1: winner(second)})
 
 
@@ -139,7 +139,7 @@ def test_the_files_of_a_folder_that_was_exported_before_are_still_served(kind, m
 def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engines_keys(kind, monkeypatch):
     problem = kind(24, 1024, 384, 4, "fp8")
     export(problem, H100, monkeypatch, [8])
-    monkeypatch.delenv(kind.variable)
+    monkeypatch.delenv(kind.host.variable)
     file = export(problem, H100, monkeypatch, [100])
     assert served(problem, [8, 100]) == dict.fromkeys([8, 100], winner(problem))
     for path, entry in zip(problem.host.file_paths(problem, H100.name), to_entries(winner(problem)), strict=True):

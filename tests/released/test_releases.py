@@ -14,6 +14,7 @@ from pyarrow import parquet
 import autotune
 from autotune.analysis import tables
 from autotune.machine import triton_series
+from tests.released.documented import documented
 from tests.released.interface import interface
 from tests.support import HERE
 
@@ -58,8 +59,8 @@ def assert_accepts(now, then, name):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_every_name_argument_and_flag_is_still_there(release):
-    then, now = json.loads((release / "interface.json").read_text()), interface()
+def test_every_documented_name_argument_and_flag_is_still_there(release):
+    then, now = documented(json.loads((release / "interface.json").read_text())), interface()
     for name, old in then["names"].items():
         if old["parameters"] or "members" not in old:
             assert_accepts(now["names"][name]["parameters"], old["parameters"], name)

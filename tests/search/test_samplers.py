@@ -16,7 +16,7 @@ from autotune.search.journal import open_journal
 from autotune.search.plan import make_plan
 from autotune.search.samplers import NAMES, make_sampler
 from autotune.search.study import Search
-from autotune.workers.replay import ReplayRunner, Sweep
+from benchmarks.replay import ReplayRunner, Sweep
 from tests.search.broken import Choice, broken
 from tests.search.test_study import search
 from tests.support import H100, ROOT

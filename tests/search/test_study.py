@@ -13,7 +13,7 @@ from autotune.search.plan import make_plan
 from autotune.search.samplers import make_sampler
 from autotune.search.study import Search
 from autotune.search.surrogate import Encoded, likeness
-from autotune.workers.replay import ReplayRunner, Sweep
+from benchmarks.replay import ReplayRunner, Sweep
 from tests.support import H100, ROOT
 
 BEST = {

@@ -13,7 +13,7 @@ from autotune.search.selection import Selection, Winner, drift, side_by_side
 from autotune.search.space import load_space
 from autotune.search.study import Search
 from autotune.workers.pool import LostError, PoolRunner
-from autotune.workers.replay import ReplayRunner, Sweep
+from benchmarks.replay import ReplayRunner, Sweep
 from tests.support import ROOT
 
 SWEEP = Sweep.read(ROOT / "benchmarks/sweeps/qwen3-next-fp8-tp4.parquet", 4)

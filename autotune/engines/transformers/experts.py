@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,15 +66,9 @@ def _obstacle(module: Any) -> str | None:
     return None
 
 
-def _by_id(module_id: int) -> Any:
-    """torch 2.11 takes no module for a constant."""
-    return ctypes.cast(module_id, ctypes.py_object).value
-
-
 @torch.compiler.assume_constant_result
-def _judge(module_id: int) -> tuple[Gate | None, str | None]:
-    """Its gate in our terms, and what stops us."""
-    module = _by_id(module_id)
+def _judge(module: Any) -> tuple[Gate | None, str | None]:
+    """Returns the module's gate function in our terms, and the reason why we cannot run the module, if any."""
     seen = getattr(module._apply_gate, "__func__", None) or id(module._apply_gate), id(getattr(module, "act_fn", None))
     if module not in _judged or _judged[module][0] != seen:
         gate = _gate(module, _weights(module)["w1"].shape[1])
@@ -100,9 +93,8 @@ def _weights(module: Any) -> dict[str, Any]:
 
 
 @torch.compiler.assume_constant_result
-def _prepare(module_id: int, gate: Gate) -> None:
+def _prepare(module: Any, gate: Gate) -> None:
     """`Experts` copies scales and biases, so it is made again when a parameter has changed. It is no submodule."""
-    module = _by_id(module_id)
     seen = gate, [(each.data_ptr(), each.is_inference() or each._version) for each in module.parameters()]
     if vars(module).get("_autotune_seen") != seen:
         with torch.no_grad():
@@ -115,12 +107,12 @@ def _prepare(module_id: int, gate: Gate) -> None:
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    gate, reason = _judge(id(module))
+    gate, reason = _judge(module)
     reason = reason or cannot_take(hidden_states, top_k_weights, *module.parameters())
     if gate and not reason:
         try:
             if gate[3] or not hasattr(module, "down_proj") or module.down_proj.dtype in PACKED:
-                _prepare(id(module), gate)
+                _prepare(module, gate)
                 return module._autotune_experts(hidden_states, top_k_weights, top_k_index)
             step: dict[str, Any] = {"x": hidden_states, "topk_weights": top_k_weights, "topk_ids": top_k_index}
             activation = Activation(*gate[:3]) if gate[2] else gate[0]

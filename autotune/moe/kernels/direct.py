@@ -6,15 +6,15 @@ With so few rows the time is the weights' bytes plus each launch's latency, so t
 import triton
 import triton.language as tl
 
-from autotune.compat import triton36
 from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.machine import triton_series
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, scale_statically, token_choices
 
 # Tiles are [outputs, runs, RUN], and threads go along the runs. A thread then holds the same run of the row, of the
 # weights and of the scales, so no value moves between threads until the last sum. Of two axes that are not contiguous,
 # Triton 3.6 spreads threads along the first and later versions along the second, so for 3.6 the two are swapped.
 RUN = tl.constexpr(8)
-_RUNS = tl.constexpr(0 if triton36.IS_INSTALLED else 1)
+_RUNS = tl.constexpr(0 if triton_series() == "3.6" else 1)
 _OUTPUTS = tl.constexpr(1 - _RUNS.value)
 
 
