@@ -15,10 +15,10 @@ from pyarrow import json as pa_json
 from pyarrow import parquet
 
 from autotune.errors import InputError, summary
+from autotune.log import log
 from autotune.search.table import FORMAT, SCHEMA
 from autotune.store import folders
 from autotune.store.files import user_path
-from autotune.store.loader import log
 
 StrPath = str | os.PathLike[str]
 CHOICE = "config_"  # starts the name of each choice's column

@@ -40,10 +40,10 @@ _sparse = cache(SparseMLAProblem)
 class Call(NamedTuple):
     """Any of the operations as it was called, in values that a custom op can take."""
 
-    op: str
     q: Tensor
     k: Tensor
     v: Tensor
+    op: str
     block_table: Tensor | None
     seq_lens: Tensor | None
     seq_starts: Tensor | None
@@ -58,9 +58,9 @@ class Call(NamedTuple):
     softcap: float | None
     window: int | None
     causal: bool
-    max_seqlen_q: int
-    max_seqlen_k: int
     return_lse: bool
+    max_seqlen_q: int
+    max_seqlen_k: int  # It stays last, since the launch cache leaves it out.
 
 
 def _queries(call: Call) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ from autotune.attention.checks import Call, describe
 from autotune.attention.kernels.launch import launch
 from autotune.attention.problem import LONG_HISTORY, DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 from autotune.errors import InputError
-from autotune.runtime import launch_cache, serving
-from autotune.runtime.checks import may_overlap, require_output
-from autotune.runtime.custom_ops import config_text, needs_custom_op
+from autotune.problem import Config
+from autotune.runtime import calling, serving
+from autotune.runtime.checks import may_overlap
 from autotune.runtime.warmup import resized, warmable
 
 Scale = Tensor | float | None
@@ -264,91 +263,42 @@ def _call(
     indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
     scales = _UNSCALED if k_scale is None and v_scale is None else _parted(k_scale) + _parted(v_scale)
     longest = max_seqlen_q, max_seqlen_k
-    return Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, *longest, return_lse)
+    return Call(q, k, v, op, *indices, sinks, *scales, scale, softcap, window, causal, return_lse, *longest)
 
 
 def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:
-    if needs_custom_op(call.q, call.k, call.v, call.sinks, out):
-        result, lse = _op(*call, config_text(config))
-        if out is not None:
-            require_output(out, result.shape, call.q)
-    else:
-        result, lse = _run(call, config, out)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)  # autograd may have saved it, and sees no kernel's write
-    if out is not None and out is not result:
-        result = out.copy_(result)
-    return (result, lse) if call.return_lse else result
+    results = _run(call, config, out)
+    return (results[0], results[1]) if call.return_lse else results[0]
 
 
-# Opaque to torch.compile, so the config is chosen at each call, from the real batch size.
-@torch.library.custom_op("autotune::attention", mutates_args=())
-def _op(
-    op: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_table: Tensor | None,
-    seq_lens: Tensor | None,
-    seq_starts: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    sinks: Tensor | None,
-    k_scale: Tensor | None,
-    k_factor: float,
-    v_scale: Tensor | None,
-    v_factor: float,
-    scale: float | None,
-    softcap: float | None,
-    window: int | None,
-    causal: bool,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    return_lse: bool,
-    config: str | None,
-) -> tuple[Tensor, Tensor]:
-    indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
-    scales = k_scale, k_factor, v_scale, v_factor
-    longest = max_seqlen_q, max_seqlen_k
-    call = Call(op, q, k, v, *indices, sinks, *scales, scale, softcap, window, causal, *longest, return_lse)
-    result, lse = _run(call, json.loads(config) if config else None, None)
-    return result, q.new_empty(0, dtype=torch.float32) if lse is None else lse
-
-
-@_op.register_fake
-def _(*given: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*given[:-1])
-    rows = call.q.shape[:-1]
-    return call.q.new_empty((*rows, call.v.shape[-1])), call.q.new_empty(
-        rows if call.return_lse else 0, dtype=torch.float32
-    )
-
-
-def _run(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
-    key: tuple[Any, ...] = call
-    if call.max_seqlen_k:  # it grows at every step, so the cache is told only what follows from it
-        key = (
-            *call[:-2],
-            isinstance(call.max_seqlen_q, int) and call.max_seqlen_k >= LONG_HISTORY * call.max_seqlen_q,
-            call.return_lse,
-        )
-    return launch_cache.run(call.q, (*key, config, out), lambda: _check_and_launch(call, config, out))
-
-
-def _check_and_launch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> launch_cache.Results:
+def _check(call: Call) -> calling.Checked:
     problem, args, size, device = describe(call)
-    q = call.q
-    shape = (*q.shape[:-1], call.v.shape[-1])
-    if out is not None:
-        require_output(out, shape, q)
-    # Programs read the inputs while others write, so an `out` that overlaps one is filled afterwards.
-    result = out if out is not None and out.is_contiguous() and not may_overlap(out, call) else q.new_empty(shape)
-    lse = q.new_empty(shape[:-1], dtype=torch.float32) if call.return_lse else None
-    if q.shape[0] > 0:
-        kind = None
-        if call.cu_seqlens_q is not None:
-            kind = VarlenProblem.kind_of(len(call.cu_seqlens_q) - 1, len(q), size, call.max_seqlen_k)
-        serving.run(
-            problem, size, device, config, lambda chosen: launch(problem, args, chosen, device, result, lse), kind
-        )
-    return result, lse
+    kind = None
+    if call.cu_seqlens_q is not None:
+        kind = VarlenProblem.kind_of(len(call.cu_seqlens_q) - 1, len(call.q), size, call.max_seqlen_k)
+
+    def launch_attention(config: Config, out: Tensor, lse: Tensor | None = None) -> None:
+        launch(problem, args, config, device, out, lse)
+
+    def can_write(out: Tensor) -> bool:
+        """Programs read the inputs while others write, so an `out` that overlaps one is filled afterwards."""
+        return out.is_contiguous() and not may_overlap(out, call)
+
+    return calling.Checked(problem, size, device, launch_attention, can_write, kind)
+
+
+def _results(call: Call) -> list[calling.Result]:
+    rows = call.q.shape[:-1]
+    result = (*rows, call.v.shape[-1]), call.q.dtype
+    return [result, (rows, torch.float32)] if call.return_lse else [result]
+
+
+def _cache_key(call: Call) -> tuple[Any, ...]:
+    """`max_seqlen_k` grows at every step, so the launch cache is told only what follows from it."""
+    if not call.max_seqlen_k:
+        return call
+    has_long_history = isinstance(call.max_seqlen_q, int) and call.max_seqlen_k >= LONG_HISTORY * call.max_seqlen_q
+    return *call[:-1], has_long_history
+
+
+_run = calling.wrap("attention", Call, _check, _results, _cache_key)

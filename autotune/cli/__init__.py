@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from autotune import __version__
 from autotune.cli import (
     bench,
     compare,
@@ -25,6 +24,7 @@ from autotune.cli import (
 )
 from autotune.errors import AutotuneError, InputError, printable
 from autotune.registry import ENGINE_KERNELS, OPERATIONS
+from autotune.version import __version__
 
 app = typer.Typer(
     help="Tune Triton kernels on this GPU: search, check, time, and write a config that model code loads by itself.",

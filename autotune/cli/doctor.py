@@ -10,14 +10,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from autotune import __version__, machine
 from autotune import device as devices
+from autotune import machine
 from autotune.compat.ptxas import settle_assembler
 from autotune.device import ARCHITECTURES, Device
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import suggest
 from autotune.registry import ENGINES
 from autotune.store import folders
+from autotune.version import __version__
 
 _IMPORT_TIMEOUT_S = 180.0
 

@@ -22,7 +22,8 @@ from autotune.search.run import TuneResult
 from autotune.search.samplers import sampler_name
 from autotune.search.tune import tune
 from autotune.target import Target
-from autotune.workers.group import WorkerGroup, worker_groups
+from autotune.workers.finding import worker_groups
+from autotune.workers.group import WorkerGroup
 
 _LARGEST_INTERPRETED = 256
 

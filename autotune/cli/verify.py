@@ -117,7 +117,7 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
 @contextmanager
 def _each_note_once() -> Iterator[None]:
     """A note on the model would else come again with each file."""
-    from autotune.store.loader import log
+    from autotune.log import log
 
     said: set[str] = set()
 

@@ -19,6 +19,7 @@ from autotune.comparing.entrant import OUT_OF_MEMORY, Entrant
 from autotune.device import Device
 from autotune.engines.engine import Engine, Lineup
 from autotune.errors import AutotuneError
+from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
 from autotune.problem import Config
 from autotune.store.comparisons import OURS, ROUTED, Comparison, Row, Time
@@ -113,10 +114,11 @@ class Comparer:
             return results
 
         def take_turns(where: str, is_queued: bool) -> dict[Supervised, dict[str, Time]]:
-            samples: dict[Supervised, list[list[float]]] = {child: [] for child in wave}
-            for _ in range(1 if self._device.is_interpreter else _ROUNDS):
-                for child in list(wave):
-                    samples[child].append(ask({child: ("sample", is_queued)}, where)[child])
+            def sample(child: Supervised) -> Any:
+                """One that has failed in an earlier round is not asked again."""
+                return ask({child: ("sample", is_queued)}, where)[child] if child in wave else None
+
+            samples = time_in_rounds(wave, sample, 1 if self._device.is_interpreter else _ROUNDS)
             return {child: _by_kind(job.kinds, samples[child]) for child in wave}
 
         flags, seed, largest = job.lineup.flags, self._seed, max(job.configs)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from autotune.comparing import loads
 from autotune.comparing.loads import Answer, Load
 from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, summary
+from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
@@ -109,15 +111,17 @@ def _are_enough(samples: Sequence[Sample], rounds: int) -> bool:
 
 
 def _take_turns(children: Sequence[tuple[Supervised, Setup]], load: Load, rounds: int) -> dict[str, list[Sample]]:
-    samples: dict[str, list[Sample]] = {setup.name: [] for _, setup in children}
-    for turn in range(_UNCOUNTED + _MOST_REPEATS * rounds):
-        for child, setup in children[:: 1 if turn % 2 else -1]:
-            seconds, first_s = _ask(child, setup, _LOAD_TIMEOUT_S, "time", load, turn)
-            if turn >= _UNCOUNTED:
-                samples[setup.name].append((seconds, first_s))
-        if all(_are_enough(own, rounds) for own in samples.values()):
-            break
-    return samples
+    by_name = {setup.name: (child, setup) for child, setup in children}
+    turns = {name: count() for name in by_name}  # In the same turn, all get the same prompts.
+
+    def sample(name: str) -> Sample:
+        return _ask(*by_name[name], _LOAD_TIMEOUT_S, "time", load, next(turns[name]))
+
+    def are_enough(samples: Mapping[str, list[Sample]]) -> bool:
+        return all(_are_enough(own, rounds) for own in samples.values())
+
+    time_in_rounds(by_name, sample, _UNCOUNTED)
+    return time_in_rounds(by_name, sample, _MOST_REPEATS * rounds, are_enough)
 
 
 def measure(

@@ -16,7 +16,7 @@ import torch
 import triton
 from filelock import FileLock
 
-from autotune import __version__, machine
+from autotune import machine
 from autotune.compat.dynamo import hinted
 from autotune.compat.tuner import is_verbose
 from autotune.decorator import modes
@@ -24,10 +24,12 @@ from autotune.decorator.call import Call
 from autotune.decorator.identity import Identity, UnstorableError, code_of, spelled_config
 from autotune.decorator.options import Options
 from autotune.errors import InputError, summary
+from autotune.log import log
 from autotune.store import folders, missing, winners
-from autotune.store.loader import distance, log
+from autotune.store.loader import distance
 from autotune.store.schema import Provenance
 from autotune.store.winners import Winner, digest, in_words
+from autotune.version import __version__
 
 if TYPE_CHECKING:
     from autotune.decorator.tuning import Result

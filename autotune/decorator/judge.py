@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from autotune.errors import summary
 from autotune.measure.bench import launch_status
 from autotune.measure.correctness import WrongResultError
 from autotune.measure.results import Failure, Outcome, Timing
+from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
 
 _ROUNDS = 7
@@ -114,16 +114,14 @@ class Judge:
 
     def head_to_head(self, candidates: Sequence[Candidate], group: int) -> list[Outcome] | Failure:
         """Each is checked once more, since a race need not show the first time. Then they are timed in turns."""
-        launches, failed, order = {each: each.opened() for each in candidates}, [], random.Random(0)
+        launches = {each: each.opened() for each in candidates}
+        failed = []
         try:
             for candidate, launch in list(launches.items()):
                 if found := self._difference(self._sandbox.observe(launch), self._groups[group]):
                     failed.append(Outcome(candidate, failure=Failure("wrong_result", f"when run again, {found}")))
                     del launches[candidate]
-            samples: dict[Candidate, list[float]] = {each: [] for each in launches}
-            for _ in range(_ROUNDS):
-                for candidate in order.sample(list(launches), len(launches)):
-                    samples[candidate].append(self._sandbox.time_us(launches[candidate]))
+            samples = time_in_rounds(launches, lambda each: self._sandbox.time_us(launches[each]), _ROUNDS)
         except Exception as error:
             return Failure(launch_status(error), summary(error))
         return [*failed, *(Outcome(each, {BUCKET: summarise(times)}) for each, times in samples.items())]

@@ -13,10 +13,11 @@ from typing import Any, ClassVar, NamedTuple
 from autotune.device import Device
 from autotune.engines.engine import Engine
 from autotune.errors import InputError, printable, summary
+from autotune.log import log
 from autotune.problem import Problem, powers_of_two
 from autotune.store import choices, missing
 from autotune.store.comparisons import OURS, ROUTED, Comparison, Standing, takes_all
-from autotune.store.loader import Loader, log, nearest, served_range
+from autotune.store.loader import Loader, nearest, served_range
 
 ON = ("1", "true", "on", "yes")
 _OFF = ("", "0", "false", "off", "no")

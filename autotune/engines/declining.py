@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from autotune.errors import InputError, summary
+from autotune.log import log
 from autotune.runtime import serving
 from autotune.runtime.checks import HALVES
-from autotune.store.loader import log
 
 _said: dict[tuple[str, str, str], None] = {}  # in order
 

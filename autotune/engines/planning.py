@@ -6,12 +6,12 @@ from autotune.engines.engine import Engine
 from autotune.engines.names import Name
 from autotune.engines.target import EngineTarget
 from autotune.errors import InputError, UnsupportedError
+from autotune.log import log
 from autotune.models.files import Model
 from autotune.models.quantisation import half_dtype
 from autotune.models.split import Sizes
 from autotune.moe.formats import FORMATS
 from autotune.moe.model import FORMAT_FLAGS, planned_layers, with_shared_experts
-from autotune.store.loader import log
 
 _MOST_SHARED = 2
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 
 from autotune.compat.stall import stall
 from autotune.measure.results import Timing
+from autotune.measure.rounds import time_in_rounds
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Timer:
         self._on_gpu = device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self._on_gpu else None
         self._keeper: torch.cuda.CUDAGraph | None = None
+        self._last_mark: Any = None
 
     def release(self) -> None:
         """Let go of the graphs' memory."""
@@ -64,38 +65,53 @@ class Timer:
         self._keeper = graph
         return Recording(graph.replay, len(calls), result)
 
+    def _mark(self) -> torch.cuda.Event | float:
+        """Notes the time at which the device has done all that was launched so far."""
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _replay(self, recording: Recording) -> Callable[[], float]:
+        """Starts a replay, and returns what waits for it and gives its microseconds a call."""
+        start = self._last_mark
+        recording.replay()
+        end = self._last_mark = self._mark()
+
+        def time_us() -> float:
+            if isinstance(end, float):
+                return 1e6 * (end - start) / recording.calls
+            end.synchronize()
+            return 1e3 * start.elapsed_time(end) / recording.calls
+
+        return time_us
+
+    def _lead_in(self, recordings: Sequence[Recording], is_queued: bool = False) -> None:
+        """The host queues the timed replays during an untimed one, so that no launch gap is counted."""
+        if self._on_gpu:
+            started = time.perf_counter()
+            recordings[-1].replay()
+            if is_queued:
+                stall(2 * len(recordings) * (time.perf_counter() - started))
+        self._last_mark = self._mark()
+
     def sample(self, recordings: Sequence[Recording], is_queued: bool = False) -> list[float]:
-        """Microseconds a call, for each recording in turn.
+        """Returns the microseconds a call, for each recording in turn.
 
         With `is_queued` the GPU waits until the host has launched them, so that only the GPU's time counts.
         """
-        if not self._on_gpu:
-            clock = [time.perf_counter()]
-            for recording in recordings:
-                recording.replay()
-                clock.append(time.perf_counter())
-            return [1e6 * (end - start) for start, end in pairwise(clock)]
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(recordings) + 1)]
-        started = time.perf_counter()
-        recordings[-1].replay()  # untimed: the host queues the others meanwhile, so no launch gap is counted
-        if is_queued:
-            stall(2 * len(recordings) * (time.perf_counter() - started))
-        events[0].record()
-        for recording, event in zip(recordings, events[1:], strict=True):
-            recording.replay()
-            event.record()
-        events[-1].synchronize()
-        spans = zip(pairwise(events), recordings, strict=True)
-        return [1e3 * start.elapsed_time(end) / recording.calls for (start, end), recording in spans]
+        self._lead_in(recordings, is_queued)
+        pending = [self._replay(recording) for recording in recordings]
+        return [time_us() for time_us in pending]
 
     def head_to_head(self, recordings: Sequence[Recording], rounds: int) -> np.ndarray:
-        """[rounds, recordings], interleaved in a new order each round, so that drift and heat fall on all alike."""
-        shuffle = np.random.default_rng(0)
-        order = np.array([shuffle.permutation(len(recordings)) for _ in range(rounds)])
+        """Returns the microseconds a call, as [rounds, recordings]."""
         if self._on_gpu:
-            self.sample(recordings)  # a graph's first replay also uploads it
-        samples = np.array(self.sample([recordings[int(index)] for index in order.flat])).reshape(order.shape)
-        return np.take_along_axis(samples, order.argsort(axis=1), axis=1)
+            self.sample(recordings)  # A graph's first replay also uploads it.
+        self._lead_in(recordings)
+        pending = time_in_rounds(range(len(recordings)), lambda at: self._replay(recordings[at]), rounds)
+        return np.array([[time_us() for time_us in own] for own in pending.values()]).T
 
 
 def summarise(samples: Sequence[float] | np.ndarray, row_error: float | None = None) -> Timing:

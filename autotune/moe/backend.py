@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
+from autotune.moe import limits
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.formats.packed import Packed
 from autotune.moe.kernels.launch import launch
@@ -72,7 +73,11 @@ class TritonMoE(Backend):
             rows = self.problem.rows_per_expert(bucket)
             return rows >= 32 and (rows > config.block_m or config.up_group == config.down_group == 1)
         assert isinstance(config, TiledConfig)
-        if self.problem.format.is_packed and config.unpack == "plain" and self.problem.can_unpack("ptx", device):
+        if (
+            self.problem.format.is_packed
+            and config.unpack == "plain"
+            and limits.can_unpack(self.problem, "ptx", device)
+        ):
             return False  # which does the same in under half of the instructions
         return self._suits_load(config, bucket, device) and self._fits(config, device)
 
@@ -112,7 +117,7 @@ class TritonMoE(Backend):
 
     def _fits(self, config: TiledConfig, device: Device) -> bool:
         p = self.problem
-        if p.shared_bytes(config, device) > device.arch.shared_bytes:
+        if limits.shared_bytes(p, config, device) > device.arch.shared_bytes:
             return False
         if config.down_walk > 1 and config.down_walk * config.down_block_n > ceil_power_of_two(p.hidden):
             return False

@@ -5,30 +5,49 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autotune.device import INTERPRETER, Device
+from autotune.device import INTERPRETER
 from autotune.errors import InputError, printable
 from autotune.moe.activations import Activation
 from autotune.moe.checks import check_step, check_weights, named_tensors
 from autotune.moe.formats import ALIASES, FORMATS, INT4_NAMES, WeightFormat
 from autotune.moe.formats.checkpoints import CONVERTERS
 from autotune.moe.formats.packed import PACKED, Packed, require_absent
-from autotune.moe.kernels.layout import SCALE_SUFFIXES, MoEArguments, Scales
-from autotune.moe.op import run_layer
+from autotune.moe.kernels.layout import MoEArguments, Scales
+from autotune.moe.op import checked_layer, like_x
 from autotune.moe.problem import MoEProblem
 from autotune.problem import suggest
 from autotune.runtime import serving
+from autotune.runtime.calling import Checked, wrap
 from autotune.runtime.checks import FLOATS, FP8, HALVES, require, require_fp8, require_output, require_together
-from autotune.runtime.custom_ops import config_text, needs_custom_op
 from autotune.runtime.warmup import warmable
 
-_SCALES = tuple(f"{matrix}_{suffix}" for matrix in ("w1", "w2") for suffix in SCALE_SUFFIXES)
-_OTHERS = "w1", "w2", "a1_scale", "a2_scale", "w1_bias", "w2_bias"
-_HELD = *_SCALES, *_OTHERS
+
+class _Call(NamedTuple):
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    expert_map: Tensor | None
+    form: str  # the problem's fields, as JSON
+    w1_scale: Tensor | None
+    w1_global_scale: Tensor | None
+    w1_zero: Tensor | None
+    w2_scale: Tensor | None
+    w2_global_scale: Tensor | None
+    w2_zero: Tensor | None
+    w1: Tensor
+    w2: Tensor
+    a1_scale: Tensor | None
+    a2_scale: Tensor | None
+    w1_bias: Tensor | None
+    w2_bias: Tensor | None
+
+
+_HELD = _Call._fields[_Call._fields.index("w1_scale") :]  # the module's buffers
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -130,7 +149,7 @@ class Experts(torch.nn.Module):
         if topk_ids.shape[1] == 1:
             return self._mix(rows, ones, ids, expert_map, config, out)
         if out is not None:
-            require_output(out, x.shape, x)
+            require_output(out, x.shape, x.dtype, x.device)
         total = self._mix(rows, ones, ids, expert_map, config, None).unflatten(0, topk_ids.shape).sum(1)
         return total if out is None else out.copy_(total)
 
@@ -143,13 +162,8 @@ class Experts(torch.nn.Module):
         config: serving.GivenConfig,
         out: Tensor | None,
     ) -> Tensor:
-        tensors = [x, topk_weights, topk_ids, expert_map, *[self._buffers[name] for name in _HELD]]
-        if not needs_custom_op(*tensors, out):
-            return _run(tensors, self._form, config, out)
-        if out is not None:
-            require_output(out, x.shape, x)
-        result = _op(tensors, self._form, config_text(config))
-        return result if out is None else out.copy_(result)
+        held: list[Any] = [self._buffers[name] for name in _HELD]
+        return _run(_Call(x, topk_weights, topk_ids, expert_map, self._form, *held), config, out)[0]
 
 
 def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Experts:
@@ -214,33 +228,23 @@ def _read(form: str) -> tuple[dict[str, Any], bool]:
     return fields, bool(fields.pop("interleaved"))
 
 
-def _describe(tensors: Sequence[Any], fields: dict[str, Any]) -> tuple[MoEProblem, MoEArguments, Device]:
-    x, topk_weights, topk_ids, expert_map, *held = tensors
-    named = dict(zip(_OTHERS, held[len(_SCALES) :], strict=True))
-    first, second = Scales(*held[:3]), Scales(*held[3:6])
-    is_packed, weights = FORMATS[fields["dtype"]].is_packed, named["w1"].dtype
-    named |= {"w1_scale": first if is_packed else first.groups, "w2_scale": second if is_packed else second.groups}
-    if fields["dtype"] in HALVES.values():  # the module may have been converted since
-        require("w1", named["w1"], None, HALVES)
+def _check(call: _Call) -> Checked:
+    fields, interleaved = _read(call.form)
+    named = {name: value for name, value in call._asdict().items() if name in MoEArguments._fields}
+    if FORMATS[fields["dtype"]].is_packed:
+        assert call.w1_scale is not None and call.w2_scale is not None
+        named["w1_scale"] = Scales(call.w1_scale, call.w1_global_scale, call.w1_zero)
+        named["w2_scale"] = Scales(call.w2_scale, call.w2_global_scale, call.w2_zero)
+    weights = call.w1.dtype
+    if fields["dtype"] in HALVES.values():  # The module may have been converted since it was made.
+        require("w1", call.w1, None, HALVES)
         fields = {**fields, "dtype": HALVES[weights]}
-    require("x", x, ("tokens", fields["hidden"]), (weights,) if weights in HALVES else HALVES)
-    device = serving.device_of("x", x)
+    require("x", call.x, ("tokens", fields["hidden"]), (weights,) if weights in HALVES else HALVES)
+    device = serving.device_of("x", call.x)
     if weights in FP8:
-        require_fp8("w1", named["w1"], device)
-    args = MoEArguments(x, topk_weights=topk_weights, topk_ids=topk_ids, expert_map=expert_map, **named)
-    return *check_step(args, fields), device
+        require_fp8("w1", call.w1, device)
+    problem, args = check_step(MoEArguments(**named), fields)
+    return checked_layer(problem, args, device, interleaved=interleaved)
 
 
-def _run(tensors: Sequence[Any], form: str, config: serving.GivenConfig, out: Tensor | None) -> Tensor:
-    fields, interleaved = _read(form)
-    return run_layer((*tensors, form), lambda: _describe(tensors, fields), config, out, interleaved=interleaved)
-
-
-@torch.library.custom_op("autotune::experts", mutates_args=())
-def _op(tensors: list[Tensor | None], form: str, config: str | None) -> Tensor:
-    return _run(tensors, form, json.loads(config) if config else None, None)
-
-
-@_op.register_fake
-def _(tensors: Sequence[Any], *others: Any) -> Tensor:
-    return tensors[0].new_empty(tensors[0].shape)
+_run = wrap("experts", _Call, _check, like_x)

@@ -7,12 +7,12 @@ from itertools import product
 from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
+from autotune.log import log
 from autotune.models.files import Model, size
 from autotune.models.quantisation import expert_formats, format_note, half_dtype
 from autotune.models.split import Sizes, Split, distinct, share
 from autotune.moe.activations import NAMES, Activation
 from autotune.moe.formats import FORMATS
-from autotune.store.loader import log
 
 # Each flag's meaning, and its spellings, the most specific first. `top_k` is never one: it is a sampling setting.
 _FIELDS = {

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from autotune.device import Device
@@ -18,9 +16,10 @@ from autotune.moe.formats.packed import PACKED
 from autotune.moe.kernels.launch import launch
 from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
-from autotune.runtime import launch_cache, serving
-from autotune.runtime.checks import FP8, HALVES, may_overlap, require, require_output
-from autotune.runtime.custom_ops import config_text, needs_custom_op
+from autotune.problem import Config
+from autotune.runtime import serving
+from autotune.runtime.calling import Checked, Result, wrap
+from autotune.runtime.checks import FP8, HALVES, may_overlap, require
 from autotune.runtime.warmup import warmable
 
 
@@ -67,38 +66,10 @@ def fused_moe(
     Returns:
         [tokens, hidden], of x's dtype. The same call gives the same bits, but a token's bits may depend on its batch.
     """
-    args = MoEArguments(
-        x,
-        w1,
-        w2,
-        topk_weights,
-        topk_ids,
-        w1_scale,
-        w2_scale,
-        a1_scale,
-        a2_scale,
-        expert_map,
-        activation,
-        w1_bias,
-        w2_bias,
-        swiglu_limit,
-    )
-    if not needs_custom_op(x, w1, w2, topk_weights, w1_scale, w2_scale, w1_bias, w2_bias, out):
-        return _run(args, block_shape, config, out)
-    if out is not None:
-        require_output(out, x.shape, x)
-    name, limit, constants = activation_parts(activation, swiglu_limit)
-    result = _op(
-        *args[:10],
-        w1_bias,
-        w2_bias,
-        name,
-        limit,
-        None if constants is None else list(constants),
-        None if block_shape is None else list(block_shape),
-        config_text(config),
-    )
-    return result if out is None else out.copy_(result)
+    function = activation_parts(activation, swiglu_limit)
+    scales = w1_scale, w2_scale, a1_scale, a2_scale
+    call = _Call(x, w1, w2, topk_weights, topk_ids, *scales, expert_map, w1_bias, w2_bias, *function, block_shape)
+    return _run(call, config, out)[0]
 
 
 def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: Any) -> MoEProblem:
@@ -106,72 +77,43 @@ def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: An
     return _describe(MoEArguments(**arguments), block_shape)[0]
 
 
-# Opaque to torch.compile, so the config is chosen at each call, from the real token count.
-@torch.library.custom_op("autotune::fused_moe", mutates_args=())
-def _op(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    w1_scale: Tensor | None,
-    w2_scale: Tensor | None,
-    a1_scale: Tensor | None,
-    a2_scale: Tensor | None,
-    expert_map: Tensor | None,
-    w1_bias: Tensor | None,
-    w2_bias: Tensor | None,
-    activation: str,
-    limit: float | None,
-    constants: list[float] | None,
-    block_shape: list[int] | None,
-    config: str | None,
-) -> Tensor:
-    args = MoEArguments(x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, a1_scale, a2_scale, expert_map)
-    function = Activation(activation, limit, None if constants is None else tuple(constants))
-    args = args._replace(activation=function, w1_bias=w1_bias, w2_bias=w2_bias)
-    return _run(args, block_shape, json.loads(config) if config else None, None)
+class _Call(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    w2: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    w1_scale: Tensor | None
+    w2_scale: Tensor | None
+    a1_scale: Tensor | None
+    a2_scale: Tensor | None
+    expert_map: Tensor | None
+    w1_bias: Tensor | None
+    w2_bias: Tensor | None
+    activation: str
+    limit: float | None
+    constants: Sequence[float] | None
+    block_shape: Sequence[int] | None
 
 
-@_op.register_fake
-def _(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def _check(call: _Call) -> Checked:
+    activation = Activation(call.activation, call.limit, None if call.constants is None else tuple(call.constants))
+    tensors = {name: value for name, value in call._asdict().items() if name in MoEArguments._fields}
+    args = MoEArguments(**{**tensors, "activation": activation})
+    return checked_layer(*_describe(args, call.block_shape))
 
 
-def _run(
-    given: MoEArguments, block_shape: Sequence[int] | None, config: serving.GivenConfig, out: Tensor | None
-) -> Tensor:
-    return run_layer((*given, block_shape), lambda: _describe(given, block_shape), config, out)
+def checked_layer(problem: MoEProblem, args: MoEArguments, device: Device, **options: bool) -> Checked:
+    """`options` go to `launch`."""
+
+    def launch_layer(config: Config, out: Tensor) -> None:
+        launch(problem, args, config, out, device, **options)
+
+    return Checked(problem, len(args.x), device, launch_layer, lambda out: _can_write(out, args))
 
 
-def run_layer(
-    arguments: Sequence[object],
-    describe: Callable[[], tuple[MoEProblem, MoEArguments, Device]],
-    config: serving.GivenConfig,
-    out: Tensor | None,
-    **options: bool,
-) -> Tensor:
-    """`describe` checks the call. It must depend on nothing but `arguments`, of which x is the first.
-
-    `options` go to `launch`.
-    """
-
-    def check_and_launch() -> tuple[Tensor]:
-        problem, args, device = describe()
-        x = args.x
-        if out is not None:
-            require_output(out, x.shape, x)
-        result = out if out is not None and _can_write(out, args) else x.new_empty(x.shape)
-        if len(x) > 0:
-            serving.run(
-                problem, len(x), device, config, lambda use: launch(problem, args, use, result, device, **options)
-            )
-        return (result if out is None or out is result else out.copy_(result),)
-
-    (result,) = launch_cache.run(arguments[0], (*arguments, config, out), check_and_launch)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)  # a kernel's write is unseen by autograd, which may have saved it
-    return result
+def like_x(call: Any) -> list[Result]:
+    return [(call.x.shape, call.x.dtype)]
 
 
 def _can_write(out: Tensor, args: MoEArguments) -> bool:
@@ -192,3 +134,6 @@ def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[Mo
     assert weight_format is not None
     device = serving.device_of("x", x)
     return *check_step(*check_weights(args, weight_format, block_shape, device)), device
+
+
+_run = wrap("fused_moe", _Call, _check, like_x)

@@ -163,4 +163,6 @@ class MoE(Operation):
         return MoETarget(MoEProblem(**fields), sizes.get("routing", "uniform"))
 
     def shared_bytes(self, problem: Any, config: Config, device: "Device") -> int:
-        return problem.shared_bytes(config, device)
+        from autotune.moe import limits
+
+        return limits.shared_bytes(problem, config, device)

@@ -44,11 +44,11 @@ def require_fp8(name: str, tensor: Tensor, device: Device) -> None:
         raise InputError(f"{name} is {tensor.dtype}, but {device.name} computes in torch.{native}. Convert it.")
 
 
-def require_output(out: object, shape: Sequence[int], like: Tensor) -> None:
-    require("out", out, shape, (like.dtype,))
+def require_output(out: object, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    require("out", out, shape, (dtype,))
     assert isinstance(out, Tensor)
-    if out.device != like.device:
-        raise InputError(f"out is on {out.device}, but the inputs are on {like.device}. Move it there.")
+    if out.device != device:
+        raise InputError(f"out is on {out.device}, but the inputs are on {device}. Move it there.")
     if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise InputError("out is an expanded view, whose elements share memory. Give a tensor of its own.")
 

@@ -21,7 +21,7 @@ from autotune.compat import launcher
 from autotune.runtime.checks import span_bytes
 from autotune.runtime.launching import LENT, LOG, Log
 
-Results = tuple[Any, ...]  # tensors, or None
+Results = tuple[Tensor, ...]
 
 _MOST_FORMS = 4096
 _ALIGNMENT = 512  # as torch's allocator gives
@@ -36,7 +36,7 @@ class _Replay:
     device: torch.device
     fresh: Sequence[tuple[tuple[int, ...], torch.dtype]]
     scratch_bytes: int
-    results: Sequence[int | None]
+    results: Sequence[int]
     launches: Sequence[launcher.PreparedLaunch]
     current_stream: Callable[[int], int]
     apart: Sequence[tuple[int, int, int, int]]  # a tensor that is written and another, each with its span in bytes
@@ -56,7 +56,7 @@ class _Replay:
         addresses.append(block.data_ptr())
         for launch in self.launches:
             launch(tensors, addresses, stream)
-        return tuple([None if at is None else tensors[at] for at in self.results])
+        return tuple([tensors[at] for at in self.results])
 
 
 class _OtherWork(TorchDispatchMode):
@@ -79,12 +79,11 @@ forget = _known.clear
 
 def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
     """None unless cacheable launchers made every launch, on tensors that we can place, and wrote every result."""
-    written = [result for result in results if result is not None]
     launched = {arg.data_ptr() for launch in log.launches for arg in launch.args if isinstance(arg, Tensor)}
-    new = [result for result in written if not any(result is tensor for tensor in given)]
+    new = [result for result in results if not any(result is tensor for tensor in given)]
     if (
         log.cacheable_launches != len(log.launches)
-        or not all(result.data_ptr() in launched for result in written)
+        or not all(result.data_ptr() in launched for result in results)
         or not all(result.is_contiguous() and result._base is None for result in new)
     ):
         return None
@@ -101,11 +100,11 @@ def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
     number_of = {id(tensor): at for at, tensor in enumerate(tensors)}
     apart = [
         (number_of[id(result)], span_bytes(result), at, span_bytes(other))
-        for result in written
+        for result in results
         for at, other in enumerate(given)
         if number_of[id(result)] < len(given) and other.data_ptr() != result.data_ptr()  # the form tells of that
     ]
-    numbers = [number_of.get(id(result)) for result in results]
+    numbers = [number_of[id(result)] for result in results]
     return _Replay(tensors[0].device, fresh, scratch_bytes, numbers, launches, launcher.stream_getter(), apart)
 
 

@@ -12,11 +12,12 @@ from autotune import device as devices
 from autotune.compat.ptxas import settle_assembler
 from autotune.device import Device
 from autotune.errors import InputError, machine_fault, printable, summary
+from autotune.log import log
 from autotune.machine import triton_series
 from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.runtime import launch_cache
 from autotune.store import missing
-from autotune.store.loader import Loader, Served, log
+from autotune.store.loader import Loader, Served
 
 GivenConfig = Config | Mapping[str, Any] | None
 
@@ -95,17 +96,6 @@ def _has_many_gpus() -> bool:
 def _default_device(current: int) -> Device:
     """Chosen once for each current GPU: a launcher may make its problem anew at every call."""
     return devices.select()
-
-
-def lookup(problem: Problem, bucket: int, device: Device | torch.device | str | None = None) -> Config:
-    """The config that would be served for this many tokens (or requests), by default on the current GPU."""
-    if not isinstance(problem, Problem):
-        raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
-    if torch.compiler.is_dynamo_compiling():
-        from autotune.runtime.custom_ops import traced_lookup
-
-        return traced_lookup(problem, bucket, device)
-    return lookup_now(problem, bucket, device)
 
 
 def lookup_now(problem: Problem, bucket: int, device: Device | torch.device | str | None) -> Config:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from optuna.samplers import BaseSampler
 
-from autotune import __version__
 from autotune.errors import AutotuneError
+from autotune.log import log
 from autotune.measure.results import Outcome
 from autotune.problem import Config, cdiv
 from autotune.runtime import serving
@@ -26,7 +26,7 @@ from autotune.search.selection import FINALISTS, Selection, Winner, drift, edge_
 from autotune.search.study import Search
 from autotune.search.table import write_table
 from autotune.store import schema
-from autotune.store.loader import log
+from autotune.version import __version__
 from autotune.workers.group import Versions
 from autotune.workers.runner import Runner
 

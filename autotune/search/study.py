@@ -14,13 +14,13 @@ from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import threadpool_limits
 
 from autotune.errors import InputError, summary
+from autotune.log import log
 from autotune.measure.results import Outcome
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.search.journal import outcome_attributes
 from autotune.search.proposing import ConfigSampler
 from autotune.search.space import Space
-from autotune.store.loader import log
 from autotune.workers.runner import Runner
 
 _CLEARLY_LOST = 1.05

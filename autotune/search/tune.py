@@ -16,7 +16,6 @@ from typing import cast
 import torch
 from optuna.samplers import BaseSampler
 
-from autotune import __version__
 from autotune.errors import InputError, MachineError, summary
 from autotune.parsing import require_settings
 from autotune.search.journal import open_journal
@@ -24,7 +23,9 @@ from autotune.search.plan import Plan, StrPath, make_plan, require_plausible
 from autotune.search.run import Progress, Run, TuneResult
 from autotune.search.samplers import sampler_name
 from autotune.target import Target
-from autotune.workers.group import Job, Versions, WorkerGroup, worker_groups
+from autotune.version import __version__
+from autotune.workers.finding import worker_groups
+from autotune.workers.group import Job, Versions, WorkerGroup
 from autotune.workers.parcel import pack, require_main_guard
 from autotune.workers.runner import Timeouts
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +11,10 @@ from typing import Any
 
 from autotune.device import Device
 from autotune.errors import InputError
+from autotune.log import log
 from autotune.machine import triton_series
 from autotune.problem import Config, Problem, ceil_power_of_two
 from autotune.store import folders, schema
-
-log = logging.getLogger("autotune")
 
 
 @dataclass(frozen=True)

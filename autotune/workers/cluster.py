@@ -13,9 +13,9 @@ from autotune import device as devices
 from autotune import machine
 from autotune.device import Device
 from autotune.errors import AutotuneError, InputError, summary
+from autotune.log import log
 from autotune.measure.results import Failure, HeadToHead, Outcome
 from autotune.problem import Config
-from autotune.store.loader import log
 from autotune.target import Case
 from autotune.workers.group import Job, Versions
 from autotune.workers.pool import LostError, PoolRunner

@@ -10,10 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 import triton
 
-from autotune import device as devices
 from autotune import machine
 from autotune.device import Device
-from autotune.store.loader import log
 from autotune.target import Target
 from autotune.workers.pool import PoolRunner
 from autotune.workers.runner import LocalRunner, Runner, Timeouts
@@ -78,19 +76,3 @@ class LocalGroup:
         with ExitStack() as stack:
             runners = [stack.enter_context(job.runner(gpu, len(self.gpus))) for gpu in self.gpus]
             yield runners[0] if len(runners) == 1 else PoolRunner(runners)
-
-
-@contextmanager
-def worker_groups(device: str, ray: str | None) -> Iterator[Sequence[WorkerGroup]]:
-    """One for each kind of GPU among those that `--device` names, or in the cluster that `--ray` does."""
-    with ExitStack() as stack:
-        found: Sequence[WorkerGroup]
-        if ray is None:
-            found = [LocalGroup(gpus) for gpus in devices.select_kinds(device)]
-        else:
-            from autotune.workers.cluster import cluster_groups
-
-            found = stack.enter_context(cluster_groups(ray, device))
-        for caution in (caution for group in found for caution in group.cautions()):
-            log.warning("warning: %s", caution)
-        yield found

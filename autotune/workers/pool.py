@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.log import log
 from autotune.measure.results import Failure, HeadToHead, Outcome
 from autotune.problem import Config
-from autotune.store.loader import log
 from autotune.target import Case
 from autotune.workers.runner import Runner
 

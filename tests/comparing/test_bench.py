@@ -164,7 +164,7 @@ def test_a_disagreement_says_if_the_engine_differs_from_itself_too(own_fault, wo
 
 @pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 90)])
 def test_a_brief_load_gets_further_rounds_and_the_first_never_count(seconds, counted, monkeypatch):
-    monkeypatch.setattr(servers, "_ask", lambda *call: [9.0 if call[-1] < 2 else seconds, 0.0])
+    monkeypatch.setattr(servers, "_ask", lambda *call: (9.0 if call[-1] < 2 else seconds, 0.0))
     children = [(None, servers.Setup(name, [], {})) for name in "ab"]
     samples = servers._take_turns(children, loads.Load("x", [8], 1), 3)
     assert samples == {name: [(seconds, 0.0)] * counted for name in "ab"}

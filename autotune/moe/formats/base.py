@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,12 +15,10 @@ from autotune.device import Device
 from autotune.errors import InputError
 from autotune.models.split import Sizes, SplitError
 from autotune.moe.kernels.layout import MoEArguments, Quantised
+from autotune.moe.shape import MoEShape
 from autotune.problem import cdiv
 from autotune.runtime.checks import DTYPES
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 Block = tuple[int, int] | None  # the rows and the columns under one scale
 SPREAD_BITS = 4.5  # seeded scales and rows differ by up to 2 to this power, so that a wrong one shows
@@ -42,7 +40,7 @@ class WeightFormat(ABC):
         """Of one weight as `seeded` makes it."""
         return cdiv(self.bits, 8)
 
-    def moved_bits(self, problem: MoEProblem) -> float:
+    def moved_bits(self, problem: MoEShape) -> float:
         """Of one weight, with its share of the scales where that counts."""
         return self.bits
 
@@ -66,7 +64,7 @@ class WeightFormat(ABC):
         """A right kernel's relative error: three roundings to x's type, and with fp8 the matrix units' short sums."""
         return 0.01
 
-    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+    def settle(self, problem: MoEShape) -> dict[str, Any]:
         """Checks the problem's options, and returns those that it fills in."""
         if problem.block_shape or problem.scales or problem.static_scales:
             raise InputError(f"--dtype {self.name} has no scales. Use --dtype fp8, or drop the scale flags.")
@@ -81,10 +79,10 @@ class WeightFormat(ABC):
     def refusal(self, device: Device) -> str | None:
         return None
 
-    def input_dtype(self, problem: MoEProblem) -> torch.dtype:
+    def input_dtype(self, problem: MoEShape) -> torch.dtype:
         return DTYPES[problem.input_dtype or "bf16"]
 
-    def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
+    def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
         """Those of w1 and of w2. None if scales are not in blocks."""
         return problem.block_shape, problem.down_block_shape
 
@@ -102,13 +100,13 @@ class WeightFormat(ABC):
             )
         return args, {}
 
-    def quantised_rows(self, problem: MoEProblem, w: Tensor, group: int) -> Quantised:
+    def quantised_rows(self, problem: MoEShape, w: Tensor, group: int) -> Quantised:
         """Tells a kernel how to round its input rows, in groups of this many."""
         return Quantised()
 
     @abstractmethod
     def seeded(
-        self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
+        self, problem: MoEShape, shape: tuple[int, int, int], block: Block, site: Site, label: str
     ) -> tuple[Tensor, Any]:
         """Weights that keep a row's size, and their scales as [experts, row blocks, column blocks]."""
 
@@ -129,7 +127,7 @@ class WeightFormat(ABC):
             return values.mul_(scale.repeat_interleave(block_columns, 2)[..., :columns])
         return values.unflatten(2, (-1, block_columns)).mul_(scale[..., None]).flatten(2)
 
-    def for_engine(self, problem: MoEProblem, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def for_engine(self, problem: MoEShape, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Seeded weights and scales as the engines hold them."""
         return w, scale
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,10 @@ from autotune.errors import InputError, printable
 from autotune.models.split import Sizes
 from autotune.moe.formats.base import Block, WeightFormat, finer, normal_weights, staggered_scales
 from autotune.moe.kernels.layout import MoEArguments, Quantised
+from autotune.moe.shape import MoEShape
 from autotune.problem import cdiv
 from autotune.runtime.checks import FLOATS, FP8, require, require_fp8
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 _USUAL_BLOCK = (128, 128)
 _DEVIATION = 32.0
@@ -32,11 +30,10 @@ class Fp8(WeightFormat):
     def engine_name(self) -> str:
         return "fp8_w8a8"
 
-    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+    def settle(self, problem: MoEShape) -> dict[str, Any]:
         if problem.group_size or problem.zero_points:
             raise InputError("--dtype fp8 has no groups. Drop --group-size and --zero-points, or use --block-shape.")
         if problem.scales is not None:
-            problem.require_one_of("scales", ("channel", "tensor"))
             if problem.block_shape is not None:
                 raise InputError(f"--scales {problem.scales} has no blocks. Drop it, or drop --block-shape.")
             return {}
@@ -76,18 +73,18 @@ class Fp8(WeightFormat):
         options = {"block_shape": block, "scales": scales, "static_scales": args.a1_scale is not None}
         return args._replace(w1_scale=w1_scale, w2_scale=w2_scale), options
 
-    def quantised_rows(self, problem: MoEProblem, w: Tensor, group: int) -> Quantised:
+    def quantised_rows(self, problem: MoEShape, w: Tensor, group: int) -> Quantised:
         return Quantised(group, problem.static_scales, torch.finfo(w.dtype).max)
 
     def seeded(
-        self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
+        self, problem: MoEShape, shape: tuple[int, int, int], block: Block, site: Site, label: str
     ) -> tuple[Tensor, Tensor]:
         generator, dtype = site.generator(label), getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn")
         w = normal_weights(shape, dtype, _DEVIATION, 6.0, site, generator)
         block = block or (1 if problem.scales == "channel" else shape[1], shape[2])
         return w, staggered_scales(shape, block, _DEVIATION, site, generator)
 
-    def for_engine(self, problem: MoEProblem, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def for_engine(self, problem: MoEShape, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return w, scale.flatten() if scale is not None and problem.scales == "tensor" else scale
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from autotune.models.split import Sizes
 from autotune.moe.formats.base import finer
 from autotune.moe.formats.packed import WIDTH_UNIT, Packed, require_absent
 from autotune.moe.kernels.layout import Scales
+from autotune.moe.shape import MoEShape
 from autotune.runtime.checks import HALVES, require
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 USUAL_ZERO, LARGEST_ZERO = 8, 16  # GPTQ stores one less
 _USUAL_GROUP = 128
@@ -24,7 +22,7 @@ _DEVIATION = 4.64  # of all codes alike
 
 
 class Int4(Packed):
-    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+    def settle(self, problem: MoEShape) -> dict[str, Any]:
         super().settle(problem)
         group = problem.group_size or _USUAL_GROUP
         if group % WIDTH_UNIT or problem.hidden % group or problem.intermediate % group:
@@ -56,7 +54,7 @@ class Int4(Packed):
     def _rebased(self, scales: Scales, parts: int) -> Scales:
         return scales
 
-    def _seeded_scales(self, problem: MoEProblem, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
+    def _seeded_scales(self, problem: MoEShape, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
         zeros = torch.empty_like(wanted, dtype=torch.uint8).random_(3, 13, generator=generator)
         return Scales(
             wanted.div_(_DEVIATION).to(self.input_dtype(problem)), None, zeros if problem.zero_points else None

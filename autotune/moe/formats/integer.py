@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +10,12 @@ from torch import Tensor
 from autotune.errors import InputError
 from autotune.models.split import Sizes
 from autotune.moe.formats.base import Block, WeightFormat, finer, normal_weights, staggered_scales
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.moe.shape import MoEShape
+from autotune.target import Site
 
 
 class Integer(WeightFormat):
-    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+    def settle(self, problem: MoEShape) -> dict[str, Any]:
         if problem.block_shape or problem.scales or problem.static_scales:
             raise InputError(
                 f"--dtype {self.name} has its scales in groups. Use --group-size, and drop the scale flags."
@@ -35,19 +33,19 @@ class Integer(WeightFormat):
             return {"group_size": finer("scale groups", group, width, whole["hidden"])}
         return {}
 
-    def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
+    def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
         block = (1, group) if (group := problem.group_size) else None
         return block, block
 
     def seeded(
-        self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
+        self, problem: MoEShape, shape: tuple[int, int, int], block: Block, site: Site, label: str
     ) -> tuple[Tensor, Tensor]:
         generator, deviation = site.generator(label), 2.5 if self.bits == 4 else 40.0
         w = normal_weights(shape, torch.int8, deviation, 3.0, site, generator)
         scale = staggered_scales(shape, block or (1, shape[2]), deviation, site, generator)
         return w, scale.to(self.input_dtype(problem)) if block else scale
 
-    def for_engine(self, problem: MoEProblem, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def for_engine(self, problem: MoEShape, w: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """In groups they are offset to be unsigned, and int4 is two a byte."""
         assert scale is not None
         if not problem.group_size:

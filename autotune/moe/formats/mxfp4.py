@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from autotune.moe.formats.packed import E2M1_DEVIATION, Packed, e2m1_values, require_absent
 from autotune.moe.kernels.layout import Scales
+from autotune.moe.shape import MoEShape
 from autotune.runtime.checks import require
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 _BIAS, _NAN = 127, 255
 
@@ -39,7 +37,7 @@ class MXFP4(Packed):
         lowered = by_part.short().sub_(largest[..., None, None]).add_(_BIAS + 1).clamp_(min=0)
         return Scales(lowered.byte().flatten(1, 2), _power(largest) / 2)
 
-    def _seeded_scales(self, problem: MoEProblem, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
+    def _seeded_scales(self, problem: MoEShape, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
         return Scales(wanted.div_(E2M1_DEVIATION).log2_().round_().add_(_BIAS).byte())
 
     def _values(self, codes: Tensor, groups: Tensor, zeros: Tensor | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from torch import Tensor
 from autotune.errors import InputError
 from autotune.moe.formats.packed import E2M1_DEVIATION, Packed, e2m1_values, require_absent
 from autotune.moe.kernels.layout import Scales
+from autotune.moe.shape import MoEShape
 from autotune.runtime.checks import FLOATS, require
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 _NAN, _SIGN = 0x7F, 0x80
 
@@ -41,7 +39,7 @@ class NVFP4(Packed):
         has_nan = bits.unflatten(1, (parts, -1)).amax((2, 3)) == _NAN
         return Scales(bits.clamp_(max=_NAN - 1), (scales.overall * 2**7).masked_fill_(has_nan, torch.nan))
 
-    def _seeded_scales(self, problem: MoEProblem, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
+    def _seeded_scales(self, problem: MoEShape, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
         """Global scales differ by over a half between neighbouring experts, and between gate and up."""
         expert, part = (torch.arange(size, device=site.tensors) for size in (len(wanted), parts))
         usual = (wanted.shape[2] * self.group) ** -0.5 / E2M1_DEVIATION / 32

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,9 @@ from autotune.models.split import Sizes
 from autotune.moe.formats.base import Block, WeightFormat, staggered_scales
 from autotune.moe.kernels.layout import MoEArguments, Scales
 from autotune.moe.kernels.unpack import STEP, word_span
+from autotune.moe.shape import MoEShape
 from autotune.problem import cdiv
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
-    from autotune.target import Site
+from autotune.target import Site
 
 WIDTH_UNIT = 32  # both of an expert's sizes are multiples of this
 PACKED = torch.uint8, torch.int8, torch.int32  # as checkpoints hold the same bytes
@@ -66,16 +64,16 @@ class Packed(WeightFormat):
     def stored_bytes(self) -> float:
         return 0.5
 
-    def group_of(self, problem: MoEProblem) -> int:
+    def group_of(self, problem: MoEShape) -> int:
         group = self.group or problem.group_size
         assert group is not None
         return group
 
-    def moved_bits(self, problem: MoEProblem) -> float:
+    def moved_bits(self, problem: MoEShape) -> float:
         """As the checkpoint has them."""
         return 4 + ((8 if self.group else 16) + 4 * problem.zero_points) / self.group_of(problem)
 
-    def settle(self, problem: MoEProblem) -> dict[str, Any]:
+    def settle(self, problem: MoEShape) -> dict[str, Any]:
         if problem.block_shape or problem.scales or problem.static_scales:
             raise InputError(f"--dtype {self.name} has its scales in groups. Drop the flags for fp8's scales.")
         if problem.hidden % WIDTH_UNIT or problem.intermediate % WIDTH_UNIT:
@@ -94,7 +92,7 @@ class Packed(WeightFormat):
         """The engines cut at whole groups, and pad a shard with zeros."""
         return {"intermediate": cdiv(width, WIDTH_UNIT) * WIDTH_UNIT}
 
-    def blocks(self, problem: MoEProblem) -> tuple[Block, Block]:
+    def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
         return (1, self.group_of(problem)), (1, self.group_of(problem))
 
     def check_call(
@@ -143,11 +141,11 @@ class Packed(WeightFormat):
         return Scales(_in_blocks(groups, group), overall, None if zeros is None else _in_blocks(zeros, group))
 
     @abstractmethod
-    def _seeded_scales(self, problem: MoEProblem, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
+    def _seeded_scales(self, problem: MoEShape, wanted: Tensor, parts: int, site: Site, generator: Any) -> Scales:
         """Scales that give the groups about these deviations."""
 
     def seeded(
-        self, problem: MoEProblem, shape: tuple[int, int, int], block: Block, site: Site, label: str
+        self, problem: MoEShape, shape: tuple[int, int, int], block: Block, site: Site, label: str
     ) -> tuple[Tensor, Scales]:
         assert block is not None
         generator, (experts, rows, columns) = site.generator(label), shape

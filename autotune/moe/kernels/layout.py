@@ -6,16 +6,14 @@ Sizes and weight strides are constants of a model, so they are compiled in. Toke
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from autotune.compat.constants import Constants
 from autotune.moe.activations import Activation
+from autotune.moe.shape import MoEShape
 from autotune.problem import cdiv
-
-if TYPE_CHECKING:
-    from autotune.moe.problem import MoEProblem
 
 
 class Scales(NamedTuple):
@@ -55,7 +53,7 @@ class Routing(Constants):
     ids: int  # valid ids are below this
 
     @classmethod
-    def of(cls, problem: MoEProblem) -> Routing:
+    def of(cls, problem: MoEShape) -> Routing:
         return cls(problem.topk, problem.experts, problem.routed_experts)
 
 

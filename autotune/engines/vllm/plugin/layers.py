@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from vllm import envs
 
-from autotune import __version__
 from autotune import device as devices
 from autotune.attention.problem import MOST_QUERIES
 from autotune.engines.choosing import Choice, choice_for
@@ -16,6 +15,7 @@ from autotune.engines.vllm.engine import VLLM
 from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.moe.problem import MoEProblem
 from autotune.problem import Problem
+from autotune.version import __version__
 
 NAMED = "you named its back end"
 CACHES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")

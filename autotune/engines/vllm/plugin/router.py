@@ -15,8 +15,8 @@ from autotune import device as devices
 from autotune.engines.choosing import Choice
 from autotune.engines.declining import is_capturing, or_else_theirs
 from autotune.engines.vllm.plugin import layers
+from autotune.log import log
 from autotune.moe.kernels.router import choose_experts
-from autotune.store.loader import log
 
 MOST_TOKENS = 32  # in a larger step, the router's time hardly counts
 _LAYER = "An MoE layer's router"

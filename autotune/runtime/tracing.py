@@ -1,4 +1,4 @@
-"""When and how a call goes through a custom op. This imports torch's compiler, which takes seconds."""
+"""Turns configs into constants while torch.compile traces. This imports torch's compiler, which takes seconds."""
 
 import json
 import operator
@@ -11,20 +11,6 @@ from autotune.errors import InputError
 from autotune.problem import Config, Problem
 from autotune.runtime import serving
 from autotune.runtime.serving import GivenConfig
-
-
-def needs_custom_op(*tensors: object) -> bool:
-    """Whether to go through `torch.library`, which costs host time that a plain eager call need not pay.
-
-    With gradients on it must: a backward pass then raises, where a bare launch would drop them silently.
-    """
-    if torch.compiler.is_compiling():
-        return True
-    if torch.is_grad_enabled():
-        for tensor in tensors:  # a generator would add a microsecond to each call
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    return False
 
 
 def config_text(config: GivenConfig) -> str | None:
