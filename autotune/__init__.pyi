@@ -5,11 +5,11 @@ from .attention.sparse import SparseMLATarget
 from .attention.target import AttentionTarget
 from .decorator.tuner import autotune
 from .device import Device
-from .engines.sglang.backend import SglangProblem
-from .engines.target import EngineTarget
 from .engines.transformers.enabling import enable_transformers
 from .engines.transformers.routing import record_routing
-from .engines.vllm.backend import VllmProblem
+from .engines.tuned.moe.sglang import SglangProblem
+from .engines.tuned.moe.target import EngineTarget
+from .engines.tuned.moe.vllm import VllmProblem
 from .errors import AutotuneError, InputError
 from .moe.activations import Activation
 from .moe.experts import Experts

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.problem import Config, Problem
-from autotune.store.config_file import ConfigFile
 from autotune.target import Expected, Site, Target
 
 
@@ -34,40 +33,27 @@ class Backend(ABC):
     def space_file(self) -> Path | None:
         return None
 
-    @property
-    def kernel_name(self) -> str | None:
-        return None
-
     def refusal(self, device: Device) -> str | None:
-        """Why it cannot run this problem on this device, with the fix."""
-        return None
-
-    def unready(self, device: Device) -> str | None:
-        return None
-
-    def cautions(self, device: Device) -> Sequence[str]:
-        return ()
-
-    def prepare(self) -> None:
+        """Says why it cannot run this problem on this device, with the fix."""
         return None
 
     def load(self, args: Any, site: Site) -> Any:
-        """The operation's arguments as this kernel wants them. What it repacks belongs in `site.kept`."""
+        """Returns the operation's arguments as this kernel wants them. What it repacks belongs in `site.kept`."""
         return args
 
     def plain(self, loaded: Any) -> Any:
-        """The operation's own arguments behind what `load` returned, for the reference and the cost."""
+        """Returns the operation's own arguments behind what `load` gave, for the reference and the cost."""
         return loaded
 
     @abstractmethod
     def launch(self, loaded: Any, config: Config, device: Device) -> Tensor | Sequence[Tensor]: ...
 
     def allowed(self, expected: Expected) -> Expected:
-        """The reference's result with a wider tolerance, if it is not known where this kernel rounds."""
+        """Returns the reference's result with a wider tolerance, if it is not known where this kernel rounds."""
         return expected
 
     def numerics(self, config: Config) -> Hashable:
-        """Where it rounds, in the terms of the operation's reference. None if only at the end."""
+        """Says where it rounds, in the terms of the operation's reference, or None if only at the end."""
         return None
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
@@ -75,9 +61,6 @@ class Backend(ABC):
 
     def trait(self, device: Device) -> Callable[[Config], float] | None:
         return None
-
-    def config_file(self, device: Device, out: Path | None) -> ConfigFile:
-        return ConfigFile(self.problem, device, out)
 
 
 BackendMaker = Callable[[Any, Sequence[str]], Backend]  # from a problem, and the kinds of batch that will be timed
@@ -91,7 +74,7 @@ class OperationTarget(Target):
 
     @abstractmethod
     def on(self, backend: BackendMaker) -> OperationTarget:
-        """The same workload on another back end, for a comparison."""
+        """Returns the same workload on another back end, for a comparison."""
 
     @cached_property
     def backend(self) -> Backend:
@@ -109,23 +92,13 @@ class OperationTarget(Target):
     def space_file(self) -> Path | None:
         return self.backend.space_file
 
-    @property
-    def kernel_name(self) -> str | None:
-        return self.backend.kernel_name
-
     def refusal(self, device: Device) -> str | None:
         return self.backend.refusal(device)
 
     def unready(self, device: Device) -> str | None:
         if self.space_file is None:
             return f"{type(self.backend).__name__} has no configs, so there is nothing to tune. It can only be timed."
-        return self.backend.unready(device)
-
-    def cautions(self, device: Device) -> Sequence[str]:
-        return self.backend.cautions(device)
-
-    def prepare(self) -> None:
-        self.backend.prepare()
+        return None
 
     def launch(self, inputs: Any, config: Config, device: Device) -> Any:
         return self.backend.launch(inputs, config, device)
@@ -138,6 +111,3 @@ class OperationTarget(Target):
 
     def trait(self, device: Device) -> Callable[[Config], float] | None:
         return self.backend.trait(device)
-
-    def shelf(self, device: Device, out: Path | None) -> ConfigFile:
-        return self.backend.config_file(device, out)

@@ -16,7 +16,7 @@ class Architecture:
 
     name: str
     shared_bytes: int  # for one block
-    fp8_dtype: str | None = None  # the torch dtype that its matrix units take
+    fp8_dtype: str | None = None  # the torch dtype that its tensor cores take
     has_tma: bool = False
     has_dependent_launch: bool = False
     has_wide_mma: bool = False  # matrix instructions of 64 rows that read shared memory

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
+from autotune.device import Device
 from autotune.errors import UnsupportedError
-from autotune.models.split import Sizes, Split
+from autotune.models.files import Model
+from autotune.models.split import Split
+from autotune.problem import Config, Problem
 
 if TYPE_CHECKING:
-    from autotune.device import Device
-    from autotune.models.files import Model
-    from autotune.problem import Config, Problem
     from autotune.target import Target
 
+Flags = TypeVar("Flags")
+Layer = TypeVar("Layer")
 
-class Operation(ABC):
+
+class Operation(ABC, Generic[Flags, Layer]):
     """`autotune --help` imports every subclass, so their methods import torch only when they are called.
 
-    A layer is a `Sizes`: the fields of a problem, and what else shapes its workload, under the names of the flags.
+    `Flags` is a frozen dataclass. Its fields are the command's own flags, and its docstring is the command's help.
+    `Layer` is a frozen dataclass too, and describes one whole layer of a model, before it is split over GPUs.
     """
 
     name: ClassVar[str]  # of its command, and the `op` of its problem
     layer_name: ClassVar[str]  # what a model's owner calls it
     function: ClassVar[str]  # what model code calls
-    # A dataclass whose fields are the command's own flags, and whose docstring is its help. A flag `max_UNIT`, with
-    # the problem's bucket unit, sets the largest bucket.
-    flags: ClassVar[type]
-    model_flags: ClassVar[Sequence[str]]  # those of them that `autotune model` takes too
-    has_run: ClassVar[Mapping[str, Sequence[str]]]  # the dtypes that were checked on a real GPU of each architecture
+    flags: type[Flags]
+    model_flags: ClassVar[Sequence[str]] = ()  # the flags that `autotune model` takes too
+    bucket_label: ClassVar[str] = "tokens"  # on a plot's axis
+    has_run: ClassVar[Mapping[str, Sequence[str]]] = {}  # by architecture, the dtypes that were checked on a real GPU
 
     @property
     @abstractmethod
@@ -37,28 +40,24 @@ class Operation(ABC):
 
     @abstractmethod
     def samples(self) -> Mapping[Problem, Sequence[int]]:
-        """Problems and sizes that between them reach each default structure. `autotune doctor` compiles them."""
-
-    def read_flags(self, given: Sizes) -> Sizes:
-        """From the flags that were typed to a layer's sizes."""
-        return given
+        """Returns problems and sizes that between them reach each default. `autotune doctor` compiles them."""
 
     @abstractmethod
-    def layers(self, model: Model | None, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
-        """What its own command tunes, whole. Sizes that were not given are the model's, or else the usual ones."""
+    def layers(self, model: Model | None, flags: Flags) -> Iterable[Layer | UnsupportedError]:
+        """Returns what its own command tunes. Sizes that were not typed are the model's, or else the usual ones."""
+
+    def layers_in(self, model: Model, flags: Flags) -> Iterable[Layer | UnsupportedError]:
+        """Returns what `autotune model` tunes with it, and what it must leave out. A model may have neither."""
+        return self.layers(model, flags)
 
     @abstractmethod
-    def layers_in(self, model: Model, given: Sizes) -> Iterator[Sizes | UnsupportedError]:
-        """What `autotune model` tunes with it, whole, and what it must leave out. A model may have neither."""
+    def problems(self, layer: Layer, split: Split) -> Sequence[Problem]:
+        """Returns the distinct shares that the GPUs hold of a layer. It raises `SplitError` if there are none."""
 
     @abstractmethod
-    def on_each_gpu(self, layer: Sizes, split: Split) -> list[Sizes]:
-        """The distinct shares that the GPUs hold of a layer. Raises `SplitError` if it cannot be divided so."""
+    def target(self, problem: Problem, flags: Flags | None = None) -> Target:
+        """Returns our kernel for the problem. Some flags set the workload that it is timed on."""
 
-    @abstractmethod
-    def target(self, sizes: Sizes) -> Target:
-        """Our kernel, for one GPU's sizes."""
-
-    @abstractmethod
     def shared_bytes(self, problem: Problem, config: Config, device: Device) -> int:
-        """An estimate of the shared memory that a block takes, for `verify --static`."""
+        """Estimates the shared memory that a block takes, for `verify --static`."""
+        return 0

@@ -2,10 +2,15 @@
 
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import fields
 from numbers import Integral, Real
+from typing import Any, TypeVar
 
+from autotune import problem
 from autotune.errors import InputError, printable
 
+Flags = TypeVar("Flags")
 _MOST_JOBS = 1024
 _LONGEST_S = 365 * 24 * 3600
 
@@ -46,3 +51,15 @@ def require_settings(
         if value is not None and not (isinstance(value, kinds) and 0 < value <= most):  # type: ignore[operator]
             bound = f", and at most {most}" if flag == "jobs" else ""
             raise InputError(f"--{flag} {printable(value)} must be above 0{bound}. Give a number such as 8.")
+
+
+def stated(flags: Any) -> dict[str, Any]:
+    """Returns those fields of a dataclass of flags that were typed. The others are None or False."""
+    return {name: value for name, value in vars(flags).items() if value is not None and value is not False}
+
+
+def record_of(kind: type[Flags], typed: Mapping[str, Any], owner: str) -> Flags:
+    """Returns the dataclass of flags that holds these values. `owner` names it in the error for a flag it lacks."""
+    if unknown := typed.keys() - {each.name for each in fields(kind)}:  # type: ignore[arg-type]
+        raise InputError(f"{owner} has no {problem.flag(min(unknown))}. Drop it.")
+    return kind(**typed)

@@ -110,6 +110,16 @@ class Problem:
     bucket_unit: ClassVar[str] = "tokens"
     told_kinds: ClassVar[tuple[str, ...]] = ()  # of batch, which a call can tell, and which may have their own configs
 
+    @property
+    def batch_unit(self) -> str:
+        """What `--batch-sizes` counts. A flag `--max-UNIT` sets the largest bucket."""
+        return self.bucket_unit
+
+    @property
+    def buckets_per_unit(self) -> int:
+        """What a batch's size is multiplied by, to give its bucket."""
+        return 1
+
     def default_config(self, size: int, device: Device) -> Config:
         """A config that is safe on the device, with no tuning."""
         return self.structures[0]()

@@ -1,18 +1,23 @@
-"""The operations, the engines and their further kernels. Commands find them here, so a new one is one line."""
+"""Lists the operations, the engines, and the engines' own kernels. Commands find them here."""
 
-from autotune.attention.operation import MLA, Decode, SparseMLA, Varlen
+from typing import Any
+
+from autotune.attention.operation import DECODE, MLA, SPARSE_MLA, VARLEN
 from autotune.engines.engine import Engine
-from autotune.engines.host import Host
-from autotune.engines.kernel import EngineKernel
 from autotune.engines.sglang.engine import SGLANG
 from autotune.engines.transformers.host import TRANSFORMERS
+from autotune.engines.tuned.gemm.kernel import TunedGemm
+from autotune.engines.tuned.kernel import TunedKernel
+from autotune.engines.tuned.mamba.kernel import TunedMamba
+from autotune.engines.tuned.moe.kernel import TunedMoE
 from autotune.engines.vllm.engine import VLLM
-from autotune.gemm.kernel import Gemm
-from autotune.mamba.kernel import Mamba
-from autotune.moe.operation import MoE
+from autotune.moe.operation import MOE
 from autotune.operation import Operation
+from autotune.planning.host import Host
 
-OPERATIONS: dict[str, Operation] = {each.name: each for each in (MoE(), Decode(), MLA(), SparseMLA(), Varlen())}
+OPERATIONS: dict[str, Operation[Any, Any]] = {each.name: each for each in (MOE, DECODE, MLA, SPARSE_MLA, VARLEN)}
 ENGINES: dict[str, Engine] = {each.name: each for each in (VLLM, SGLANG)}
-ENGINE_KERNELS: dict[str, EngineKernel] = {each.name: each for each in (Mamba(), Gemm())}
 HOSTS: dict[str, Host] = {**ENGINES, TRANSFORMERS.name: TRANSFORMERS}
+TUNED_KERNELS: dict[str, TunedKernel[Any, Any, Any]] = {
+    each.name: each for each in (TunedMoE(), TunedMamba(), TunedGemm())
+}

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from autotune import MoEProblem
 from autotune.measure.timer import Timer
-from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.arguments import MoEArguments
 from autotune.problem import cdiv
 
 PACKAGE = "flashinfer.fused_moe.cute_dsl"

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from autotune import Config, Device
 from autotune.backend import Backend
-from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.reference import Numerics
 
 

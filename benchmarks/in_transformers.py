@@ -18,7 +18,7 @@ from torch import Tensor
 
 import autotune
 from autotune import device as devices
-from autotune.engines import declining
+from autotune.engines import fallback
 from autotune.errors import summary
 
 BACK_ENDS = {  # experts, attention
@@ -104,7 +104,7 @@ def main() -> None:
                 raise
             print(f"{back_end}, {mode} cannot run batch {batch}: {summary(error)}", flush=True)
         write_csv(flags.csv, rows)
-    assert not declining._said, "some layers did not run on our kernels"
+    assert not fallback._said, "some layers did not run on our kernels"
     print_gains(rows)
 
 

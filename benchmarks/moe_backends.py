@@ -20,15 +20,16 @@ from torch import Tensor
 
 import autotune
 from autotune import device as devices
-from autotune.engines.layer import load_experts
-from autotune.engines.vllm.layers import moe, server
+from autotune.engines.baseline_moe import load_experts
+from autotune.engines.vllm import lone_layer
+from autotune.engines.vllm.moe import baseline as moe
 from autotune.errors import summary
 from autotune.measure import correctness
 from autotune.measure.roofline import measure_peak_rates
 from autotune.measure.timer import Timer
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.experts import experts_of
 from autotune.moe.inputs import make_inputs
-from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.reference import reference
 from autotune.target import Case, Expected, Site
 
@@ -56,7 +57,7 @@ def run_theirs(layer: Any, step: Draw) -> Tensor:
 
 def peers(problem: autotune.MoEProblem, sample: Draw, flags: Sequence[str]) -> dict[str, Layer]:
     """Those that start. The sample is the largest step, since vLLM's workspace must not move under a graph."""
-    config, started = server.start(sample[0].x.dtype), {}
+    config, started = lone_layer.start(sample[0].x.dtype), {}
     for flag in flags:
         try:
             layer = moe.build(problem, config, flag).routed_experts

@@ -20,8 +20,8 @@ from autotune import device as devices
 from autotune.measure import correctness
 from autotune.measure.roofline import measure_peak_rates
 from autotune.measure.timer import Timer
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.inputs import ROUTINGS
-from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.reference import reference
 from autotune.target import Case, Expected, Site
 

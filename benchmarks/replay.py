@@ -11,8 +11,7 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from autotune.engines.config import from_entries
-from autotune.engines.vllm.backend import VllmConfig
+from autotune.engines.tuned.moe.vllm import VllmConfig
 from autotune.errors import InputError, summary
 from autotune.measure.results import Failure, HeadToHead, Outcome, Timing
 from autotune.problem import Config
@@ -40,7 +39,7 @@ class Sweep:
             for row in parquet.read_table(path).to_pylist():
                 if largest is None or row["tokens"] <= largest:
                     entry = {key: value for key, value in row.items() if key not in _MEASURED}
-                    rows.setdefault(from_entries(VllmConfig, entry), []).append(row)
+                    rows.setdefault(VllmConfig.from_entries(entry), []).append(row)
             outcomes = {config: cls._outcome(config, own) for config, own in rows.items()}
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{path} is not a sweep like those of benchmarks/sweeps ({summary(error)}).") from None

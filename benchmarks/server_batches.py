@@ -69,7 +69,7 @@ def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def measure(problem: AttentionProblem, size: int, batch: Batch | None, site: Site, timer: Timer) -> Row:
-    target, heads = OPERATIONS[problem.op].target(problem.shape()), problem.geometry()
+    target, heads = OPERATIONS[problem.op].target(problem), problem.geometry()
     peers: dict[str, Peer]
     if batch is None:
         draws = [sparse.pooled_inputs(problem, size, problem.topk, site, draw) for draw in range(max(4, 64 // size))]
@@ -104,7 +104,7 @@ def main() -> None:
     for shape in flags.shapes or SHAPES:
         cases, site = list(cases_of(SHAPES[shape])), Site(device, torch.device(device.torch_name), seed=1234)
         for problem in dict.fromkeys(problem for _, problem, _, _ in cases) if flags.tune else ():
-            result = autotune.tune(OPERATIONS[problem.op].target(problem.shape()))
+            result = autotune.tune(OPERATIONS[problem.op].target(problem))
             print(f"{problem.command()}: {result.trials} configs in {result.seconds:.0f} s", flush=True)
         timer = Timer(site.tensors)
         for case, problem, size, batch in cases:

@@ -5,7 +5,7 @@ from pathlib import Path
 from replay import Sweep
 
 from autotune import MoEProblem
-from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.arguments import MoEArguments
 from autotune.problem import Config
 from autotune.search.history import History
 from autotune.target import Case, Site, Target

@@ -18,7 +18,6 @@ from timing import Row, announce
 
 import autotune
 from autotune import device as devices
-from autotune.engines.config import to_entries
 from autotune.measure.results import Outcome
 from autotune.problem import Config
 from autotune.search.history import History
@@ -43,7 +42,7 @@ def rows_of(config: Config, buckets: Sequence[int], outcome: Outcome | None) -> 
     status = "dropped" if outcome is None else outcome.failure.status if outcome.failure else "ok"
     for tokens in buckets:
         timing = outcome.timings.get(tokens) if outcome else None
-        yield to_entries(config)[0] | {
+        yield config.to_entries()[0] | {
             "tokens": tokens,
             "status": status,
             "us": timing and timing.time_us,

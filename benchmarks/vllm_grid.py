@@ -11,7 +11,7 @@ from timing import Row, announce, print_ratio, times, write_csv
 
 import autotune
 from autotune import device as devices
-from autotune.engines import files
+from autotune.engines.tuned import files
 from autotune.measure.results import HeadToHead
 from autotune.search.verify import build_all
 from autotune.workers.runner import LocalRunner, Timeouts
@@ -29,7 +29,7 @@ def main() -> None:
     rows: list[Row] = []
     with LocalRunner(autotune.EngineTarget(problem), device, 4096, 1234, spare_cores(), Timeouts()) as runner:
         announce(device, f"vLLM {problem.version()}; {flags.shape}")
-        tuned = files.read(flags.tuned / problem.host.file_paths(problem, device.name)[0], problem.host)
+        tuned = files.read_configs(flags.tuned / problem.file_paths(device.name)[0], type(problem))
         served = problem.adapter().served_configs(problem, list(leaders))
         entrants = {each: [tuned[each], served[each], *leaders[each]] for each in leaders}
         build_all(runner, [(tokens, config) for tokens, configs in entrants.items() for config in configs])

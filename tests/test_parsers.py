@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import InputError, MoEProblem, MoETarget
-from autotune.engines.logs import missing_files
-from autotune.engines.names import parse_name
+from autotune.engines.tuned.logs import missing_files
+from autotune.engines.tuned.moe.kernel import problem_class
+from autotune.engines.tuned.moe.names import parse_name
 from autotune.moe.config import TiledConfig
 from autotune.parsing import parse_seconds, parse_sizes
-from autotune.registry import ENGINES
+from autotune.registry import ENGINES, TUNED_KERNELS
 from autotune.search.plan import make_plan
 from tests.engines.test_logs import NAME, SGLANG, VLLM, missed
 from tests.models.test_models import PLAIN, PLAN
@@ -51,11 +52,11 @@ def edited(draw, text):
     weights=st.sampled_from(FORMATS),
 )
 def test_a_file_name_reads_back(engine, experts, width, device, weights):
-    problem = engine.problem(experts, 1024, 128 * width, 2, **weights)
-    name = parse_name(engine.file_paths(problem, device)[0].name)
+    problem = problem_class(engine)(experts, 1024, 128 * width, 2, **weights)
+    name = parse_name(problem.file_paths(device)[0].name)
     assert (name.experts, name.width, name.device) == (experts, 128 * width, engine.device_slug(device))
     assert (name.dtype, name.block_shape) == (problem.dtype_name, problem.block_shape)
-    name.require_asked_by(engine)
+    TUNED_KERNELS["moe"].require_asked(name, engine)
 
 
 @given(edited(NAME) | st.text())
@@ -74,7 +75,8 @@ def test_a_warning_is_found_in_any_text_at_any_width(before, warning, width, aft
 @given(st.binary() | edited(VLLM).map(str.encode))
 def test_any_log_yields_only_files_that_it_names(data):
     assert all(
-        each.name.endswith(".json") and b"N=" in data for each in missing_files(io.BytesIO(data), ENGINES.values())
+        each.name.endswith(".json") and b"N=" in data
+        for each in missing_files(io.BytesIO(data), TUNED_KERNELS.values())
     )
 
 

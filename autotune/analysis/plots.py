@@ -13,14 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from autotune.analysis import tables
-
-_UNITS = {
-    "decode": "requests",
-    "mla": "requests",
-    "moe": "tokens",
-    "sparse-mla": "tokens",
-    "varlen": "tokens in the longest sequence",
-}
+from autotune.registry import OPERATIONS
 
 
 def _plain(text: object, width: int = 40) -> str:
@@ -47,7 +40,8 @@ def _bars_around_one(axes: Axes, ratios: pd.Series, run: pd.DataFrame) -> None:
     axes.bar(range(len(ratios)), ratios - 1, bottom=1, color=["C0" if ratio >= 1 else "C3" for ratio in ratios])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(ratios)), map(str, ratios.index), rotation=60)
-    axes.set_xlabel(_UNITS.get(run["op"].iloc[0], "bucket"))
+    operation = OPERATIONS.get(run["op"].iloc[0])
+    axes.set_xlabel(operation.bucket_label if operation else "bucket")
     axes.use_sticky_edges = False
     axes.yaxis.set_major_formatter("{x:.3f}x")
 

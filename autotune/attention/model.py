@@ -1,12 +1,15 @@
-"""A model's kinds of attention layer, whole and on one GPU."""
+"""Reads a model's attention layers from its config."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from autotune.attention.flags import AttentionFlags
+from autotune.attention.layers import AttentionLayer, LatentLayer, SparseLayer, VisionLayer, cache_type
 from autotune.errors import InputError
 from autotune.models import untuned
 from autotune.models.files import Fields, Model, size
 from autotune.models.quantisation import cache_dtype, half_dtype
-from autotune.models.split import Sizes, Split, share
 
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads", "multi_query_group_num")
@@ -15,7 +18,7 @@ _HIDDEN = ("hidden_size", "d_model", "n_embd", "dim")
 
 
 def _has_dense_layers(fields: Fields) -> bool:
-    """Beside its sparse ones."""
+    """Tells whether a model with sparse attention has dense layers too."""
     sparse = fields.get("sparse_attention_config")
     if not isinstance(sparse, dict):
         return False
@@ -23,7 +26,7 @@ def _has_dense_layers(fields: Fields) -> bool:
 
 
 def _windows(fields: Fields) -> list[int | None]:
-    """One for each kind of softmax layer: its window, or None for full attention."""
+    """Returns the window of each kind of softmax layer, or None for full attention."""
     window = size(fields, ("sliding_window", "sliding_window_size"))
     if fields.get("use_sliding_window") is False:
         window = None
@@ -46,57 +49,51 @@ def _windows(fields: Fields) -> list[int | None]:
     return [window if window < (size(fields, ["max_position_embeddings"]) or window + 1) else None]
 
 
-def _layer(model: Model, window: int | None, given: Sizes) -> Sizes:
+def _layer(model: Model, window: int | None, flags: AttentionFlags) -> AttentionLayer:
     def own(names: tuple[str, ...], full: tuple[str, ...] = ()) -> int | None:
         """A kind of layer may have sizes of its own."""
         special = [f"swa_{name}" for name in names] if window else [*full, *(f"global_{name}" for name in names)]
         return size(model.text, [*special, *names])
 
-    if model.unread and "kv_dtype" not in given and "dtype" not in given:
+    if model.unread and cache_type(flags.kv_dtype) is None and flags.dtype is None:
         raise InputError(f"{model.unread} Without it the cache's type is unknown; or supply --dtype or --kv-dtype.")
-    heads = given.get("heads") or own(_HEADS)
+    heads = flags.heads or own(_HEADS)
     if heads is None:
         raise model.missing("the number of attention heads", _HEADS, "--heads")
-    shared = {"heads": heads, "dtype": half_dtype(model), "kv_dtype": cache_dtype(model)}
-    if latent := size(model.text, ["kv_lora_rank"]):
-        rope = given.get("rope", model.text.get("qk_rope_head_dim"))
-        if type(rope) is not int:
-            raise model.missing("the rotary width", ["qk_rope_head_dim"], "--rope")
-        plain = size(model.text, ["qk_nope_head_dim"])
-        prefill = {"kv_heads": heads, "head_dim": plain and plain + rope, "value_dim": own(("v_head_dim",))}
-        if untuned.is_sparse_mla(model.text):
-            shared["keys_chosen"] = size(model.text, ["index_topk"])
-        return {**shared, "latent": latent, "rope": rope, **prefill, **given}
-    head_dim = given.get("head_dim") or own(_HEAD_DIM) or (own(_HIDDEN) or 0) // heads
+    base = AttentionLayer(heads, value_dim=own(("v_head_dim",)), dtype=half_dtype(model), kv_dtype=cache_dtype(model))
+    if size(model.text, ["kv_lora_rank"]):
+        return _latent_layer(model, base, getattr(flags, "rope", None))
+    head_dim = getattr(flags, "head_dim", None) or own(_HEAD_DIM) or (own(_HIDDEN) or 0) // heads
     if not head_dim:
         raise model.missing("the width of a head", _HEAD_DIM, "--head-dim")
     kv_heads = own(_KV_HEADS, ("num_global_key_value_heads",)) or (1 if model.text.get("multi_query") else heads)
-    sizes = {"kv_heads": kv_heads, "head_dim": head_dim, "value_dim": own(("v_head_dim",)), "window": window}
-    return {**shared, **sizes, **given}
+    return replace(base, kv_heads=kv_heads, head_dim=head_dim, window=window)
 
 
-def text_layers(model: Model, given: Sizes) -> list[Sizes]:
-    """Each distinct kind. One with latent attention has `latent` and `rope`, beside the sizes of its prefill,
-    and if it is sparse `keys_chosen`.
-    """
-    return [_layer(model, window, given) for window in _windows(model.text)]
+def _latent_layer(model: Model, base: AttentionLayer, typed_rope: int | None) -> LatentLayer:
+    rope = model.text.get("qk_rope_head_dim") if typed_rope is None else typed_rope
+    if type(rope) is not int:
+        raise model.missing("the rotary width", ["qk_rope_head_dim"], "--rope")
+    unrotated = size(model.text, ["qk_nope_head_dim"])
+    prefill = replace(base, kv_heads=base.heads, head_dim=unrotated and unrotated + rope)
+    layer = LatentLayer(**vars(prefill), latent=size(model.text, ["kv_lora_rank"]), rope=rope)
+    if untuned.is_sparse_mla(model.text):
+        return SparseLayer(**vars(layer), topk=size(model.text, ["index_topk"]))
+    return layer
 
 
-def vision_layer(model: Model) -> Sizes | None:
+def text_layers(model: Model, flags: AttentionFlags) -> list[AttentionLayer]:
+    """Returns each distinct kind of attention layer. What the flags do not state comes from the model."""
+    return [_layer(model, window, flags).with_flags(flags) for window in _windows(model.text)]
+
+
+def vision_layer(model: Model) -> VisionLayer | None:
     fields = model.vision or {}
     heads = size(fields, [*_HEADS, "vt_num_attention_heads"])
     width = size(fields, ["qkv_hidden_size", "embed_dim", "vt_hidden_size", *_HIDDEN, "width"])
-    if heads is None or not (head_dim := size(fields, _HEAD_DIM) or (width or 0) // heads):
+    if heads is None:
         return None
-    sizes = {"heads": heads, "kv_heads": size(fields, _KV_HEADS) or heads, "head_dim": head_dim}
-    return {**sizes, "dtype": half_dtype(model), "is_tower": True}
-
-
-def on_one_gpu(whole: Sizes, split: Split) -> Sizes:
-    if whole.get("is_tower") and whole["kv_heads"] % split.tp:  # engines replicate a tower whose heads do not divide
-        return whole
-    sizes = {**whole, "heads": share("the number of heads", whole["heads"], split.tp)}
-    if kv_heads := whole.get("kv_heads"):  # with fewer than there are GPUs, each is held by several
-        is_copied = split.tp % kv_heads == 0
-        sizes["kv_heads"] = 1 if is_copied else share("the number of KV heads", kv_heads, split.tp)
-    return sizes
+    head_dim = size(fields, _HEAD_DIM) or (width or 0) // heads
+    if not head_dim:
+        return None
+    return VisionLayer(heads, size(fields, _KV_HEADS) or heads, head_dim, dtype=half_dtype(model))

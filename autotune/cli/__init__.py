@@ -12,7 +12,6 @@ from autotune.cli import (
     bench,
     compare,
     doctor,
-    engine_kernels,
     listing,
     missing,
     model,
@@ -23,7 +22,7 @@ from autotune.cli import (
     verify,
 )
 from autotune.errors import AutotuneError, InputError, printable
-from autotune.registry import ENGINE_KERNELS, OPERATIONS
+from autotune.registry import OPERATIONS, TUNED_KERNELS
 from autotune.version import __version__
 
 app = typer.Typer(
@@ -34,10 +33,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for operation in OPERATIONS.values():
-    app.command(operation.name)(operations.command_of(operation))
-for kernel in ENGINE_KERNELS.values():
-    app.command(kernel.name)(engine_kernels.command_of(kernel))
+for name in dict.fromkeys([*OPERATIONS, *TUNED_KERNELS]):
+    app.command(name)(operations.command_of(name))
 app.command("model")(model.model)
 app.command("compare")(compare.compare)
 app.command("bench")(bench.bench)

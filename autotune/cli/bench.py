@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli import server_flags
-from autotune.cli.options import Shared, command_with, engine_named, parameters_of
+from autotune.cli.options import Shared, Typed, command_with, engine_named, parameters_of
 from autotune.errors import InputError, printable
-from autotune.models.split import Sizes
 from autotune.registry import ENGINES
 
 
@@ -25,10 +24,10 @@ class _Flags:
     )
 
 
-def _run(shared: Shared, given: Sizes) -> None:
+def _run(shared: Shared, given: Typed) -> None:
     engine = engine_named(shared.engine)
-    if engine is None or not engine.can_bench:
-        able = " or ".join(name for name, each in ENGINES.items() if each.can_bench)
+    if engine is None or engine.whole is None:
+        able = " or ".join(name for name, each in ENGINES.items() if each.whole)
         raise InputError(f"`autotune bench` starts a whole engine, and can do so with --engine {able}. Add that.")
     for name in ("layers", "rounds"):
         if not 0 < given.get(name, 1) <= 1000:

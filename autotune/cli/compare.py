@@ -5,23 +5,22 @@ import sys
 from typing import Any
 
 from autotune.cli import server_flags
-from autotune.cli.options import Shared, command_with, engine_named
+from autotune.cli.options import Shared, Typed, command_with, engine_named
 from autotune.errors import AutotuneError, InputError
-from autotune.models.split import Sizes
 from autotune.registry import ENGINES
 
 _SHARED = ("engine", "batch_sizes", "out", "device", "seed", "timeout", "dry_run", "device_name", "as_json")
 
 
-def _run(shared: Shared, given: Sizes) -> None:
+def _run(shared: Shared, given: Typed) -> None:
     if engine_named(shared.engine) is None:
         raise InputError(f"A comparison is with an engine's back ends. Add --engine {' or '.join(ENGINES)}.")
     if shared.device_name is not None and not shared.dry_run:
         raise InputError("--device-name only plans: a choice is measured on the GPU that it names. Add --dry-run.")
     from autotune.cli.comparing import compare_model
-    from autotune.cli.model_plan import plan_model
 
-    plan, faults = plan_model(shared, given), list[str]()
+    plan = server_flags.plan_of(shared, given)
+    faults: list[str] = []
     if not plan.compared:
         raise InputError(f"{plan.server.model.name} has no layer to compare. {' '.join(map(str, plan.left_out))}")
     for layer in plan.left_out:

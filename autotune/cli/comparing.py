@@ -14,17 +14,16 @@ from rich.table import Table
 
 from autotune.backend import OperationTarget
 from autotune.cli.display import print_table
-from autotune.cli.layers import planned_devices
-from autotune.cli.model_plan import ModelPlan
 from autotune.cli.options import Shared
 from autotune.comparing import advice
 from autotune.comparing.layers import TIMEOUT_S, Comparer
 from autotune.device import Device
-from autotune.engines.config_file import EngineConfigFile
 from autotune.engines.engine import Engine
+from autotune.engines.tuned.config_file import EngineConfigFile
 from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.machine import why_busy
 from autotune.parsing import parse_seconds
+from autotune.planning.plan import ModelPlan
 from autotune.problem import Problem
 from autotune.store import choices, folders
 from autotune.store.comparisons import OURS, ROUTED, Comparison
@@ -37,7 +36,7 @@ def _out(flags: Shared) -> Path | None:
 
 
 def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
-    """The variables with which a server finds what was tuned."""
+    """Returns the variables with which a server finds what was tuned."""
     environment = {}
     if (out := _out(flags)) is not None and out not in folders.search_path():
         named = os.environ.get("AUTOTUNE_CONFIG_DIR")
@@ -75,7 +74,7 @@ def _print_router(comparison: Comparison) -> None:
     saved = [
         f"{row.time_us(OURS) - row.time_us(ROUTED):.1f} us at {bucket}"
         for bucket, row in rows.items()
-        if row.standing(ROUTED, OURS) == "wins"
+        if row.verdict(ROUTED, OURS) == "wins"
     ]
     if saved:
         print(f"If the model's router is a plain softmax, ours saves more. By tokens: {', '.join(saved)}.")
@@ -109,7 +108,7 @@ def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path)
     elif comparison.buckets_won(default):
         print(f"With the plugin: {advice.plugin_gain(comparison):.2f}x the default (geometric mean).")
         _print_router(comparison)
-    elif "wins" in comparison.standings(OURS, default):
+    elif "wins" in comparison.verdicts(OURS, default):
         print(
             f"Ours wins only some sizes, and cannot alternate with {default}. {engine.switch}={problem.op} forces it."
         )
@@ -131,7 +130,7 @@ def compare_all(
     """One layer's fault is added to `faults`, and does not stop the others."""
     if not jobs:
         return {}
-    if refusal := engine.cannot_compare(device):
+    if refusal := engine.cannot_run(device):
         raise InputError(refusal)
     folder, found = _out(flags) or folders.home(), {}
     if cause := why_unwritable(choices.folder_of(engine.name, folder)):
@@ -176,17 +175,20 @@ def as_json(found: Mapping[Problem, tuple[Comparison, Path]]) -> list[dict[str, 
 
 def compare_model(plan: ModelPlan, flags: Shared, faults: list[str], is_compared: bool = True) -> dict[str, Any]:
     """Ends with the line that starts the server. Returns the keys for --json."""
-    host, environment, found = plan.host, environment_of(plan, flags), dict[Problem, tuple[Comparison, Path]]()
+    host = plan.host
     assert host is not None
-    compared, engine_flags = [], list[str]()
+    environment = environment_of(plan, flags)
+    found: dict[Problem, tuple[Comparison, Path]] = {}
+    compared = []
+    engine_flags: list[str] = []
     if is_compared and isinstance(host, Engine):
-        for device in planned_devices(flags)[::-1]:  # the line is for the first kind of GPU
+        for device in flags.planned_devices()[::-1]:  # the line is for the first kind of GPU
             found = compare_all(host, device, plan.compared, flags, environment, faults)
             compared += as_json(found)
         uses_plugin, engine_flags = advice.recommended([comparison for comparison, _ in found.values()])
         environment = {**({host.switch: "1"} if uses_plugin else {}), **environment}
     line = host.how_to_start(plan.server, environment, engine_flags)
     if not flags.as_json:
-        lacks_drafts = plan.server.queries > 1 and "speculative_config" not in plan.server.given
+        lacks_drafts = plan.server.queries > 1 and plan.server.speculative_config is None
         print(f"\nTo use it{', with your flags for speculative decoding' if lacks_drafts else ''}:\n{line}")
     return {"comparisons": compared, "start": line}

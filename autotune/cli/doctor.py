@@ -14,6 +14,7 @@ from autotune import device as devices
 from autotune import machine
 from autotune.compat.ptxas import settle_assembler
 from autotune.device import ARCHITECTURES, Device
+from autotune.engines.interfaces import first_changed
 from autotune.errors import AutotuneError, InputError
 from autotune.problem import suggest
 from autotune.registry import ENGINES
@@ -31,7 +32,7 @@ def _gpu(device: Device) -> dict[str, Any]:
             "to the ptxas of a newer CUDA toolkit."
         )
     if arch.fp8_dtype is None:
-        faults.append("fp8 weights and caches cannot run: it has no fp8 matrix units.")
+        faults.append("fp8 weights and caches cannot run: it has no fp8 tensor cores.")
     if arch.name not in ARCHITECTURES:
         faults.append(f"{arch.name} is new to us, so only the portable paths are used.")
     here = {} if device.index is None else {"driver": machine.driver_version(device), "busy": machine.why_busy(device)}
@@ -67,17 +68,24 @@ def _print_gpu(gpu: dict[str, Any]) -> None:
 
 
 class _Inspector:
-    """In a child, since an engine may print, or crash, while it is imported."""
+    """This works in a child, since an engine may print, or crash, while it is imported."""
 
     def is_spent(self) -> bool:
         return False
 
     def obstacle(self, name: str) -> str | None:
-        return ENGINES[name].plugin_obstacle()
+        from autotune.engines.plugin import obstacle_of
+
+        engine = ENGINES[name]
+        hooks = (hook for integration in engine.integrations for hook in integration.hooks)
+        changes = (
+            f"{engine.title} keeps {hook.what}, because {why}" for hook in hooks if (why := first_changed(hook.needs))
+        )
+        return obstacle_of(engine) or "; ".join(changes) or None
 
 
 def _plugins() -> dict[str, str | None]:
-    """For each installed engine, why our plugin would step aside, or None."""
+    """Returns, for each installed engine, why our plugin or one of its hooks would stay out, or None."""
     from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
     children = {name: Supervised(_Inspector, (), {}) for name in ENGINES if machine.installed_version(name)}
@@ -144,7 +152,7 @@ def doctor(
     """Say what this machine can run, and why not."""
     if arch is not None and arch not in ARCHITECTURES:
         raise InputError(f"--arch {arch} is not an architecture that we know. {suggest(arch, ARCHITECTURES)}")
-    from autotune.cli import support
+    from autotune.audit import support
 
     if support_table:
         return print(support.table(), end="")

@@ -19,8 +19,8 @@ def list_configs(
 ) -> None:
     """Show which configs, engine files and choices of back end would be served, and from where."""
     from autotune import device as devices
-    from autotune.engines.listing import choice_files, engine_files
-    from autotune.registry import ENGINE_KERNELS, ENGINES, OPERATIONS
+    from autotune.audit.listing import choice_files, engine_files
+    from autotune.registry import ENGINES, OPERATIONS
     from autotune.store import folders
     from autotune.store.listing import list_files
 
@@ -28,9 +28,7 @@ def list_configs(
     problems, search_path = {name: each.problem for name, each in OPERATIONS.items()}, folders.search_path()
     kinds = {
         "files": list_files(device, problems),
-        "engine_files": [
-            item for engine in ENGINES.values() for item in engine_files(engine, device, ENGINE_KERNELS.values())
-        ],
+        "engine_files": [item for engine in ENGINES.values() for item in engine_files(engine, device)],
         "choices": [item for engine in ENGINES.values() for item in choice_files(engine, device, problems)],
     }
     if as_json:

@@ -16,7 +16,7 @@ from autotune.store import folders
 from autotune.store.winners import in_words
 
 if TYPE_CHECKING:
-    from autotune.cli.gaps import Gap
+    from autotune.audit.gaps import Gap
 
 
 def _row(gap: Gap) -> dict[str, Any]:
@@ -36,9 +36,9 @@ def _tune(gaps: list[Gap], flags: Shared) -> None:
         try:
             if folders.device_slug(gap.device_name) != folders.device_slug(here.name):
                 raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
-            if gap.engine and (refusal := gap.engine.cannot_compare(here)):
+            if gap.engine and (refusal := gap.engine.cannot_run(here)):
                 raise InputError(refusal)
-            targets[gap.engine, gap.problem] = OPERATIONS[gap.problem.op].target(gap.problem.shape()), gap
+            targets[gap.engine, gap.problem] = OPERATIONS[gap.problem.op].target(gap.problem), gap
         except InputError as error:
             left_out.append(UnsupportedError(gap.problem.command(gap.size), str(error)))
     jobs: dict[Any, list[int]] = {}
@@ -67,7 +67,7 @@ def missing(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the shapes that your programs ran without a tuned config or a comparison, or tune and compare them."""
-    from autotune.cli.gaps import uncompared, untuned, untuned_keys
+    from autotune.audit.gaps import uncompared, untuned, untuned_keys
 
     flags = Shared(trials=trials, budget=budget, device=device, sampler=sampler, as_json=as_json)
     lacking_configs, lacking_choices = list(untuned()), list(uncompared())

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from autotune.cli import server_flags
-from autotune.cli.options import Shared, parameters_of, tuning_command
+from autotune.cli.options import Shared, Typed, parameters_of, tuning_command
 from autotune.engines.engine import Engine
 from autotune.errors import InputError
-from autotune.models.split import Sizes
 
 
 @dataclass(frozen=True)
@@ -19,13 +18,12 @@ class _Flags:
     no_compare: Annotated[bool, Option("--no-compare", help="Only tune. The plugin then stays out.")] = False
 
 
-def _run(shared: Shared, given: Sizes) -> None:
+def _run(shared: Shared, given: Typed) -> None:
     from autotune.cli import comparing, tuning
-    from autotune.cli.model_plan import plan_model
 
     if shared.space is not None:
         raise InputError("A space is for one operation. Give --space to `autotune moe --model`, or the like.")
-    plan = plan_model(shared, given)
+    plan = server_flags.plan_of(shared, given)
     if not (plan.theirs or plan.ours or shared.dry_run):
         reasons = " ".join(map(str, plan.left_out))
         raise InputError(f"{plan.server.model.name} has no layer that autotune can tune. {reasons}")

@@ -1,4 +1,7 @@
-"""The command of each operation: `autotune moe`, `autotune decode` and so on."""
+"""The commands that tune one kind of layer: `autotune moe`, `autotune decode`, `autotune mamba` and so on.
+
+Such a command tunes an operation of ours, or a kernel of an engine's, or either of them, as `--engine` says.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,43 +10,58 @@ from typing import Annotated
 
 from typer import Option
 
-from autotune.cli.options import Shared, engine_named, parameters_of, tuning_command
+from autotune.cli.options import Shared, Typed, engine_named, parameters_of, tuning_command
 from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import read_model
-from autotune.models.split import Sizes
-from autotune.operation import Operation
-from autotune.registry import ENGINES
+from autotune.planning.buckets import buckets_of
+from autotune.registry import OPERATIONS, TUNED_KERNELS
 
 
 @dataclass(frozen=True)
-class EngineFlags:
+class _LogFlags:
     from_log: Annotated[
         str | None, Option(metavar="FILE|-", help="Tune what an engine's warning in this log names.")
     ] = None
 
 
-def _run(operation: Operation, shared: Shared, given: Sizes) -> None:
+def _require_engine_has(name: str, shared: Shared) -> None:
     engine = engine_named(shared.engine)
-    if engine is not None and operation.name not in engine.operations:
-        raise InputError(f"{engine.title} reads no tuned file for {operation.name}. Drop --engine, to tune our kernel.")
-    from autotune.cli import layers, tuning
-
-    log, largest = given.pop("from_log", None), given.pop(f"max_{operation.problem.bucket_unit}", None)
-    model, sizes = None if shared.model is None else read_model(shared.model), operation.read_flags(given)
-    if log is not None:
-        targets, shared = layers.targets_in_log(log, operation, model, sizes, shared)
-        return tuning.run(targets, shared, largest)
-    found = [(operation, layer) for layer in operation.layers(model, sizes)]
-    targets, left_out = layers.targets_of(found, model, shared)
-    if not targets:
-        raise left_out[0] if left_out else UnsupportedError(str(shared.model), f"it has no layer for {operation.name}.")
-    tuning.run(targets, shared, largest, left_out)
+    kernel = TUNED_KERNELS.get(name)
+    if kernel is None:
+        if engine is not None:
+            raise InputError(f"{engine.title} reads no tuned file for {name}. Drop --engine, to tune our kernel.")
+    elif shared.engine is not None and engine not in kernel.engines and (engine or name not in OPERATIONS):
+        raise InputError(f"--engine {shared.engine} reads no tuned file for {name}. Use {kernel.engine_choices}.")
 
 
-def command_of(operation: Operation) -> Callable[..., None]:
-    own = parameters_of(operation.flags)
-    if any(operation.name in engine.operations for engine in ENGINES.values()):
-        own += parameters_of(EngineFlags)
-    command = tuning_command(own, partial(_run, operation))
-    command.__doc__ = operation.flags.__doc__
+def _run(name: str, flags_class: type, shared: Shared, typed: Typed) -> None:
+    _require_engine_has(name, shared)
+    from autotune.cli import targets, tuning
+
+    flags = flags_class(**{flag: value for flag, value in typed.items() if flag != "from_log"})
+    model = None if shared.model is None else read_model(shared.model)
+    if "from_log" in typed:
+        planned, shared = targets.in_log(typed["from_log"], TUNED_KERNELS[name], model, flags, shared)
+    elif name in OPERATIONS and engine_named(shared.engine) is None:
+        planned = targets.ours(OPERATIONS[name], model, flags, shared)
+    else:
+        planned = targets.engines(TUNED_KERNELS[name], model, flags, shared)
+    left_out = [each for each in planned if isinstance(each, UnsupportedError)]
+    jobs = {
+        each: buckets_of(each.problem, shared.batch_sizes, typed.get(f"max_{each.problem.batch_unit}"))
+        for each in planned
+        if not isinstance(each, UnsupportedError)
+    }
+    if not jobs:
+        raise left_out[0] if left_out else UnsupportedError(str(shared.model), f"it has no layer for {name}.")
+    tuning.run_jobs(jobs, shared, left_out)
+
+
+def command_of(name: str) -> Callable[..., None]:
+    flags_class = (OPERATIONS.get(name) or TUNED_KERNELS[name]).flags
+    own = parameters_of(flags_class)
+    if name in TUNED_KERNELS:
+        own += parameters_of(_LogFlags)
+    command = tuning_command(own, partial(_run, name, flags_class))
+    command.__doc__ = flags_class.__doc__
     return command

@@ -2,19 +2,22 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from typer import Option
 
+from autotune import device as devices
+from autotune.device import Device
 from autotune.engines.engine import Engine
-from autotune.engines.host import Host
 from autotune.errors import InputError, printable
-from autotune.models.split import Sizes, Split
+from autotune.models.split import Split
 from autotune.parsing import parse_seconds, require_settings
+from autotune.planning.host import Host
 from autotune.registry import ENGINES, HOSTS
 
+Typed = Mapping[str, Any]  # the values of a command's own flags that were typed, before they become records
 SamplerName = Annotated[str, Option(help="What proposes configs: bucket (ours), tpe, random or grid.")]
 
 
@@ -98,9 +101,16 @@ class Shared:
     def __post_init__(self) -> None:
         host_named(self.engine)
         require_settings(trials=self.trials, jobs=self.jobs)
-        parse_seconds("--budget", self.budget), parse_seconds("--timeout", self.timeout)
+        parse_seconds("--budget", self.budget)
+        parse_seconds("--timeout", self.timeout)
         if self.use_deep_gemm:
             raise InputError("DeepGEMM reads no tuned file. Drop --use-deep-gemm, to tune the Triton kernel.")
+
+    def planned_devices(self) -> list[Device]:
+        """Returns one GPU of each kind that a run would use, or the one that --device-name names."""
+        if self.device_name is not None:
+            return [devices.named(self.device_name)]
+        return [gpus[0] for gpus in devices.select_kinds(self.device)]
 
     @property
     def split(self) -> Split:
@@ -108,21 +118,21 @@ class Shared:
         return Split(self.tp, gpus if self.enable_expert_parallel else self.ep, self.dp, self.redundant_experts)
 
 
-def given(**flags: object) -> Sizes:
-    """Those that were typed."""
+def given(**flags: object) -> Typed:
+    """Returns those of these flags that were typed."""
     return {name: value for name, value in flags.items() if value is not None and value is not False}
 
 
 def parameters_of(flags: Callable[..., Any], names: Iterable[str] | None = None) -> list[inspect.Parameter]:
-    """The fields of a dataclass of flags, or those of them that are named, as Typer wants them."""
+    """Returns the fields of a dataclass of flags, or those of them that are named, as Typer wants them."""
     found = inspect.signature(flags).parameters
     return [found[name] for name in (found if names is None else names) if name in found]
 
 
 def command_with(
-    own: Sequence[inspect.Parameter], run: Callable[[Shared, Sizes], None], shared_names: Iterable[str] | None = None
+    own: Sequence[inspect.Parameter], run: Callable[[Shared, Typed], None], shared_names: Iterable[str] | None = None
 ) -> Callable[..., None]:
-    """A command with these flags and the shared ones. `run` gets the latter, and those of its own that were typed."""
+    """Returns a command with these flags and the shared ones. `run` gets the latter, and its own typed ones."""
     names = {parameter.name for parameter in own}
     shared = [parameter for parameter in parameters_of(Shared, shared_names) if parameter.name not in names]
 
@@ -136,15 +146,14 @@ def command_with(
     return command
 
 
-def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Sizes], None]) -> Callable[..., None]:
-    """The same for a command that tunes. Its workers start while it imports torch."""
+def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Typed], None]) -> Callable[..., None]:
+    """Returns a command that tunes. Its workers start while it imports torch."""
 
-    def run_with_workers(common: Shared, typed: Sizes) -> None:
-        from autotune.device import interpreting
+    def run_with_workers(common: Shared, typed: Typed) -> None:
         from autotune.workers.spawning import spare_cores, started_early
 
         compilers = min(filter(None, (spare_cores(), common.jobs, common.trials)))
-        uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or interpreting())
+        uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or devices.interpreting())
         with started_early(1 + compilers if uses_a_local_gpu else 0):
             run(common, typed)
 

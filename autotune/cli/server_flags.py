@@ -3,15 +3,21 @@
 import inspect
 import json
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from autotune.attention.layers import cache_type
 from autotune.attention.problem import MOST_QUERIES
-from autotune.cli.options import parameters_of
+from autotune.cli.options import Shared, Typed, host_named, parameters_of
 from autotune.errors import InputError, printable
-from autotune.models.split import Sizes
-from autotune.registry import OPERATIONS
+from autotune.models.files import read_model
+from autotune.operation import Operation
+from autotune.planning.server import Server
+from autotune.registry import OPERATIONS, TUNED_KERNELS
+
+if TYPE_CHECKING:
+    from autotune.planning.plan import ModelPlan
 
 SPLIT = ("tp", "dp", "ep", "enable_expert_parallel", "redundant_experts")
 
@@ -35,7 +41,7 @@ class _Flags:
 
 
 def parameters(names: tuple[str, ...] | None = None) -> list[inspect.Parameter]:
-    """These flags, and all or some of the operations' own. Where several have one, the first one's help is shown."""
+    """Returns these flags, and all or some of the operations' own. A flag of several has the first one's help."""
     ours = {each.name: each for each in parameters_of(_Flags)}
     for operation in OPERATIONS.values():
         for each in parameters_of(operation.flags, operation.model_flags):
@@ -57,14 +63,47 @@ def _drafts(text: str) -> int:
     return count
 
 
-def settled(given: Sizes) -> Sizes:
-    """With the queries and the cache's type in our spelling."""
-    drafts = [given[name] for name in ("num_speculative_tokens",) if name in given]
-    drafts += [_drafts(given["speculative_config"])] if "speculative_config" in given else []
-    counts = {count + 1 for count in drafts} | ({given["queries"]} if "queries" in given else set())
+def _queries(typed: Typed) -> int | None:
+    counts = set()
+    if "queries" in typed:
+        counts.add(typed["queries"])
+    if "num_speculative_tokens" in typed:
+        counts.add(typed["num_speculative_tokens"] + 1)
+    if "speculative_config" in typed:
+        counts.add(_drafts(typed["speculative_config"]) + 1)
     if len(counts) > 1 or not all(0 < count <= MOST_QUERIES for count in counts):
         raise InputError(
             f"The flags give {' and '.join(map(printable, sorted(counts)))} queries for a request. Give one number, "
             f"from 1 to {MOST_QUERIES}: a request's own token, and its speculative ones."
         )
-    return OPERATIONS["decode"].read_flags({**given, **({"queries": counts.pop()} if counts else {})})
+    return counts.pop() if counts else None
+
+
+def _operation_flags(operation: Operation[Any, Any], typed: Typed) -> object:
+    own = (each.name for each in parameters_of(operation.flags, operation.model_flags))
+    return operation.flags(**{name: typed[name] for name in own if name in typed})
+
+
+def server_of(shared: Shared, typed: Typed) -> Server:
+    queries = _queries(typed)
+    return Server(
+        model=read_model(typed["model"]),
+        split=shared.split,
+        device=shared.planned_devices()[0],
+        dtype=typed.get("dtype"),
+        kv_dtype=cache_type(typed.get("kv_dtype")),
+        page_size=typed.get("page_size"),
+        queries=queries or 1,
+        speculative_config=typed.get("speculative_config"),
+        max_tokens=typed.get("max_tokens"),
+        max_requests=typed.get("max_requests"),
+        fuses_shared_experts="disable_shared_experts_fusion" not in typed,
+        operation_flags=[_operation_flags(each, {**typed, "queries": queries}) for each in OPERATIONS.values()],
+    )
+
+
+def plan_of(shared: Shared, typed: Typed) -> "ModelPlan":
+    from autotune.planning.plan import plan_model
+
+    host = host_named(shared.engine)
+    return plan_model(server_of(shared, typed), host, OPERATIONS, TUNED_KERNELS.values(), shared.batch_sizes)

@@ -10,12 +10,10 @@ from typing import Any
 
 from autotune import device as devices
 from autotune.cli import display
-from autotune.cli.layers import planned_devices
 from autotune.cli.options import Shared
 from autotune.device import Device
-from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError, printable
-from autotune.parsing import parse_seconds, parse_sizes
-from autotune.problem import LARGEST_BUCKET, Problem
+from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError
+from autotune.parsing import parse_seconds
 from autotune.registry import OPERATIONS
 from autotune.search.plan import Plan, make_plan
 from autotune.search.run import TuneResult
@@ -83,21 +81,6 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
         _say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
 
 
-def buckets_of(
-    problem: Problem, flags: Shared, largest: int | None, unit: str | None = None, scale: int = 1
-) -> Sequence[int] | None:
-    """Where the flags count another `unit` than the buckets do, each of those is `scale` of these."""
-    if largest is None:
-        sizes = None if flags.batch_sizes is None else parse_sizes("--batch-sizes", flags.batch_sizes, "1,8,64")
-        return sizes and [scale * size for size in sizes]
-    if not 0 < scale * largest <= LARGEST_BUCKET or flags.batch_sizes is not None:
-        raise InputError(
-            f"--max-{unit or problem.bucket_unit} {printable(largest)} must be from 1 to {LARGEST_BUCKET // scale}, "
-            "and does not go with --batch-sizes."
-        )
-    return problem.buckets_up_to(scale * largest)
-
-
 def _tune(
     target: Target, group: WorkerGroup, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
 ) -> TuneResult:
@@ -133,7 +116,8 @@ def _tune_all(
     jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared, done: list[dict[str, Any]]
 ) -> list[str]:
     """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
-    runs, faults = [(group, target) for group in found for target in jobs], []
+    runs = [(group, target) for group in found for target in jobs]
+    faults = []
     budget_s = parse_seconds("--budget", flags.budget)
     for group, target in runs:
         if refusal := target.refusal(group.device) or target.unready(group.device):
@@ -156,13 +140,6 @@ def _tune_all(
     return faults
 
 
-def run(
-    targets: Sequence[Target], flags: Shared, largest: int | None = None, left_out: Sequence[UnsupportedError] = ()
-) -> None:
-    """`largest` is the command's --max-tokens or the like; `left_out` says what of a model cannot be tuned."""
-    run_jobs({target: buckets_of(target.problem, flags, largest) for target in targets}, flags, left_out)
-
-
 def run_jobs(
     jobs: Mapping[Target, Sequence[int] | None],
     flags: Shared,
@@ -179,7 +156,7 @@ def run_jobs(
     done: list[dict[str, Any]] = []
     faults: list[str] = []
     if flags.dry_run:
-        done = [_dry_run(each, device, flags, jobs[each]) for device in planned_devices(flags) for each in jobs]
+        done = [_dry_run(each, device, flags, jobs[each]) for device in flags.planned_devices() for each in jobs]
     elif flags.device_name is not None:
         raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
     elif jobs:

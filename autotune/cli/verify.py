@@ -12,20 +12,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from autotune.cli.options import engine_named, given
+from autotune.cli.options import Typed, engine_named, given
 from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError, InputError
 from autotune.models.files import Model, read_model
-from autotune.models.split import Sizes
+from autotune.moe.flags import MoEFlags
 from autotune.parsing import parse_sizes
-from autotune.registry import OPERATIONS
 from autotune.store.files import user_path
 
 if TYPE_CHECKING:
-    from autotune.search.verify import Verdict
+    from autotune.search.verify import BucketReport
 
 
-def _row(verdict: "Verdict") -> dict[str, Any]:
+def _row(verdict: "BucketReport") -> dict[str, Any]:
     timing, default, failure = verdict.timing, verdict.default, verdict.failure
     fault = f"{failure.status.replace('_', ' ')}: {failure.cause}" if failure else None
     return {
@@ -63,7 +62,7 @@ def _fault(answer: dict[str, Any]) -> str | None:
 class _Request:
     engine: Engine | None
     model_name: str | None
-    typed: Sizes
+    typed: Typed
     sizes: Sequence[int] | None
     is_static: bool
     device: str
@@ -79,11 +78,12 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
     import triton
 
     from autotune import device as devices
-    from autotune.cli.config_files import kernel_answer, open_file, static_faults
+    from autotune.audit.config_files import kernel_answer, open_file, static_faults
 
     if answer := kernel_answer(path):
         return answer
-    opened, sizes = open_file(path, request.engine), OPERATIONS["moe"].read_flags(request.typed)
+    opened = open_file(path, request.engine)
+    MoEFlags(**request.typed).layer_fields()  # A wrong value is refused also where no kernel is run.
     configs = opened.served(request.sizes)
     if request.is_static:
         name = request.device_name or opened.device_name
@@ -103,7 +103,7 @@ def _verify(path: Path, request: _Request) -> dict[str, Any]:
     lacks_gpu = here.is_interpreter and request.device == "auto" and opened.device_name != here.name
     if request.device_name is not None or lacks_gpu:
         raise InputError("A config is run on this machine's GPU, if it has one. For any other, add --static.")
-    target = opened.target(request.model, sizes)
+    target = opened.target(request.model, request.typed)
     require_plausible(target, max(configs))
     if refusal := target.refusal(here) or target.unready(here):
         raise InputError(refusal)
@@ -162,7 +162,7 @@ def verify(
         if fault := _fault(answer):
             raise AutotuneError(f"The file fails {fault}. Do not use it here: tune on this GPU instead.")
         return
-    from autotune.cli.config_files import files_in
+    from autotune.audit.config_files import files_in
 
     answers, faults = [], []
     for each in files_in(path):

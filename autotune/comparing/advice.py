@@ -27,7 +27,7 @@ def better_backends(comparisons: Sequence[Comparison]) -> dict[str, float]:
     gains = {
         name: geometric_mean(gain_of(each, name) for each in comparisons)
         for name in comparisons[0].flags
-        if takes_all([standing for each in comparisons for standing in each.standings(name, each.default)])
+        if takes_all([verdict for each in comparisons for verdict in each.verdicts(name, each.default)])
     }
     return dict(sorted(gains.items(), key=lambda item: -item[1]))
 

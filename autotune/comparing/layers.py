@@ -15,14 +15,15 @@ import numpy as np
 
 from autotune import machine
 from autotune.backend import OperationTarget
-from autotune.comparing.entrant import OUT_OF_MEMORY, Entrant
+from autotune.comparing.worker import OUT_OF_MEMORY, ComparisonWorker
 from autotune.device import Device
-from autotune.engines.engine import Engine, Lineup
+from autotune.engines.baseline import Candidates
+from autotune.engines.engine import Engine
 from autotune.errors import AutotuneError
 from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
 from autotune.problem import Config
-from autotune.store.comparisons import OURS, ROUTED, Comparison, Row, Time
+from autotune.store.comparisons import OURS, Comparison, Row, Time
 from autotune.store.loader import Loader
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
@@ -38,11 +39,11 @@ class _Job:
     target: OperationTarget
     kinds: Sequence[str]
     configs: Mapping[int, Config]  # ours, by bucket
-    lineup: Lineup
+    candidates: Candidates
 
 
 class _Times(NamedTuple):
-    """Of one back end at one bucket, by kind of batch."""
+    """The times of one back end at one bucket, by kind of batch."""
 
     as_run: Mapping[str, Time]
     on_gpu: Mapping[str, Time] | None = None  # without the host's share, for a step outside a graph
@@ -63,7 +64,10 @@ class Comparer:
         timeout_s: float = TIMEOUT_S,
     ) -> None:
         """`environment` is the server's: it names the folders of tuned files."""
-        self._engine, self._device, self._seed, self._timeout_s = engine, device, seed, timeout_s
+        self._engine = engine
+        self._device = device
+        self._seed = seed
+        self._timeout_s = timeout_s
         self._environment = {**environment, engine.switch: "0", "TRITON_INTERPRET": str(int(device.is_interpreter))}
         self._children: list[Supervised] = []  # the first builds only ours, since the plugin cannot be taken out again
 
@@ -77,7 +81,7 @@ class Comparer:
 
     def _child(self, number: int) -> Supervised:
         while len(self._children) <= number:
-            self._children.append(Supervised(Entrant, (self._engine, self._device), self._environment))
+            self._children.append(Supervised(ComparisonWorker, (self._engine, self._device), self._environment))
         return self._children[number]
 
     def _ask(self, calls: Mapping[Supervised, tuple[Any, ...]]) -> dict[Supervised, Any]:
@@ -93,7 +97,7 @@ class Comparer:
         }
 
     def _waves(self, names: Sequence[str], needed_bytes: int) -> Iterator[dict[Supervised, str]]:
-        """As many back ends at once as the GPU's memory holds. Ours and the default come first, and so together."""
+        """Yields as many back ends at once as the GPU's memory holds. Ours and the default come first."""
         room = machine.free_bytes(self._device)
         count = _MOST_CHILDREN if room is None else max(1, min(_MOST_CHILDREN, room // (needed_bytes + _CONTEXT_BYTES)))
         for first in range(0, len(names), count):
@@ -102,8 +106,9 @@ class Comparer:
             yield {**wave, self._child(0): OURS} if OURS in names[first : first + count] else wave
 
     def _time(self, job: _Job, wave: dict[Supervised, str], not_run: dict[str, str]) -> dict[str, dict[int, _Times]]:
-        """By back end and bucket. One that fails anywhere is used nowhere."""
-        everyone, times = list(wave), {name: dict[int, _Times]() for name in wave.values()}
+        """Returns the times by back end and bucket. One that fails anywhere is used nowhere."""
+        everyone = list(wave)
+        times = {name: dict[int, _Times]() for name in wave.values()}
 
         def ask(calls: Mapping[Supervised, tuple[Any, ...]], where: str = "") -> dict[Supervised, Any]:
             results = self._ask(calls)
@@ -121,12 +126,16 @@ class Comparer:
             samples = time_in_rounds(wave, sample, 1 if self._device.is_interpreter else _ROUNDS)
             return {child: _by_kind(job.kinds, samples[child]) for child in wave}
 
-        flags, seed, largest = job.lineup.flags, self._seed, max(job.configs)
+        flags = job.candidates.flags
+        seed = self._seed
+        largest = max(job.configs)
         ask({child: ("enter", job.target, name, flags.get(name, ""), seed, largest) for child, name in wave.items()})
         for bucket in sorted(job.configs, reverse=True):
-            where, is_graphed = f"at {bucket} {job.target.problem.bucket_unit}, ", bucket <= job.lineup.largest_graphed
+            where = f"at {bucket} {job.target.problem.bucket_unit}, "
+            is_graphed = bucket <= job.candidates.largest_graphed
             ask(dict.fromkeys(wave, ("record", job.configs[bucket], bucket, is_graphed)), where)
-            as_run, on_gpu = take_turns(where, False), {} if is_graphed else take_turns(where, True)
+            as_run = take_turns(where, is_queued=False)
+            on_gpu = {} if is_graphed else take_turns(where, is_queued=True)
             for child, name in wave.items():
                 times[name][bucket] = _Times(as_run[child], on_gpu.get(child))
         self._ask({child: ("leave",) for child in everyone if child in wave})
@@ -134,40 +143,44 @@ class Comparer:
 
     def compare(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> Comparison:
         problem, title = target.problem, self._engine.title
-        (lineup,) = self._ask({self._child(1): ("lineup", problem)}).values()
-        if not isinstance(lineup, Lineup):
-            raise AutotuneError(f"{title} could not build {problem.in_words()}: {lineup}.")
+        (candidates,) = self._ask({self._child(1): ("candidates", problem)}).values()
+        if not isinstance(candidates, Candidates):
+            raise AutotuneError(f"{title} could not build {problem.in_words()}: {candidates}.")
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
-        job = _Job(target, target.timed_kinds, ours, lineup)
-        not_run, times = dict(lineup.refused), {}
+        job = _Job(target, target.timed_kinds, ours, candidates)
+        not_run = dict(candidates.refused)
+        times = {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
         needed_bytes = 2 * target.memory_bytes(max(buckets))
-        for wave in self._waves([OURS, *lineup.flags], needed_bytes):
+        for wave in self._waves([OURS, *candidates.flags], needed_bytes):
             times.update(self._time(job, wave, not_run))
         for name in [name for name, why in not_run.items() if OUT_OF_MEMORY in why]:  # it may fit alone
             del not_run[name]
             (alone,) = self._waves([name], needed_bytes)
             times.update(self._time(job, alone, not_run))
         if not times:
-            raise AutotuneError(f"No back end ran {problem.in_words()}. {lineup.default}: {not_run[lineup.default]}.")
-        small = {bucket: config for bucket, config in ours.items() if bucket <= lineup.largest_routed}
-        if small and OURS in times:
-            times.update(self._time(replace(job, configs=small), {self._child(0): ROUTED}, not_run))
+            raise AutotuneError(
+                f"No back end ran {problem.in_words()}. {candidates.default}: {not_run[candidates.default]}."
+            )
+        for variant, largest in candidates.variants.items():
+            small = {bucket: config for bucket, config in ours.items() if bucket <= largest}
+            if small and OURS in times:
+                times.update(self._time(replace(job, configs=small), {self._child(0): variant}, not_run))
         rows = {}
         for bucket in sorted(ours):
             timed = {name: own[bucket] for name, own in times.items() if bucket in own}
             rows[bucket] = Row(
                 configs.serve(bucket).to_dict(),
-                bucket <= lineup.largest_graphed,
+                bucket <= candidates.largest_graphed,
                 {name: each.as_run for name, each in timed.items()},
                 {name: each.on_gpu for name, each in timed.items() if each.on_gpu},
             )
         return Comparison(
             software=self._engine.software(problem),
             date=date.today().isoformat(),
-            default=lineup.default,
-            flags=dict(lineup.flags),
-            alternating=list(lineup.alternating),
+            default=candidates.default,
+            flags=dict(candidates.flags),
+            alternating=list(candidates.same_layout),
             not_run=not_run,
             rows=rows,
             told_kinds=list(problem.told_kinds),

@@ -49,11 +49,12 @@ class Measured:
     samples: dict[str, list[Sample]] = field(default_factory=dict)  # by load
 
 
-class Served:
-    """The work of a child."""
+class EngineWorker:
+    """Runs one whole engine, in a child."""
 
     def __init__(self, engine: Engine) -> None:
-        self._module = engine.whole()
+        assert engine.whole is not None
+        self._module = engine.load(engine.whole, "engine", is_quiet=False)
 
     def is_spent(self) -> bool:
         return False
@@ -66,7 +67,7 @@ class Served:
             return summary(error)
 
     def start(self, words: Sequence[str], is_random: bool, memory_share: float | None) -> list[Any]:
-        self._engine = self._module.Server(words, is_random, memory_share)
+        self._engine = self._module.WholeEngine(words, is_random, memory_share)
         return [self._engine.room_tokens(), self._engine.context]
 
     def check(self) -> list[Any]:
@@ -80,12 +81,12 @@ class Served:
             answers[loads.BATCHED] += self._engine.answers(prompts, new_tokens)
         return [answers, self._engine.said()]
 
-    def time(self, load: Load, turn: int) -> list[float]:
+    def time(self, load: Load, turn: int) -> Sample:
         (history,) = loads.prompts([load.cached], self._engine.vocabulary, "history")
         if history:
             self._engine.run([history], 1)
         prompts = loads.prompts(load.lengths, self._engine.vocabulary, (load.name, turn))
-        return list(self._engine.run([history + prompt for prompt in prompts], load.new_tokens))
+        return self._engine.run([history + prompt for prompt in prompts], load.new_tokens)
 
 
 def _ask(child: Supervised, setup: Setup, timeout_s: float, *call: Any) -> Any:
@@ -139,7 +140,7 @@ def measure(
     found, chosen = {setup.name: Measured() for setup in setups}, list[Load]()
     for group in [setups] if fit_together else [[setup] for setup in setups]:
         with ExitStack() as stack:
-            children = [(Supervised(Served, (engine,), setup.environment), setup) for setup in group]
+            children = [(Supervised(EngineWorker, (engine,), setup.environment), setup) for setup in group]
             for child, _ in children:
                 stack.callback(child.stop)
             for child, setup in children:

@@ -1,1 +1,1 @@
-"""vLLM, SGLang and transformers, one package each, and what they share."""
+"""vLLM, SGLang and transformers, one package each, and what they share. `tuned` has the engines' own kernels."""

@@ -114,6 +114,11 @@ class Timer:
         return np.array([[time_us() for time_us in own] for own in pending.values()]).T
 
 
-def summarise(samples: Sequence[float] | np.ndarray, row_error: float | None = None) -> Timing:
+def median_and_spread(samples: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """The spread is half the range of the middle half."""
     low, middle, high = np.percentile(samples, [25, 50, 75])
-    return Timing(float(middle), float(high - low) / 2, row_error)
+    return float(middle), float(high - low) / 2
+
+
+def summarise(times_us: Sequence[float] | np.ndarray, row_error: float | None = None) -> Timing:
+    return Timing(*median_and_spread(times_us), row_error)

@@ -5,11 +5,25 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.models.files import LAYER_COUNTS, Fields, Model, size
-from autotune.models.split import Sizes, distinct
+from autotune.models.split import distinct
+
+
+@dataclass(frozen=True)
+class ExpertFormat:
+    """How a checkpoint stores a layer's experts. The fields are named as those of an MoE problem."""
+
+    dtype: str
+    block_shape: tuple[int, ...] | None = None
+    scales: str | None = None
+    static_scales: bool = False
+    group_size: int | None = None
+    zero_points: bool = False
+
 
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
 _BLOCKS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
@@ -173,16 +187,16 @@ def _quantised(model: Model, given: Fields, layer: int, ignored: _Patterns) -> d
     raise KeyError("quant_method")
 
 
-def expert_formats(model: Model) -> list[Sizes | UnsupportedError]:
-    """Each distinct one among the MoE layers, as values of the moe command's flags."""
+def expert_formats(model: Model) -> list[ExpertFormat | UnsupportedError]:
+    """Returns each distinct format among the MoE layers."""
     if model.unread:
         raise InputError(f"{model.unread} Without it the experts' format is unknown; or supply --dtype.")
-    given, found = _description(model), list[Sizes | UnsupportedError]()
+    given, found = _description(model), list[ExpertFormat | UnsupportedError]()
     try:
         ignored = _Patterns(pattern for name in _IGNORE_LISTS for pattern in given.get(name) or ())
         for layer in model.moe_layers():
             try:
-                found.append(dict(_quantised(model, given, layer, ignored)) or {"dtype": half_dtype(model)})
+                found.append(ExpertFormat(**_quantised(model, given, layer, ignored) or {"dtype": half_dtype(model)}))
             except UnsupportedError as error:
                 found.append(error)
     except (AttributeError, KeyError, TypeError):

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from autotune.errors import InputError, printable
 from autotune.problem import cdiv
 
 T = TypeVar("T")
-Sizes = dict[str, Any]  # under the names of the command's flags
 MOST_GPUS = 4096
 
 
@@ -42,6 +41,11 @@ class Split:
     def gpus(self) -> int:
         """`ep` beyond `tp` implies replicas."""
         return max(self.tp * self.dp, self.ep)
+
+    @property
+    def replicas(self) -> int:
+        """The data-parallel copies of each attention layer."""
+        return self.gpus // self.tp
 
     @property
     def expert_tp(self) -> int:

@@ -12,10 +12,10 @@ from torch import Tensor
 from autotune.backend import Backend
 from autotune.device import Device
 from autotune.moe import limits
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.formats.packed import Packed
 from autotune.moe.kernels.launch import launch
-from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.moe.reference import Numerics
 from autotune.problem import Config, ceil_power_of_two

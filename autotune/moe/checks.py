@@ -11,8 +11,8 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.errors import InputError
 from autotune.moe.activations import Activation
+from autotune.moe.arguments import SCALE_SUFFIXES, MoEArguments, Scales
 from autotune.moe.formats import WeightFormat
-from autotune.moe.kernels.layout import SCALE_SUFFIXES, MoEArguments, Scales
 from autotune.moe.problem import MoEProblem
 from autotune.runtime.checks import FLOATS, HALVES, INDICES, require, require_together
 

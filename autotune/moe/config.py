@@ -15,7 +15,7 @@ _MEGABYTES = (0, *powers_of_two(1, 32))
 
 @dataclass(frozen=True)
 class DirectConfig(Config):
-    """For a few tokens: two launches, no sort, no matrix units."""
+    """For a few tokens: two launches, no sort, no tensor cores."""
 
     structure: ClassVar[str] = "direct"
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from autotune.device import INTERPRETER
 from autotune.errors import InputError, printable
 from autotune.moe.activations import Activation
+from autotune.moe.arguments import MoEArguments, Scales
 from autotune.moe.checks import check_step, check_weights, named_tensors
 from autotune.moe.formats import ALIASES, FORMATS, INT4_NAMES, WeightFormat
 from autotune.moe.formats.checkpoints import CONVERTERS
 from autotune.moe.formats.packed import PACKED, Packed, require_absent
-from autotune.moe.kernels.layout import MoEArguments, Scales
 from autotune.moe.op import checked_layer, like_x
 from autotune.moe.problem import MoEProblem
 from autotune.problem import suggest

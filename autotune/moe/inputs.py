@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.formats.base import SPREAD_BITS
-from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
 from autotune.target import Case, Site

@@ -16,7 +16,7 @@ def _tail_obstacle(config: TiledConfig, gemm: str, device: Device) -> str | None
     """Chance puts a row in a tail or in a whole tile, so both must round alike: both must use warpgroup products."""
     tail, block_n, warps = (getattr(config, f"{gemm}_{choice}") for choice in ("tail", "block_n", "warps"))
     if tail and not device.arch.has_tails:
-        return f"{gemm}_tail needs Hopper's matrix units, which {device.name} lacks"
+        return f"{gemm}_tail needs Hopper's tensor cores, which {device.name} lacks"
     if tail and (tail >= config.block_m or min(config.block_m, block_n) < 64 or warps < 4):
         return f"{gemm}_tail must be below block_m, and needs 4 {gemm}_warps, and 64 of block_m and {gemm}_block_n"
     return None

@@ -10,11 +10,11 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.errors import InputError
 from autotune.moe.activations import Activation
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.checks import activation_parts, check_step, check_weights
 from autotune.moe.formats import FORMATS
 from autotune.moe.formats.packed import PACKED
 from autotune.moe.kernels.launch import launch
-from autotune.moe.kernels.layout import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import Config
 from autotune.runtime import serving

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autotune.moe.kernels.layout import MoEArguments
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.target import Expected
 
 _CHUNK_ELEMENTS = 1 << 25  # of weights in float32 at one time
 _ROWS_SHARE = 8  # rows have one element for so many of those
 MOST_CHUNKS = 64  # each is a hundred small launches, so with more a large layer would wait for the host
-# fp8 matrix units add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
+# fp8 tensor cores add in about 14 bits. A value this near to a rounding boundary may rightly fall on either side,
 # and one such step in a row's largest values moves the row by several percent. On an H100, 1.3e-3 has been seen.
 _BOUNDARY = 2e-3
 _ROUNDED_BOUNDARY = 2**-6  # where gate and up first pass through bf16, and each may land one step off

@@ -46,3 +46,12 @@ class MoEShape:
 
     def rows_per_expert(self, tokens: int) -> float:
         return tokens * self.topk / self.routed_experts
+
+
+@dataclass(frozen=True)
+class MoELayer(MoEShape):
+    """One kind of MoE layer in a model: either whole, or one GPU's share of it."""
+
+    # The shared experts that an engine fuses into the layer. In a whole layer, None leaves that to the engine's rule.
+    # In a share, they are counted in `experts` and `topk`.
+    shared_experts: int | None = None

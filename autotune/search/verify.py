@@ -17,7 +17,7 @@ _ALLOWED = 0.02  # slower than the default; the measured spread counts instead i
 
 
 @dataclass(frozen=True)
-class Verdict:
+class BucketReport:
     bucket: int
     failure: Failure | None = None
     timing: Timing | None = None
@@ -57,7 +57,7 @@ def verify(
     device: Device,
     runner: Runner,
     kinds: Mapping[int, Mapping[str, Config]] | None = None,
-) -> list[Verdict]:
+) -> list[BucketReport]:
     """`kinds` has, by bucket, the configs of the kinds of batch that have their own."""
     problem, shelf = target.problem, target.shelf(device, None)
     defaults = {bucket: problem.default_config(bucket, device) for bucket in configs}
@@ -77,18 +77,18 @@ def verify(
     unbuilt |= {config: Failure("launch_error", cause) for config, cause in obstacles.items()}
     runner.abandon()
 
-    def judge(bucket: int) -> Verdict:
+    def judge(bucket: int) -> BucketReport:
         mine = members(sides(bucket)[:1])
         if failures := [unbuilt[config] for config in mine if config in unbuilt]:
-            return Verdict(bucket, failures[0])
+            return BucketReport(bucket, failures[0])
         result = runner.head_to_head(bucket, [config for config in members(sides(bucket)) if config not in unbuilt])
         if isinstance(result, Failure):
             result = runner.head_to_head(bucket, mine)
         if isinstance(result, Failure):
-            return Verdict(bucket, result)
+            return BucketReport(bucket, result)
         low, high = served_range(bucket, configs)
         cases = edge_cases(target, bucket, low, high if bucket < max(configs) else bucket)
         failure = next(filter(None, (runner.verify(config, cases) for config in mine)), None)
-        return Verdict(bucket, failure, *(combined(result.timings, *side) for side in sides(bucket)))
+        return BucketReport(bucket, failure, *(combined(result.timings, *side) for side in sides(bucket)))
 
     return [judge(bucket) for bucket in sorted(configs, reverse=True)][::-1]

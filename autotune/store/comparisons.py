@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 OURS = "autotune"
 ROUTED = "autotune+router"  # our experts behind our own router, which only some models can use
-Standing = Literal["wins", "ties", "loses"]
+Verdict = Literal["wins", "ties", "loses"]
 Time = tuple[float, float]  # the median and its spread, in microseconds
 Times = Mapping[str, Mapping[str, Time]]  # by back end, then by kind of batch
 # Each back end is timed in a process of its own, and those differ by about a percent. A larger spread counts instead.
@@ -33,7 +33,7 @@ class Software:
         return " and ".join(f"{name} {then}, not {value}" for name, then, value in changed if then != value)
 
 
-def _standing(times: Times, backend: str, other: str, kinds: Sequence[str]) -> Standing:
+def _verdict(times: Times, backend: str, other: str, kinds: Sequence[str]) -> Verdict:
     """To win, it must be clearly faster over these kinds of batch, and slower at none."""
     if backend not in times or other not in times:
         return "loses"
@@ -61,19 +61,19 @@ class Row:
     def kinds(self) -> list[str]:
         return list(next(iter(self.times.values())))
 
-    def standing(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Standing:
+    def verdict(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Verdict:
         """Over these kinds of batch, or all."""
         kinds = kinds or self.kinds
-        return "loses" if self.loses_on_gpu(backend, other, kinds) else _standing(self.times, backend, other, kinds)
+        return "loses" if self.loses_on_gpu(backend, other, kinds) else _verdict(self.times, backend, other, kinds)
 
     def loses_on_gpu(self, backend: str, other: str, kinds: Sequence[str]) -> bool:
         """Where other layers keep the GPU busy, the host runs ahead, and a quick launch cannot hide a slow kernel."""
-        return bool(self.gpu_times) and _standing(self.gpu_times, backend, other, kinds) == "loses"
+        return bool(self.gpu_times) and _verdict(self.gpu_times, backend, other, kinds) == "loses"
 
 
-def takes_all(standings: Iterable[Standing]) -> bool:
+def takes_all(verdicts: Iterable[Verdict]) -> bool:
     """Whether a back end may replace another for a whole layer: it must win somewhere, and lose nowhere."""
-    found = set(standings)
+    found = set(verdicts)
     return "wins" in found and "loses" not in found
 
 
@@ -88,16 +88,14 @@ class Comparison:
     rows: Mapping[int, Row]
     told_kinds: Sequence[str] = ()  # of batch, that the host can tell from the rest
 
-    def standing(self, backend: str, other: str, bucket: int, kind: str | None) -> Standing:
+    def verdict(self, backend: str, other: str, bucket: int, kind: str | None) -> Verdict:
         """For a told kind by itself, and for all the rest together."""
         row = self.rows[bucket]
         told = [each for each in row.kinds if each in self.told_kinds]
-        return row.standing(
-            backend, other, [kind] if kind in told else [each for each in row.kinds if each not in told]
-        )
+        return row.verdict(backend, other, [kind] if kind in told else [each for each in row.kinds if each not in told])
 
-    def standings(self, backend: str, other: str) -> list[Standing]:
-        return [self.standing(backend, other, *place) for place in product(self.rows, (None, *self.told_kinds))]
+    def verdicts(self, backend: str, other: str) -> list[Verdict]:
+        return [self.verdict(backend, other, *place) for place in product(self.rows, (None, *self.told_kinds))]
 
     def has_timed(self, backend: str) -> bool:
         return any(backend in row.times for row in self.rows.values())
@@ -106,8 +104,8 @@ class Comparison:
         """The buckets and kinds of batch that the plugin takes from this back end."""
         places = [(bucket, kind) for bucket, row in self.rows.items() for kind in row.kinds]
         if default in self.alternating:
-            return [place for place in places if self.standing(OURS, default, *place) == "wins"]
-        return places if takes_all(self.standings(OURS, default)) else []
+            return [place for place in places if self.verdict(OURS, default, *place) == "wins"]
+        return places if takes_all(self.verdicts(OURS, default)) else []
 
     def buckets_won(self, default: str) -> list[int]:
         """Those of which it takes any kind."""

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 import autotune
-from autotune.cli import layers, tuning
+from autotune.cli import targets, tuning
 from autotune.errors import AutotuneError
 from autotune.store import folders, schema
 from tests.support import DEVICE, cli, python
@@ -116,7 +116,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_budget_counts_what_the_command_did_before_tuning(run, monkeypatch):
-    clock, describe, budgets = time.monotonic, layers.targets_of, []
+    clock, describe, budgets = time.monotonic, targets.ours, []
 
     def describe_in_an_hour(*args):
         monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
@@ -126,7 +126,7 @@ def test_a_budget_counts_what_the_command_did_before_tuning(run, monkeypatch):
         budgets.append(budget_s)
         raise AutotuneError("noted")
 
-    monkeypatch.setattr(layers, "targets_of", describe_in_an_hour)
+    monkeypatch.setattr(targets, "ours", describe_in_an_hour)
     monkeypatch.setattr(tuning, "tune", note_the_budget)
     run("moe --budget 3h")
     assert [round(seconds / 3600) for seconds in budgets] == [2]

@@ -4,11 +4,11 @@ import shlex
 import pytest
 
 from autotune import MoEProblem
-from autotune.cli.config_files import open_file
+from autotune.audit.config_files import open_file
 from autotune.measure.results import Timing
 from autotune.moe.config import HopperConfig, TiledConfig
 from autotune.registry import ENGINES
-from autotune.search.verify import Verdict, verify
+from autotune.search.verify import BucketReport, verify
 from autotune.workers.runner import LocalRunner, Timeouts
 from tests.search.broken import Choice, broken
 from tests.support import DEVICE, H100, ROOT, shared, store
@@ -97,7 +97,7 @@ def test_each_bucket_gets_its_own_verdict(tmp_path):
 
 @pytest.mark.parametrize(("time_us", "spread_us", "slower"), [(150, 1, True), (101.5, 0, False), (110, 12, False)])
 def test_slower_means_beyond_two_percent_and_the_spread(time_us, spread_us, slower):
-    assert Verdict(1, None, Timing(time_us, spread_us), Timing(100)).is_slower == slower
+    assert BucketReport(1, None, Timing(time_us, spread_us), Timing(100)).is_slower == slower
 
 
 FP8 = "E=48,N=512,device_name=NVIDIA_H20,dtype=fp8_w8a8,block_shape=[128,{}128].json"

@@ -1,18 +1,17 @@
 """An engine whose back ends are plain PyTorch, and some of them broken."""
 
 import os
-import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from autotune.engines.engine import Lineup
-from autotune.engines.layer import EngineLayer, Step
+from autotune.engines.baseline import BaselineLayer, Candidates, LoadedStep
+from autotune.engines.vllm import moe
 from autotune.engines.vllm.engine import Vllm
 from autotune.moe.reference import reference
-from autotune.store.comparisons import OURS
+from autotune.store.comparisons import OURS, ROUTED
 
 DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05, OURS: 0.02}
 
@@ -25,8 +24,9 @@ def is_first_try():
 
 
 @dataclass(frozen=True)
-class Layer(EngineLayer):
+class Layer(BaselineLayer):
     def load(self, args, site):
+        assert self.flag == candidates(self.problem).flags.get(self.name, "")
         right = reference(self.problem, args).value.to(args.x.dtype)
 
         def run():
@@ -37,7 +37,7 @@ class Layer(EngineLayer):
             time.sleep(1000 if self.name == "HANGS" else DELAYS_S.get(self.name, 0))
             return -right if self.name == "WRONG" else right
 
-        return Step(args, run)
+        return LoadedStep(args, run)
 
     def launch(self, loaded, config, device):
         return loaded.run()
@@ -46,28 +46,20 @@ class Layer(EngineLayer):
         return None
 
 
-def lineup(problem):
+def candidates(problem):
     names = os.environ["FAKE_BACK_ENDS"].split()
     flags = {name: f"--moe-backend {name.lower()}" for name in names}
-    return Lineup(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4, largest_routed=2)
-
-
-def backend(problem, timed_kinds, name, flag):
-    assert flag == lineup(problem).flags.get(name, "")
-    return Layer(problem, timed_kinds, name, flag)
+    return Candidates(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4, variants={ROUTED: 2})
 
 
 class Fake(Vllm):
-    plugged = ("moe",)
+    integrations = (replace(moe.INTEGRATION, hooks=(), baseline=__name__),)
 
     def version(self):
         return "1.0"
 
-    def layers(self):
-        return sys.modules[__name__]
-
-    def cannot_compare(self, device):
+    def plugin_obstacle(self):
         return None
 
-    def asks_for(self, operation, layer, server):
-        return super().asks_for(operation, layer, server) if operation.name == "moe" else []
+    def cannot_run(self, device):
+        return None

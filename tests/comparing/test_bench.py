@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from autotune import device as devices
 from autotune.cli import benching
 from autotune.comparing import loads, servers
+from autotune.comparing.gains import gain_on
 from autotune.errors import AutotuneError
 from autotune.models.files import read_model
 from autotune.models.shorten import shortened
@@ -20,7 +22,7 @@ def one_h100(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr("autotune.engines.engine.installed_version", lambda name: "0.36.0")
-    monkeypatch.setattr("autotune.cli.layers.planned_devices", lambda flags: [benching.devices.named("NVIDIA H100")])
+    monkeypatch.setattr("autotune.cli.options.Shared.planned_devices", lambda flags: [devices.named("NVIDIA H100")])
     monkeypatch.setattr("autotune.machine.free_bytes", lambda device: 80e9)
     monkeypatch.setattr("autotune.machine.why_busy", lambda device: None)
 
@@ -96,7 +98,7 @@ def answers_with_a_fault_in(where):
         ]
         return [[{0: -0.1, p[0]: -5.0} if kind == where else {p[0]: -1.0} for kind in kinds] for p in prompts]
 
-    served = servers.Served(SimpleNamespace(whole=dict))
+    served = servers.EngineWorker(SimpleNamespace(whole=dict))
     served._engine = SimpleNamespace(context=128, vocabulary=1000, answers=answers, said=list)
     return served.check()[0]
 
@@ -120,9 +122,7 @@ def test_a_fault_in_one_kind_of_step_is_not_hidden_by_the_others(where):
     ],
 )
 def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_open(seconds, is_slower):
-    times = {benching.WITHOUT: [1.0] * len(seconds), benching.WITH: seconds}
-    found = {name: servers.Measured(samples={"x": [(s, s / 2) for s in each]}) for name, each in times.items()}
-    row = benching._row(loads.Load("x", [8], 10), found)
+    row = gain_on(loads.Load("x", [8], 10), [(1.0, 0.5)] * len(seconds), [(each, each / 2) for each in seconds])
     assert row["is_slower"] == is_slower and row["with"]["seconds"] == seconds
     assert (row["without"]["tokens_a_second"], row["without"]["first_token_ms"]) == (10, 500)
 
@@ -130,9 +130,8 @@ def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_op
 def test_equal_engines_are_within_the_uncertainty_about_nineteen_times_in_twenty():
     rng, within = random.Random(0), 0
     for _ in range(400):
-        samples = {name: [(rng.gauss(1, 0.1), 1) for _ in range(50)] for name in (benching.WITHOUT, benching.WITH)}
-        found = {name: servers.Measured(samples={"x": each}) for name, each in samples.items()}
-        row = benching._row(loads.Load("x", [8], 10), found)
+        without_us, with_us = ([(rng.gauss(1, 0.1), 1) for _ in range(50)] for _ in range(2))
+        row = gain_on(loads.Load("x", [8], 10), without_us, with_us)
         within += abs(row["gain"] - 1) <= row["gain_uncertainty"]
     assert 0.9 < within / 400 < 0.98
 

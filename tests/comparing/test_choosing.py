@@ -8,7 +8,8 @@ import pytest
 from autotune import InputError, MoEProblem, VarlenProblem
 from autotune.cli import comparing
 from autotune.comparing import advice
-from autotune.engines.choosing import Choice, Switch, start_plugin, takes_layer
+from autotune.engines.choosing import Choice, takes_layer
+from autotune.engines.plugin import Switch, start_plugin
 from autotune.engines.vllm.engine import VLLM, Vllm
 from autotune.moe.config import TiledConfig
 from autotune.store import choices
@@ -22,7 +23,7 @@ PROBLEM = MoEProblem(4, 256, 128, 2)
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     monkeypatch.setattr(Vllm, "version", lambda self: "0.36.0")
-    monkeypatch.setattr("autotune.cli.gaps.installed_version", lambda name: "0.36.0")
+    monkeypatch.setattr("autotune.audit.gaps.installed_version", lambda name: "0.36.0")
 
 
 def choice(default="TRITON", device=DEVICE):
@@ -34,7 +35,7 @@ def taken(*sizes, **named):
 
 
 @pytest.mark.parametrize(
-    ("ours", "standing"),
+    ("ours", "verdict"),
     [
         ([(9.7, 0), (9.7, 0)], "wins"),
         ([(9.9, 0), (9.9, 0)], "ties"),
@@ -43,9 +44,9 @@ def taken(*sizes, **named):
         ([(5, 0), (10.2, 0.3)], "wins"),
     ],
 )
-def test_to_win_ours_must_be_clearly_faster_and_slower_at_no_kind_of_batch(ours, standing):
+def test_to_win_ours_must_be_clearly_faster_and_slower_at_no_kind_of_batch(ours, verdict):
     row = Row({}, True, {OURS: dict(zip("ab", ours, strict=True)), "X": {"a": (10, 0), "b": (10, 0)}})
-    assert row.standing(OURS, "X") == standing and row.standing(OURS, "never timed") == "loses"
+    assert row.verdict(OURS, "X") == verdict and row.verdict(OURS, "never timed") == "loses"
 
 
 @pytest.mark.parametrize(("on_gpu_us", "is_taken"), [(3, True), (4, True), (4.2, False)])
@@ -146,7 +147,7 @@ def test_a_whole_layer_needs_a_win_and_no_loss_or_gap(times, largest, is_taken, 
         ("1", Switch(True)),
         ("moe, Decode", Switch(False, frozenset({"moe", "decode"}))),
         ("1,moe", Switch(True, frozenset({"moe"}))),
-        ("all", Switch(False, frozenset(VLLM.plugged))),
+        ("all", Switch(False, frozenset({"moe", "decode", "varlen", "mla", "sparse-mla"}))),
     ],
 )
 def test_the_switch(text, switch, monkeypatch):
@@ -162,8 +163,9 @@ def test_a_misspelt_switch_is_named():
 
 def test_whatever_stops_the_plugin_costs_one_line(monkeypatch, caplog):
     monkeypatch.setenv("AUTOTUNE_VLLM", "1")
-    monkeypatch.setattr(Vllm, "plugin_obstacle", lambda self: None)
-    start_plugin(VLLM, lambda switch: 1 / 0)
+    monkeypatch.setattr(Vllm, "plugin_obstacle", lambda self: 1 / 0)
+    monkeypatch.setattr(Vllm, "version", lambda self: "0.36.0")
+    start_plugin(VLLM)
     (line,) = caplog.messages
     assert line.startswith("autotune: vLLM keeps its own kernels") and "ZeroDivisionError" in line
 

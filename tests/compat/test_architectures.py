@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import device
-from autotune.cli import support
+from autotune.audit import support
 from autotune.machine import hopper_obstacle
 from tests.attention.test_hopper import HOPPER
 from tests.support import H100, ROOT, python
@@ -92,7 +92,7 @@ def test_the_router_compiles_for_each_nvidia_architecture():
     program = """
 import torch
 from autotune import device
-from autotune.cli.support import COMPILED_FOR
+from autotune.audit.support import COMPILED_FOR
 from autotune.compat.ahead_of_time import compile_instead_of_launching
 from autotune.moe.kernels.router import choose_experts
 logits, is_padding = torch.empty(3, 128, device="meta").bfloat16(), torch.empty(3, device="meta").bool()
@@ -107,7 +107,7 @@ for gpu in (device.named(name) for name in COMPILED_FOR if name.startswith("sm_"
 def test_kernels_compile_while_a_hook_is_set_as_in_vllm():
     program = """
 import autotune, triton
-from autotune.cli.support import Builder
+from autotune.audit.support import Builder
 triton.knobs.runtime.jit_post_compile_hook = lambda **what: print("hooked")
 builder = Builder(autotune.device.named("sm_90"))
 for problem in (autotune.MoEProblem(dtype="fp8"), autotune.DecodeProblem()):

@@ -7,15 +7,16 @@ import torch
 if not torch.cuda.is_available():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then takes Triton to be usable
 
+from importlib import import_module
 from unittest import mock
 
 import pytest
 
 from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for the engines' kernels too)
-from autotune.gemm.problem import SglangGemm, VllmGemm
-from autotune.gemm.target import GemmTarget
-from autotune.mamba.problem import MambaConfig, MambaProblem
-from autotune.mamba.target import MambaTarget
+from autotune.engines.tuned.gemm.problem import SglangGemm, VllmGemm
+from autotune.engines.tuned.gemm.target import GemmTarget
+from autotune.engines.tuned.mamba.problem import MambaConfig, MambaProblem
+from autotune.engines.tuned.mamba.target import MambaTarget
 from autotune.measure.bench import Bench
 from autotune.target import Case
 from tests.support import DEVICE, package_folder, site
@@ -73,7 +74,10 @@ def test_sglangs_kernel_for_hopper_passes(monkeypatch):
 def test_our_default_and_folder_are_the_engines(kind, kernel):
     problem = kind(192, 576, (64, 128))
     assert problem.adapter().folder == package_folder(kind.host.name).resolve() / kind.own_folder
-    found, inputs = kind.host.kernel("gemm"), GemmTarget(problem).inputs(Case(3, "random"), site())
+    found, inputs = (
+        import_module(f"autotune.engines.tuned.gemm.{kind.host.name}_adapter"),
+        GemmTarget(problem).inputs(Case(3, "random"), site()),
+    )
     with mock.patch.multiple(
         found.module, get_w8a8_block_fp8_configs=lambda *shape: None, **{kernel: mock.MagicMock()}
     ):

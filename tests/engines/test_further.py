@@ -8,10 +8,10 @@ from importlib import import_module
 
 import pytest
 
-from autotune.gemm.problem import SglangGemm, VllmGemm
-from autotune.gemm.target import GemmTarget
-from autotune.mamba.problem import MambaConfig, MambaProblem
-from autotune.mamba.target import MambaTarget
+from autotune.engines.tuned.gemm.problem import SglangGemm, VllmGemm
+from autotune.engines.tuned.gemm.target import GemmTarget
+from autotune.engines.tuned.mamba.problem import MambaConfig, MambaProblem
+from autotune.engines.tuned.mamba.target import MambaTarget
 from autotune.store.schema import Entry
 from tests.support import H100, cli, package_folder, passes_apart, shared
 
@@ -41,7 +41,10 @@ def on_h100(monkeypatch):
     """Both engines believe that they are on an H100."""
     package_folder("vllm"), package_folder("sglang")
     monkeypatch.delenv("VLLM_TUNED_CONFIG_FOLDER", raising=False)
-    for module in (MambaProblem().adapter().mamba_ssm, VllmGemm.host.kernel("gemm").module):
+    for module in (
+        MambaProblem().adapter().mamba_ssm,
+        import_module("vllm.model_executor.layers.quantization.utils.fp8_utils"),
+    ):
         monkeypatch.setattr(module, "get_device_name_as_file_name", lambda: H100.name.replace(" ", "_"))
     monkeypatch.setattr(import_module("sglang.kernels.ops.gemm.fp8_kernel"), "get_device_name", lambda: H100.name)
 
@@ -227,7 +230,7 @@ def test_a_pasted_warning_plans_the_file_that_it_misses(command, opening, file, 
         ("gemm --engine vllm --n 0 --k 4", "--n 0 is not a size"),
         ("gemm --engine vllm --n 512 --k 256 --tp 2", "Drop --tp"),
         ("gemm --engine vllm --n 512 --k 256 --block-shape 128x100", "two powers of two"),
-        ("gemm --engine vllm --n 512 --k 256 --device-name A100", "needs fp8 matrix units"),
+        ("gemm --engine vllm --n 512 --k 256 --device-name A100", "needs fp8 tensor cores"),
         ("gemm --engine native --n 512 --k 256", "Use --engine vllm or --engine sglang"),
         ("mamba --engine sglang", "Use --engine vllm"),
         ("mamba --tp 3", "These work: --tp 1, 2, 4"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import autotune
+from autotune.engines.tuned.moe.kernel import problem_class
 from autotune.measure import correctness
 from autotune.registry import ENGINES
 from autotune.target import Case
@@ -31,7 +32,7 @@ LAYERS = {
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_default_passes_the_check_and_a_spoiled_expert_does_not(engine, layer):
     package_folder(engine)
-    target, here = autotune.EngineTarget(ENGINES[engine].problem(16, 1024, 256, 4, **LAYERS[layer])), site()
+    target, here = autotune.EngineTarget(problem_class(ENGINES[engine])(16, 1024, 256, 4, **LAYERS[layer])), site()
     for tokens in (1, 300):
         inputs, config = target.inputs(Case(tokens, "uniform"), here), target.problem.default_config(tokens, DEVICE)
         expected = target.reference(inputs, config)

@@ -7,12 +7,12 @@ from importlib import import_module
 import pytest
 
 from autotune import device as devices
-from autotune.engines import files
-from autotune.engines.config import to_entries
-from autotune.engines.config_file import EngineConfigFile
-from autotune.engines.names import parse_name
+from autotune.engines.tuned import files
+from autotune.engines.tuned.config_file import EngineConfigFile
+from autotune.engines.tuned.moe.kernel import problem_class
+from autotune.engines.tuned.moe.names import parse_name
 from autotune.errors import InputError
-from autotune.registry import ENGINES
+from autotune.registry import ENGINES, TUNED_KERNELS
 from autotune.store import folders, schema
 from autotune.store.schema import Entry
 from tests.support import H100, package_folder
@@ -43,7 +43,7 @@ CAUSES = {
 def kind(request, monkeypatch):
     """The engine's problem, with the engine believing that it is on an H100."""
     package_folder(request.param)
-    kind = ENGINES[request.param].problem
+    kind = problem_class(ENGINES[request.param])
     monkeypatch.delenv(kind.host.variable, raising=False)
     pretend(kind, H100.name, monkeypatch)
     yield kind
@@ -115,7 +115,10 @@ def test_after_the_export_a_shape_with_a_shipped_file_is_served_what_it_was(kind
 @pytest.mark.parametrize("intermediate", [128, 512])
 def test_vllm_serves_our_shipped_files_as_they_were_measured(intermediate, monkeypatch):
     package_folder("vllm")
-    problem, folder = ENGINES["vllm"].problem(512, 2048, intermediate, 10, "fp8"), folders.shipped("configs") / "vllm"
+    problem, folder = (
+        problem_class(ENGINES["vllm"])(512, 2048, intermediate, 10, "fp8"),
+        folders.shipped("configs") / "vllm",
+    )
     pretend(type(problem), H100.name, monkeypatch)
     monkeypatch.setenv(problem.host.variable, str(folder))
     entries = schema.read(folder / folders.file_name(problem, H100.name)).entries
@@ -142,7 +145,7 @@ def test_a_second_run_keeps_the_first_ones_buckets_and_files_hold_only_the_engin
     monkeypatch.delenv(kind.host.variable)
     file = export(problem, H100, monkeypatch, [100])
     assert served(problem, [8, 100]) == dict.fromkeys([8, 100], winner(problem))
-    for path, entry in zip(problem.host.file_paths(problem, H100.name), to_entries(winner(problem)), strict=True):
+    for path, entry in zip(problem.file_paths(H100.name), winner(problem).to_entries(), strict=True):
         table = json.loads((file.folder / path).read_text())
         assert table["100"] == entry and all(map(str.isdigit, table)) and "16384" in table
     assert len(list(file.path.parent.glob("moe,*.json"))) == 1
@@ -165,8 +168,8 @@ def test_every_file_in_the_engines_wheel_is_read_or_refused_for_a_true_cause(eng
     refused = {}
     for path in paths:
         try:
-            parse_name(path.name).require_asked_by(ENGINES[engine])
-            assert files.read(path, ENGINES[engine])
+            TUNED_KERNELS["moe"].require_asked(parse_name(path.name), ENGINES[engine])
+            assert files.read_configs(path, problem_class(ENGINES[engine]))
         except InputError as error:
             refused[path] = str(error)
     assert len(paths) - len(refused) > 300
@@ -187,4 +190,4 @@ def test_a_missing_or_old_engine_gets_a_clear_message(version, words, monkeypatc
 
     monkeypatch.setattr(metadata, "version", installed)
     with pytest.raises(InputError, match=words):
-        ENGINES["vllm"].problem().adapter()
+        problem_class(ENGINES["vllm"])().adapter()

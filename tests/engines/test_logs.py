@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from autotune.engines.logs import missing_files
-from autotune.registry import ENGINES
+from autotune.engines.tuned.logs import missing_files
+from autotune.registry import TUNED_KERNELS
 
 NAME = "E=512,N=128,device_name=NVIDIA_GB10,dtype=fp8_w8a8,block_shape=[128,128].json"
 VLLM = (
@@ -20,7 +20,10 @@ SGLANG = (
 
 
 def missed(data):
-    return [(each.engine and each.engine.name, each.name) for each in missing_files(io.BytesIO(data), ENGINES.values())]
+    return [
+        (each.engine and each.engine.name, each.name)
+        for each in missing_files(io.BytesIO(data), TUNED_KERNELS.values())
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])

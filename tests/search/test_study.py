@@ -4,8 +4,7 @@ import math
 from statistics import median
 
 from autotune import EngineTarget, MoEProblem, MoETarget, VllmProblem
-from autotune.engines.config import from_entries
-from autotune.engines.vllm.backend import VllmConfig
+from autotune.engines.tuned.moe.vllm import VllmConfig
 from autotune.measure.results import Outcome, Timing
 from autotune.moe.config import TiledConfig
 from autotune.search.history import History
@@ -97,7 +96,7 @@ def test_of_two_configs_equally_many_steps_away_the_one_with_as_many_bytes_in_fl
     space = make_plan(EngineTarget(VllmProblem(dtype="bf16")), H100, None, None, None).space
     start = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "num_warps": 4, "num_stages": 2}
     here, traded, quartered = (
-        from_entries(VllmConfig, start | {"GROUP_SIZE_M": 1} | changes)
+        VllmConfig.from_entries(start | {"GROUP_SIZE_M": 1} | changes)
         for changes in ({}, {"BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64}, {"BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64})
     )
     assert space.trait(here) == 9 * 64 * 128 * 2  # registers allow nine blocks, each with one tile of weights ahead

@@ -21,7 +21,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class Tiling(Constants):
     block_m: int
     block_n: int
-    swap: bool  # hold tiles as [keys or columns, rows]: Hopper's matrix units want 64 only on the left
+    swap: bool  # hold tiles as [keys or columns, rows]: Hopper's tensor cores want 64 only on the left
     capped: bool  # scores have a soft cap
     q_unit: int  # all strides of the queries are multiples of this; Triton itself only knows of 16
     kv_unit: int

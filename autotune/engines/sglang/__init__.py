@@ -1,1 +1,1 @@
-"""SGLang: its file names, and its Triton MoE kernel as a back end."""
+"""SGLang: its command line, our plugin for it, and a folder for each operation that the plugin serves."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from autotune.engines.declining import as_reason, cannot_take, say_once
+from autotune.engines.fallback import cannot_take, reason_of, say_once
 from autotune.engines.transformers import dense
 from autotune.engines.transformers.masks import Keys, noted_keys
 from autotune.errors import AutotuneError, InputError
@@ -93,6 +93,6 @@ def forward(
                     query, key, value, keys, options.get("scaling"), options.get("softcap"), sinks
                 ), None
         except InputError as error:
-            reason = as_reason(error)
+            reason = reason_of(error)
     say_once(type(module).__name__, "transformers", reason)
     return _theirs(module, query, key, value, attention_mask, options)

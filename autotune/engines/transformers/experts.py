@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from autotune.engines.declining import as_reason, cannot_take, say_once
+from autotune.engines.fallback import cannot_take, reason_of, say_once
 from autotune.errors import InputError
 from autotune.moe.activations import KINDS, Activation
 from autotune.moe.experts import Experts
@@ -118,7 +118,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
             activation = Activation(*gate[:3]) if gate[2] else gate[0]
             return fused_moe(**step, **_weights(module), activation=activation, swiglu_limit=gate[1])
         except InputError as error:
-            reason = as_reason(error)
+            reason = reason_of(error)
     if not hasattr(module, "down_proj"):
         raise InputError(
             f"Packed MXFP4 experts cannot run, because {reason}. Or load the model with Mxfp4Config(dequantize=True)."

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from autotune.engines.declining import say_once
+from autotune.engines.fallback import say_once
 
 _NOTE = "autotune_keys"
 _WHEN_ASKED = object()  # `generate` makes a compiled step's mask outside it, and that step reads no note

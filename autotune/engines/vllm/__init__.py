@@ -1,1 +1,1 @@
-"""vLLM: its file names, its Triton MoE kernel as a back end, and our plugin for it."""
+"""vLLM: its command line, our plugin for it, and a folder for each operation that the plugin serves."""

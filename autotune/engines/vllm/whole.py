@@ -21,7 +21,7 @@ _CONTEXT = 32_768
 _LIKELIEST = 20
 
 
-class Server:
+class WholeEngine:
     def __init__(self, words: Sequence[str], is_random: bool, memory_share: float | None) -> None:
         """`words` are those of `vllm serve MODEL ...`."""
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(exit_on_error=False))

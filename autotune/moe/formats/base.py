@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.errors import InputError
-from autotune.models.split import Sizes, SplitError
-from autotune.moe.kernels.layout import MoEArguments, Quantised
-from autotune.moe.shape import MoEShape
+from autotune.models.split import SplitError
+from autotune.moe.arguments import MoEArguments, Quantised
+from autotune.moe.shape import MoELayer, MoEShape
 from autotune.problem import cdiv
 from autotune.runtime.checks import DTYPES
 from autotune.target import Site
@@ -51,7 +51,7 @@ class WeightFormat(ABC):
 
     @property
     def is_multiplied_as_stored(self) -> bool:
-        """Whether the matrix units take it. If not, a kernel widens it to x's type first."""
+        """Whether the tensor cores take it. If not, a kernel widens it to x's type first."""
         return self.quantises_rows or self.bits == 16
 
     @property
@@ -61,7 +61,7 @@ class WeightFormat(ABC):
 
     @property
     def tolerance(self) -> float:
-        """A right kernel's relative error: three roundings to x's type, and with fp8 the matrix units' short sums."""
+        """A right kernel's relative error: three roundings to x's type, and with fp8 the tensor cores' short sums."""
         return 0.01
 
     def settle(self, problem: MoEShape) -> dict[str, Any]:
@@ -72,9 +72,9 @@ class WeightFormat(ABC):
             raise InputError(f"--dtype {self.name} has no groups. Drop --group-size and --zero-points.")
         return {}
 
-    def on_shard(self, whole: Sizes, width: int) -> Sizes:
-        """The options that change when an expert is cut to this width."""
-        return {}
+    def on_shard(self, layer: MoELayer) -> MoELayer:
+        """Takes a layer whose experts were cut to its width, and returns it with the options that the cut changes."""
+        return layer
 
     def refusal(self, device: Device) -> str | None:
         return None
@@ -167,3 +167,9 @@ def finer(what: str, block: int, *sizes: int) -> int:
     if (common := math.gcd(block, *sizes)) < 32:
         raise SplitError(f"an expert's shard, {sizes[0]} wide, would cut the {what} of {block} into parts under 32")
     return common
+
+
+def with_finer_groups(layer: MoELayer, group: int) -> MoELayer:
+    if layer.intermediate % group == 0:
+        return layer
+    return replace(layer, group_size=finer("scale groups", group, layer.intermediate, layer.hidden))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autotune.errors import InputError
-from autotune.moe.kernels.layout import Scales
+from autotune.moe.arguments import Scales
 from autotune.runtime.checks import HALVES, require
 
 _IN_ORDER = tuple(range(8))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.errors import InputError, printable
-from autotune.models.split import Sizes
+from autotune.moe.arguments import MoEArguments, Quantised
 from autotune.moe.formats.base import Block, WeightFormat, finer, normal_weights, staggered_scales
-from autotune.moe.kernels.layout import MoEArguments, Quantised
-from autotune.moe.shape import MoEShape
+from autotune.moe.shape import MoELayer, MoEShape
 from autotune.problem import cdiv
 from autotune.runtime.checks import FLOATS, FP8, require, require_fp8
 from autotune.target import Site
@@ -44,16 +44,17 @@ class Fp8(WeightFormat):
             )
         return {"block_shape": block}
 
-    def on_shard(self, whole: Sizes, width: int) -> Sizes:
-        block = whole.get("block_shape") or _USUAL_BLOCK
-        if whole.get("scales") or len(block) != 2 or width % math.lcm(*block) == 0:
-            return {}
-        return {"block_shape": (finer("scale blocks", math.gcd(*block), width, whole["hidden"]),) * 2}
+    def on_shard(self, layer: MoELayer) -> MoELayer:
+        block = layer.block_shape or _USUAL_BLOCK
+        if layer.scales or len(block) != 2 or layer.intermediate % math.lcm(*block) == 0:
+            return layer
+        side = finer("scale blocks", math.gcd(*block), layer.intermediate, layer.hidden)
+        return replace(layer, block_shape=(side, side))
 
     def refusal(self, device: Device) -> str | None:
         if device.arch.fp8_dtype is not None:
             return None
-        return f"--dtype fp8 needs fp8 matrix units, which {device.name} ({device.arch.name}) lacks. Use --dtype bf16."
+        return f"--dtype fp8 needs fp8 tensor cores, which {device.name} ({device.arch.name}) lacks. Use --dtype bf16."
 
     def takes(self, w1: Tensor, x: Tensor) -> bool:
         return w1.dtype in FP8

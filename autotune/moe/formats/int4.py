@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from autotune.errors import InputError
-from autotune.models.split import Sizes
-from autotune.moe.formats.base import finer
+from autotune.moe.arguments import Scales
+from autotune.moe.formats.base import with_finer_groups
 from autotune.moe.formats.packed import WIDTH_UNIT, Packed, require_absent
-from autotune.moe.kernels.layout import Scales
-from autotune.moe.shape import MoEShape
+from autotune.moe.shape import MoELayer, MoEShape
 from autotune.runtime.checks import HALVES, require
 from autotune.target import Site
 
@@ -32,9 +31,8 @@ class Int4(Packed):
             )
         return {"group_size": group}
 
-    def on_shard(self, whole: Sizes, width: int) -> Sizes:
-        group = whole.get("group_size") or _USUAL_GROUP
-        return {"group_size": finer("scale groups", group, width, whole["hidden"])} if width % group else {}
+    def on_shard(self, layer: MoELayer) -> MoELayer:
+        return with_finer_groups(layer, layer.group_size or _USUAL_GROUP)
 
     def checked(self, name: str, scales: Scales, shape: tuple[int, int, int], parts: int) -> Scales:
         require_absent(name, self.name, global_scale=scales.overall)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from autotune.errors import InputError
-from autotune.models.split import Sizes
-from autotune.moe.formats.base import Block, WeightFormat, finer, normal_weights, staggered_scales
-from autotune.moe.shape import MoEShape
+from autotune.moe.formats.base import Block, WeightFormat, normal_weights, staggered_scales, with_finer_groups
+from autotune.moe.shape import MoELayer, MoEShape
 from autotune.target import Site
 
 
@@ -28,10 +27,8 @@ class Integer(WeightFormat):
             )
         return {"group_size": group}
 
-    def on_shard(self, whole: Sizes, width: int) -> Sizes:
-        if (group := whole.get("group_size")) and width % group:
-            return {"group_size": finer("scale groups", group, width, whole["hidden"])}
-        return {}
+    def on_shard(self, layer: MoELayer) -> MoELayer:
+        return with_finer_groups(layer, layer.group_size) if layer.group_size else layer
 
     def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
         block = (1, group) if (group := problem.group_size) else None

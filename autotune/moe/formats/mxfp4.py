@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from autotune.moe.arguments import Scales
 from autotune.moe.formats.packed import E2M1_DEVIATION, Packed, e2m1_values, require_absent
-from autotune.moe.kernels.layout import Scales
 from autotune.moe.shape import MoEShape
 from autotune.runtime.checks import require
 from autotune.target import Site

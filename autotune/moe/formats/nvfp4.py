@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from autotune.errors import InputError
+from autotune.moe.arguments import Scales
 from autotune.moe.formats.packed import E2M1_DEVIATION, Packed, e2m1_values, require_absent
-from autotune.moe.kernels.layout import Scales
 from autotune.moe.shape import MoEShape
 from autotune.runtime.checks import FLOATS, require
 from autotune.target import Site

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,11 +15,10 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.errors import InputError
-from autotune.models.split import Sizes
+from autotune.moe.arguments import MoEArguments, Scales
 from autotune.moe.formats.base import Block, WeightFormat, staggered_scales
-from autotune.moe.kernels.layout import MoEArguments, Scales
-from autotune.moe.kernels.unpack import STEP, word_span
-from autotune.moe.shape import MoEShape
+from autotune.moe.packing import STEP, word_span
+from autotune.moe.shape import MoELayer, MoEShape
 from autotune.problem import cdiv
 from autotune.target import Site
 
@@ -88,9 +88,9 @@ class Packed(WeightFormat):
             )
         return {"group_size": None}
 
-    def on_shard(self, whole: Sizes, width: int) -> Sizes:
+    def on_shard(self, layer: MoELayer) -> MoELayer:
         """The engines cut at whole groups, and pad a shard with zeros."""
-        return {"intermediate": cdiv(width, WIDTH_UNIT) * WIDTH_UNIT}
+        return replace(layer, intermediate=cdiv(layer.intermediate, WIDTH_UNIT) * WIDTH_UNIT)
 
     def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
         return (1, self.group_of(problem)), (1, self.group_of(problem))

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
+from autotune.moe.arguments import MoEArguments, Quantised
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.moe.defaults import default_tiled
-from autotune.moe.kernels import routing, unpack
+from autotune.moe.kernels import routing
 from autotune.moe.kernels.launch_direct import launch_direct
 from autotune.moe.kernels.launch_gemms import Work, start_on_hopper, start_tiled, suits_hopper
-from autotune.moe.kernels.layout import MoEArguments, Quantised, Routing, Weights, describe_weights
+from autotune.moe.kernels.layout import Routing, Weights, describe_weights
+from autotune.moe.packing import STEP
 from autotune.moe.problem import MoEProblem
 from autotune.problem import Config, cdiv, ceil_power_of_two
 from autotune.runtime.launching import cacheable, scratch, start
@@ -76,7 +78,7 @@ def _launch_sorted(
     y = scratch(x, (pairs, hidden))
     xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
     if w1.code and isinstance(config, TiledConfig):
-        qx = Quantised(unpack.STEP, interlaced=config.unpack != "scaled")
+        qx = Quantised(STEP, interlaced=config.unpack != "scaled")
     if qx.group:
         xq = scratch(x, (tokens, w1.k_padded), h.dtype)
         quantisers = cdiv(tokens * cdiv(hidden, qx.group), routing.QUANTISE_GROUPS.value)

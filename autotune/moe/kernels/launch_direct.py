@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.moe.arguments import MoEArguments
 from autotune.moe.config import DirectConfig
 from autotune.moe.kernels import direct, packed_direct, unpack
-from autotune.moe.kernels.layout import MoEArguments, Routing, Weights, describe_activation, scale_arguments
+from autotune.moe.kernels.layout import Routing, Weights, describe_activation, scale_arguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
 from autotune.runtime.launching import scratch, start

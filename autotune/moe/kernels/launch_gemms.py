@@ -8,9 +8,11 @@ from torch import Tensor
 
 from autotune.compat.kernel_steps import TensorDescriptor, suits_tma
 from autotune.device import Device
+from autotune.moe.arguments import MoEArguments, Quantised
 from autotune.moe.config import HopperConfig, TiledConfig
 from autotune.moe.kernels import tiled, unpack
-from autotune.moe.kernels.layout import MoEArguments, Quantised, Weights, describe_activation, scale_arguments
+from autotune.moe.kernels.layout import Weights, describe_activation, scale_arguments
+from autotune.moe.packing import STEP
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
 from autotune.runtime.launching import start
@@ -45,7 +47,7 @@ def _tiling(
     if matrix.code:
         text = unpack.ptx_text(matrix.code, "bf16" if x.dtype == torch.bfloat16 else "f16") * (config.unpack == "ptx")
         # With a longer step, the compiler sends the unpacked weights through shared memory.
-        tiling = replace(tiling, block_k=max(block_k, unpack.STEP), step_k=unpack.STEP, unpack=config.unpack, ptx=text)
+        tiling = replace(tiling, block_k=max(block_k, STEP), step_k=STEP, unpack=config.unpack, ptx=text)
     elif tma and paired:
         (experts, n, k), (by_expert, by_row, _) = w.shape, w.stride()
         shape, strides = [experts, n // 2, 2, k], [by_expert, matrix.row_step * by_row, matrix.up_row * by_row, 1]

@@ -9,16 +9,8 @@ import triton.language as tl
 
 from autotune.compat.kernel_steps import await_products
 from autotune.moe.kernels.steps import activate, load_bias
-from autotune.moe.kernels.unpack import (
-    RUN,
-    as_operand,
-    interlace,
-    interlaced_columns,
-    load_words,
-    pick,
-    step_offset,
-    word_span,
-)
+from autotune.moe.kernels.unpack import RUN, as_operand, interlace, interlaced_columns, load_words, pick, step_offset
+from autotune.moe.packing import word_span
 
 
 @triton.jit

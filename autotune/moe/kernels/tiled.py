@@ -25,7 +25,7 @@ class Tiling(Constants):
     block_k: int
     step_k: int  # of one dot: block_k, or less where the scales change within it
     stages: int
-    swap: bool  # accumulate [outputs, rows]: Hopper's matrix units want 64 on the left, but take 8 on the right
+    swap: bool  # accumulate [outputs, rows]: Hopper's tensor cores want 64 on the left, but take 8 on the right
     tma: bool
     overlap: bool
     paired: bool  # each gate row is followed by its up row, and one product serves both

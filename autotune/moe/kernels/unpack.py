@@ -4,13 +4,12 @@ An e2m1 code becomes a float when its sign and its three other bits are put in p
 value. So the multiplier that stands for a scale is 2^126 times as large, and `formats/` leaves it room for that.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
+from autotune.moe.packing import word_span
+
 RUN = tl.constexpr(32)  # weights in 16 bytes, which one thread reads at once
-STEP = 128  # columns of one product
 SCALE_ROWS = tl.constexpr(16)  # whose scales lie side by side
 
 
@@ -25,16 +24,6 @@ def step_offset(is_up: tl.tensor, n: tl.tensor, start: tl.tensor, W: tl.constexp
     if W.k % 128 != 0:
         runs = tl.where(start + 128 <= W.k, 4, W.k % 128 // RUN)
     return (row // W.band).to(tl.int64) * W.stride_n + row % W.band * runs * 16 + start // 128 * (64 * W.band)
-
-
-@triton.constexpr_function
-def word_span(bits: int, group: int) -> int:
-    """The columns under one uint32 of a table. Entries of long groups are repeated, so that no word outlasts a step.
-
-    Else an entry's place in its word would change from step to step, and for that the compiler sends the unpacked
-    weights through shared memory.
-    """
-    return math.gcd(group * 32 // bits, STEP)
 
 
 @triton.jit

@@ -11,13 +11,15 @@ from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from autotune import MoEProblem, MoETarget
+from autotune.engines.baseline import layer_on
 from autotune.engines.sglang.engine import SGLANG
-from autotune.engines.sglang.plugin import moe, register
+from autotune.engines.sglang.moe import baseline, hook
+from autotune.engines.sglang.plugin import register
 from autotune.errors import AutotuneError
 from autotune.measure import correctness
 from autotune.store.comparisons import OURS
 from autotune.target import Case
-from tests.engines.layers import checked, forget_choices, launched_sizes
+from tests.engines.layers import assert_only_its_hooks_go_off, checked, each_need, forget_plugin, launched_sizes
 from tests.support import DEVICE, site, store_choice
 
 SMALL = MoEProblem(4, 256, 128, 2)
@@ -34,28 +36,26 @@ FORMATS = [
 def plugin_is_taken_out_again(monkeypatch):
     monkeypatch.setattr(MoeRunner, "run", MoeRunner.run)
     HookRegistry.reset()
-    moe.install.cache_clear()
-    forget_choices(monkeypatch)
+    forget_plugin(monkeypatch)
 
 
 @pytest.mark.parametrize("problem", FORMATS[:1] if DEVICE.is_interpreter else FORMATS, ids=str)
 def test_its_default_is_the_triton_runner_which_passes_the_check(problem):
-    assert SGLANG.layers().lineup(problem).default == "TRITON" and checked(SGLANG, problem, "TRITON") is None
+    assert baseline.candidates(problem).default == "TRITON" and checked(SGLANG, problem, "TRITON") is None
 
 
 @pytest.mark.parametrize("problem", FORMATS[:3], ids=str)
 def test_a_runner_that_it_lacks_for_the_format_is_neither_timed_nor_refused(problem):
-    lineup = SGLANG.layers().lineup(problem)
-    assert not {"ASCEND", "INTEL_XPU", "LORA_MARLIN"} & {*lineup.flags, *lineup.refused}
-    assert ("DEEP_GEMM" in {*lineup.flags, *lineup.refused}) == (problem.scales != "channel")
+    candidates = baseline.candidates(problem)
+    assert not {"ASCEND", "INTEL_XPU", "LORA_MARLIN"} & {*candidates.flags, *candidates.refused}
+    assert ("DEEP_GEMM" in {*candidates.flags, *candidates.refused}) == (problem.scales != "channel")
 
 
 def test_no_other_runner_is_taken_for_a_default_that_has_none(monkeypatch):
-    layers = SGLANG.layers()
-    build = layers._build
-    monkeypatch.setattr(layers, "_build", lambda p, flag: build(p, "lora_marlin" if flag == "auto" else flag))
+    build = baseline._build
+    monkeypatch.setattr(baseline, "_build", lambda p, flag: build(p, "lora_marlin" if flag == "auto" else flag))
     with pytest.raises(AutotuneError, match="default has no runner"):
-        layers.lineup(FORMATS[2])
+        baseline.candidates(FORMATS[2])
 
 
 @pytest.mark.parametrize("problem", FORMATS, ids=str)
@@ -70,9 +70,26 @@ def test_from_its_entry_point_ours_runs_only_where_it_won(won, home, monkeypatch
     monkeypatch.setenv("AUTOTUNE_SGLANG", "1")
     register()
     HookRegistry.apply_hooks()
-    target, place = MoETarget(SMALL).on(partial(SGLANG.layers().backend, name="TRITON")), site()
+    target, place = MoETarget(SMALL).on(partial(layer_on, SGLANG, name="TRITON")), site()
     ours = launched_sizes(monkeypatch)
     for size in (1, 4, 16):
         step = target.inputs(Case(size, "uniform"), place)
         correctness.check(step.run(), target.reference(step, None))
     assert tuple(ours) == won and caplog.text.count("SGLang's TRITON") == 1
+
+
+@pytest.mark.parametrize("need", each_need(SGLANG), ids=lambda need: need.name)
+def test_a_broken_need_turns_off_only_the_hooks_that_have_it(need, monkeypatch, caplog):
+    assert_only_its_hooks_go_off(SGLANG, need, monkeypatch, caplog)
+
+
+def test_a_step_in_which_ours_cannot_read_what_it_needs_is_served_by_sglang(monkeypatch, caplog):
+    monkeypatch.setenv("AUTOTUNE_SGLANG", "all")
+    register()
+    target, place = MoETarget(SMALL).on(partial(layer_on, SGLANG, name="TRITON")), site()
+    step = target.inputs(Case(4, "uniform"), place)
+    correctness.check(step.run(), target.reference(step, None))
+    monkeypatch.setattr(hook.RunnerSteps, "_arguments", lambda self, step: step.weights.a_renamed_member)
+    for _ in range(2):
+        correctness.check(step.run(), target.reference(step, None))
+    assert caplog.text.count("a_renamed_member") == 1

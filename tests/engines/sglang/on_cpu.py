@@ -68,10 +68,7 @@ def stand_in():
         sys.meta_path.append(FindsAbsent("sgl_kernel"))
     runner = import_module("sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe")
     if DEVICE.is_interpreter:
-        from autotune.engines.interfaces import first_changed
-        from autotune.engines.sglang.plugin import needs
-
-        needs.obstacle = lambda: first_changed(needs.NEEDS)
+        type(SGLANG).plugin_obstacle = lambda self: None
         runner.fused_experts = plain_experts
         method = import_module("sglang.srt.layers.quantization.unquant").UnquantizedFusedMoEMethod
         method.forward_cpu = method.forward_native = method.forward_cuda
@@ -87,6 +84,6 @@ def stand_in():
 class WithStandIns(type(SGLANG)):
     """For the children of a comparison."""
 
-    def layers(self):
+    def load(self, *module, **options):
         stand_in()
-        return SGLANG.layers()
+        return super().load(*module, **options)

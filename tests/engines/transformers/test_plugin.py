@@ -10,7 +10,7 @@ import torch
 
 import autotune
 from autotune.attention import op as attention
-from autotune.engines import declining
+from autotune.engines import fallback
 from autotune.moe import op as moe
 from autotune.runtime import launch_cache
 from tests.engines import checkpoints
@@ -50,7 +50,7 @@ EAGER = dict.fromkeys(OURS, "eager")
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     autotune.enable_transformers()
-    declining.forget_reasons()
+    fallback.forget_reasons()
     monkeypatch.setattr(launch_cache, "_current_gpu", lambda tensor: None)
     counts = Counter()
 

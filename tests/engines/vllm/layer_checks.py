@@ -10,14 +10,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm import envs
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import LoadConfig
+from vllm.model_executor import custom_op
+from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.v1.attention import selector
+from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
 from autotune import (
@@ -30,13 +35,20 @@ from autotune import (
     VarlenProblem,
     lookup,
 )
-from autotune.engines.choosing import Choice, Switch
-from autotune.engines.layer import load_experts
+from autotune.engines import plugin
+from autotune.engines.baseline import baseline_of
+from autotune.engines.baseline_moe import load_experts
+from autotune.engines.choosing import Choice
+from autotune.engines.plugin import Switch
+from autotune.engines.vllm import lone_layer, registries
+from autotune.engines.vllm.attention import baseline as attention
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
-from autotune.engines.vllm.layers import attention, server, sparse
-from autotune.engines.vllm.layers import moe as layers
-from autotune.engines.vllm.plugin import hooks, moe, register, router
+from autotune.engines.vllm.moe import baseline as layers
+from autotune.engines.vllm.moe import hook as moe
+from autotune.engines.vllm.moe import router
+from autotune.engines.vllm.plugin import register
+from autotune.engines.vllm.sparse_mla import baseline as sparse
 from autotune.errors import MemoryTakenError
 from autotune.measure import correctness
 from autotune.moe.inputs import make_inputs
@@ -47,7 +59,15 @@ from autotune.runtime.launching import LENT
 from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Case
 from tests.engines import checkpoints
-from tests.engines.layers import checked, forget_choices, launched_sizes
+from tests.engines.layers import (
+    assert_only_its_hooks_go_off,
+    checked,
+    each_need,
+    forget_plugin,
+    hooks_of,
+    install,
+    launched_sizes,
+)
 from tests.support import DEVICE, site, store_choice
 
 SMALL = MoEProblem(4, 256, 128, 2)
@@ -76,24 +96,20 @@ ALL_SIZES = SMALL.buckets_up_to(8192)
 
 @pytest.fixture(autouse=True)
 def plugin_is_taken_out_again(monkeypatch):
-    wrap = hooks._wrap
-
-    def undone_later(owner, name, *rest):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-        wrap(owner, name, *rest)
-
-    monkeypatch.setattr(hooks, "_wrap", undone_later)
-    monkeypatch.setattr("vllm.envs.environment_variables", dict(moe.layers.envs.environment_variables))
-    hooks.install.cache_clear()
-    forget_choices(monkeypatch)
+    monkeypatch.setattr(Attention, "__init__", vars(Attention)["__init__"])
+    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
+    for table in (custom_op.op_registry_oot, registry._ATTN_OVERRIDES, registries._original_paths, registries._mixins):
+        table.clear()
+    selector._cached_get_attn_backend.cache_clear()
+    forget_plugin(monkeypatch)
     if DEVICE.is_interpreter:  # there vLLM cannot cut a prompt for MLA, so a step must hold a whole one
-        monkeypatch.setattr(server, "CAPACITY", 4096)
+        monkeypatch.setattr(lone_layer, "CAPACITY", 4096)
 
 
 @pytest.mark.parametrize("problem", EACH_KIND, ids=str)
 def test_vllms_default_passes_the_check(problem):
-    lineup = VLLM.layers().lineup(problem)
-    assert checked(VLLM, problem, lineup.default, lineup.flags[lineup.default]) is None
+    candidates = baseline_of(VLLM, problem.op).candidates(problem)
+    assert checked(VLLM, problem, candidates.default, candidates.flags[candidates.default]) is None
 
 
 @pytest.mark.parametrize("problem", EACH_KIND + OTHERS, ids=str)
@@ -103,7 +119,7 @@ def test_ours_passes_it_through_the_plugin(problem):
 
 @pytest.mark.gpu
 def test_sparse_layers_that_share_an_indexer_convert_its_choice_once():
-    hooks.install(Switch(forced=frozenset({"sparse-mla"})))
+    install(VLLM, Switch(forced=frozenset({"sparse-mla"})))
     target, ours = SparseMLATarget(problem := SparseMLAProblem(16, topk=128)), []
     args = target.inputs(Case(3, target.timed_kinds[0]), site())
     requests, places = sparse._as_requests(args, problem.page_size)
@@ -112,20 +128,20 @@ def test_sparse_layers_that_share_an_indexer_convert_its_choice_once():
     shared = {"topk_indices_buffer": places, "index_group_builder": SparseMLAIndexGroupBuilder(places)}
     for _ in range(2):
         config.compilation_config.static_forward_context.clear()
-        with server.building(config):
+        with lone_layer.building(config):
             ours.append(attention.build(problem, config, args.scale, use_sparse=True, **shared))
     metadata = attention.step_metadata(config, ours[1], requests)
     for layer in ours:
         result = layer.impl.forward_mqa(args.q[:, 0], args.k[:, :, 0], metadata, layer)[0]
-        assert layer.impl.forward_mqa.choice.is_ours(3)
+        assert layer.impl.autotune_steps.choices[None].is_ours(3)
         correctness.check(result.unsqueeze(1), target.reference(args, None))
         places.fill_(-1)  # so the second layer can have its keys only from the first
 
 
 def attention_step(problem, size):
     """A new layer of a server that was started with AUTOTUNE_VLLM=1, and a step that it has served rightly."""
-    hooks.install(Switch(is_measured=True))
-    target, place = OPERATIONS[problem.op].target(problem.shape()), site()
+    install(VLLM, Switch(is_measured=True))
+    target, place = OPERATIONS[problem.op].target(problem), site()
     backend = (sparse if problem.op == "sparse-mla" else attention).Layer(problem, target.timed_kinds)
     step = backend.load(target.inputs(Case(size, target.timed_kinds[0]), place), place)
     correctness.check(step.run(), backend.allowed(target.reference(step.plain, None)))
@@ -133,36 +149,58 @@ def attention_step(problem, size):
 
 
 @pytest.mark.parametrize("problem", EACH_KIND[1:], ids=str)
-def test_where_ours_wins_nothing_vllm_calls_its_own_attention_directly(problem):
-    impl = attention_step(problem, 2)[0].impl
-    name = "forward_mqa" if "mla" in problem.op else "forward"
-    assert getattr(impl, name).__func__ is getattr(type(impl), name)
+def test_where_ours_wins_nothing_later_steps_go_straight_to_vllms_own_attention(problem, monkeypatch):
+    layer, step = attention_step(problem, 2)
+    asked = []
+    monkeypatch.setattr(type(layer.impl.autotune_steps), "run", lambda *call: asked.append(call))
+    step.run()
+    assert not layer.impl.autotune_steps.is_on and not asked
+
+
+@pytest.mark.parametrize("problem", EACH_KIND[1:], ids=str)
+@pytest.mark.parametrize("when", ["at the first step", "later"])
+def test_attention_whose_hook_cannot_read_what_it_needs_is_served_by_vllm(problem, when, home, monkeypatch, caplog):
+    default = baseline_of(VLLM, problem.op).candidates(problem).default
+    store_choice(home, problem, default, dict.fromkeys(problem.buckets, 5))
+    unread = property(lambda step: step.a_renamed_member)
+    step_class = "autotune.engines.vllm." + (
+        "mla.impl.LatentStep" if "mla" in problem.op else "attention.hook.AttentionStep"
+    )
+    if when == "at the first step":
+        monkeypatch.setattr(f"{step_class}.layer", unread)
+    _, step = attention_step(problem, 2)
+    assert serving.has_served(problem) == (when == "later")
+    monkeypatch.setattr(f"{step_class}.layer", unread)
+    right = OPERATIONS[problem.op].target(problem).reference(step.plain, None)
+    for _ in range(2):
+        correctness.check(step.run(), attention.Layer(problem, name=default).allowed(right))
+    assert sum("a_renamed_member" in line for line in said(caplog)) == 1
 
 
 def test_a_step_is_declined_once_and_only_for_the_layers_with_those_choices(home, monkeypatch):
     problem = DecodeProblem(2, 1, 64, page_size=64)
-    store_choice(home, problem, VLLM.layers().lineup(problem).default, {1: 5, 2: 20})
+    store_choice(home, problem, baseline_of(VLLM, problem.op).candidates(problem).default, {1: 5, 2: 20})
     layer, step = attention_step(problem, 2)
     asked, is_ours = [], Choice.is_ours
     monkeypatch.setattr(Choice, "is_ours", lambda *args: (asked.append(args[1]), is_ours(*args))[1])
     step.run()
     assert asked == [] and not serving.has_served(problem)
-    layer.impl.forward.choices = {1: Choice(VLLM, problem, DEVICE, "any", is_forced=True)}
+    layer.impl.autotune_steps.choices = {1: Choice(VLLM, problem, DEVICE, "any", is_forced=True)}
     step.run()
     assert asked == [2] and serving.has_served(problem)
 
 
 def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):
-    monkeypatch.setattr(moe, "_ACTIVATIONS", {})
+    monkeypatch.setattr("autotune.engines.vllm.moe.problem._ACTIVATIONS", {})
     assert "because its activation is silu" in checked(VLLM, SMALL, OURS).cause
 
 
 class Layer:
     """An MoE layer of a server that was started with AUTOTUNE_VLLM=1."""
 
-    def __init__(self, flag="auto", problem=SMALL, graphed=0):
-        hooks.install(Switch(is_measured=True))
-        self._target, self._site, self.config = MoETarget(problem), site(), server.start(torch.bfloat16)
+    def __init__(self, flag="auto", problem=SMALL, graphed=0, is_forced=False):
+        install(VLLM, Switch(forced=frozenset({"moe"})) if is_forced else Switch(is_measured=True))
+        self._target, self._site, self.config = MoETarget(problem), site(), lone_layer.start(torch.bfloat16)
         self.config.compilation_config.max_cudagraph_capture_size = graphed
         runner = layers.build(problem, self.config, flag)
         self.experts, self.router = runner.routed_experts, runner.router
@@ -215,7 +253,7 @@ def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_f
 
 @pytest.mark.parametrize("problem", [SMALL, MoEProblem(4, 256, 128, 2, "nvfp4")], ids=str)
 def test_steps_that_vllm_captures_are_lent_its_workspace_for_their_scratch(problem, home, monkeypatch):
-    store_choice(home, problem, layers.lineup(problem).default, dict.fromkeys(ALL_SIZES, 5))
+    store_choice(home, problem, layers.candidates(problem).default, dict.fromkeys(ALL_SIZES, 5))
     layer, lent = Layer(problem=problem, graphed=64).experts, []
     monkeypatch.setattr("autotune.moe.op.launch", lambda *given, **options: lent.append(LENT.get().nbytes))
     args = make_inputs(problem, Case(3, "uniform"), site())
@@ -258,7 +296,7 @@ def test_the_router_is_ours_only_where_it_won_before_our_experts(
 ):
     ours = {size: 10 if size == 4 else 5 for size in ALL_SIZES}
     store_choice(home, SMALL, "TRITON", ours, routed_us={1: 4, 2: 5, 4: 4, 32: 4})
-    monkeypatch.setattr(moe, "ALTERNATING", alternating)
+    monkeypatch.setattr(moe, "SAME_LAYOUT", alternating)
     if not starts:
         monkeypatch.setattr(router, "choose_experts", lambda *args: 1 / 0)
     layer = Layer()
@@ -276,7 +314,7 @@ def test_the_router_is_ours_only_where_it_won_before_our_experts(
 def test_our_experts_are_timed_behind_each_router_whatever_an_earlier_comparison_says(
     name, problem, routed_by_vllm, home
 ):
-    store_choice(home, problem, layers.lineup(problem).default, {2: 5}, routed_us={2: 4})
+    store_choice(home, problem, layers.candidates(problem).default, {2: 5}, routed_us={2: 4})
     assert checked(VLLM, problem, name) is None
     assert bool(routed_by_vllm) == (name == OURS)
 
@@ -292,8 +330,8 @@ def test_our_router_chooses_what_vllms_does(experts, topk, renormalise):
 
 def test_a_back_end_that_needs_an_all_to_all_is_not_timed(monkeypatch):
     monkeypatch.setattr(BatchedTritonExperts, "_supports_current_device", staticmethod(lambda: True))
-    lineup = layers.lineup(SMALL)
-    assert "all-to-all" in lineup.refused["BATCHED_TRITON"] and "BATCHED_TRITON" not in lineup.flags
+    candidates = layers.candidates(SMALL)
+    assert "all-to-all" in candidates.refused["BATCHED_TRITON"] and "BATCHED_TRITON" not in candidates.flags
 
 
 def test_back_ends_are_tried_with_one_set_of_weights_at_a_time(monkeypatch):
@@ -305,7 +343,7 @@ def test_back_ends_are_tried_with_one_set_of_weights_at_a_time(monkeypatch):
         return built[-1]
 
     monkeypatch.setattr(layers, "build", build)
-    assert "--moe-backend triton" in layers.lineup(SMALL).flags.values() and len(built) > 1
+    assert "--moe-backend triton" in layers.candidates(SMALL).flags.values() and len(built) > 1
 
 
 def test_a_back_end_that_no_longer_builds_says_why(monkeypatch):
@@ -334,7 +372,7 @@ def test_a_back_end_is_not_timed_under_the_name_of_another():
 
 def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):
     store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
-    monkeypatch.setattr(Choice, "compiles_ahead", True)
+    monkeypatch.setattr(Choice, "sizes_to_warm", lambda self, largest: [1])
     monkeypatch.setattr("autotune.moe.op.launch", lambda *args: 1 / 0)
     Layer().check(3)
     assert "ours did not start (ZeroDivisionError" in said(caplog)[-1]
@@ -343,8 +381,8 @@ def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, capl
 @pytest.mark.parametrize(("at_64", "is_taken"), [(10, True), (11, False)])
 def test_from_a_back_end_that_repacks_ours_takes_all_sizes_or_none(at_64, is_taken, home, monkeypatch):
     store_choice(home, SMALL, "TRITON", {**dict.fromkeys(ALL_SIZES, 5), 64: at_64})
-    monkeypatch.setattr(moe, "ALTERNATING", ())
-    config = server.start(torch.bfloat16)
+    monkeypatch.setattr(moe, "SAME_LAYOUT", ())
+    config = lone_layer.start(torch.bfloat16)
     before, ours = aot_compile_hash_factors(config), launched_sizes(monkeypatch)
     Layer().check(64)
     assert ours == [64] * is_taken
@@ -356,27 +394,54 @@ def test_a_back_end_that_the_user_names_is_kept(home, caplog):
     assert type(Layer("triton").kernel.fused_experts) is TritonExperts and "you named its" in said(caplog)[0]
 
 
-def test_our_name_forces_ours_which_passes_over_padding_rows(monkeypatch):
-    layer, ours = Layer(OURS), launched_sizes(monkeypatch)
+def test_forced_ours_passes_over_padding_rows(monkeypatch):
+    layer, ours = Layer(is_forced=True), launched_sizes(monkeypatch)
     layer.check(9, "padded")
     assert ours == [9]
 
 
 def test_router_weights_on_the_input_are_applied_once_and_there():
-    Layer(OURS, MoEProblem(4, 256, 128, 1)).check(5, on_input=True)
+    Layer(problem=MoEProblem(4, 256, 128, 1), is_forced=True).check(5, on_input=True)
 
 
 @pytest.mark.parametrize("version", ["0.35.0", "0.99.0"])
 def test_it_is_the_interfaces_that_count_and_not_the_version(version, monkeypatch, caplog):
     monkeypatch.setenv("AUTOTUNE_VLLM", "all")
     monkeypatch.setattr(type(VLLM), "version", lambda self: version)
-    with monkeypatch.context() as later:
-        later.setattr(TritonExperts, "apply", lambda self, output, something_new: None)
-        register()
-    (line,) = said(caplog)
-    assert "TritonExperts.apply now takes (output, something_new)" in line and not hooks.install.cache_info().currsize
     register()
-    assert said(caplog) == [line] and hooks.install.cache_info().currsize
+    assert said(caplog) == [] and plugin._installed == set(hooks_of(VLLM))
+
+
+@pytest.mark.parametrize("need", each_need(VLLM), ids=lambda need: need.name)
+def test_a_broken_need_turns_off_only_the_hooks_that_have_it(need, monkeypatch, caplog):
+    assert_only_its_hooks_go_off(VLLM, need, monkeypatch, caplog)
+
+
+def test_a_step_that_fails_in_our_experts_after_the_workspace_was_sized_is_served_by_vllm(home, monkeypatch, caplog):
+    store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
+    layer = Layer()
+    layer.check(3)
+    monkeypatch.setattr("autotune.moe.op.launch", lambda *args: 1 / 0)
+    layer.check(5)
+    layer.check(6)
+    assert sum("ZeroDivisionError" in line for line in said(caplog)) == 1
+
+
+@pytest.mark.parametrize("ours_us", [5, 20])
+def test_from_a_back_end_whose_metadata_we_cannot_read_ours_takes_the_whole_layer_or_nothing(
+    ours_us, home, monkeypatch
+):
+    decode = DecodeProblem(2, 1, 64, page_size=64)
+    for problem in (decode, VarlenProblem(2, 1, 64, causal=True, page_size=64)):
+        store_choice(home, problem, "FLEX_ATTENTION", dict.fromkeys(problem.buckets_up_to(8192), ours_us))
+    flex = registry.AttentionBackendEnum.FLEX_ATTENTION.get_class()
+    monkeypatch.setattr("vllm.model_executor.layers.attention.attention.get_attn_backend", lambda *layer, **named: flex)
+    install(VLLM, Switch(is_measured=True))
+    with lone_layer.building(config := attention.start(decode)):
+        layer = attention.build(decode, config, 1.0)
+    assert layer.attn_backend.get_name() == ("TRITON_ATTN" if ours_us < 10 else "FLEX_ATTENTION")
+    if ours_us < 10:
+        assert layer.impl.autotune_steps.plugin.switch.forced == {"decode", "varlen"}
 
 
 FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
@@ -398,10 +463,10 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_
 def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
     method, described, quantiser, width, monkeypatch
 ):
-    hooks.install(Switch(forced=frozenset({"moe"})))
+    install(VLLM, Switch(forced=frozenset({"moe"})))
     monkeypatch.setattr(layers, "_checkpoint", lambda *layer: get_quantization_config(method).from_config(described))
     problem, stored, exact = MoEProblem(2, 256, width, 2, "fp16"), {}, {}
-    layer = layers.build(problem, server.start(torch.float16), "auto").routed_experts
+    layer = layers.build(problem, lone_layer.start(torch.float16), "auto").routed_experts
     for expert, name in product(range(2), ("gate", "up", "down")):
         shape = (256, width) if name == "down" else (width, 256)
         parts, exact[expert, name] = quantiser(f"{expert}.{name}_proj.weight", shape)
@@ -418,7 +483,7 @@ def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
 
 
 def with_random_weights(make, is_hybrid=False):
-    with server.building(config := server.start(torch.bfloat16)):
+    with lone_layer.building(config := lone_layer.start(torch.bfloat16)):
         model = torch.nn.ModuleDict(make(config))
     RandomWeights(LoadConfig()).load_weights(model, SimpleNamespace(is_hybrid=is_hybrid))
     return model

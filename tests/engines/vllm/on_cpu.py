@@ -84,8 +84,8 @@ def stand_in_for_cuda():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for vLLM's kernels too)
-    from autotune.engines.interfaces import first_changed
-    from autotune.engines.vllm.plugin import needs
+    from autotune.engines.vllm.engine import Vllm
+    from autotune.engines.vllm.sparse_mla import hook as sparse_hook
 
     def backend(asked):
         return AttentionBackendEnum[
@@ -114,7 +114,8 @@ def stand_in_for_cuda():
     fused_topk_router.vllm_topk_softmax = plain_router
     # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.
     FusedMoEConfig.__post_init__ = suppressing(NotImplementedError)(FusedMoEConfig.__post_init__)
-    needs.obstacle = lambda: first_changed(needs.NEEDS)
+    Vllm.plugin_obstacle = lambda self: None
+    sparse_hook.BACKENDS += ("XPU_MLA_SPARSE",)
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None

@@ -1,0 +1,96 @@
+"""What the notes of missing shapes still lack: tuned configs, or a comparison with an engine's back ends."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune import device as devices
+from autotune.device import Device
+from autotune.engines.choosing import Choice
+from autotune.engines.engine import Engine
+from autotune.errors import InputError
+from autotune.machine import installed_version
+from autotune.problem import Problem
+from autotune.registry import ENGINES, OPERATIONS
+from autotune.store import missing, schema, winners
+from autotune.store.listing import problem_of
+from autotune.store.loader import Loader, nearest
+
+
+@dataclass(frozen=True)
+class Gap:
+    problem: Problem
+    device_name: str
+    size: int  # the largest that was noted
+    buckets: list[int]  # that no file serves
+    engine: Engine | None = None  # with whose back ends it must be compared
+    why: str = ""
+
+    @property
+    def all_buckets(self) -> tuple[int, ...]:
+        return self.problem.buckets_up_to(self.problem.reach_needed(self.size) or max(self.problem.buckets))
+
+
+def _noted(engine_name: str = "") -> Iterator[tuple[Problem, Device, list[missing.Note]]]:
+    notes: dict[tuple[Problem, str], list[missing.Note]] = {}
+    for path in sorted(missing.folder(engine_name).glob("*.json")):
+        try:
+            note = missing.read(path)
+            if note.file.op not in OPERATIONS:
+                raise InputError(f"{path} is for a kernel that this version lacks.")
+            problem = problem_of(note.file, OPERATIONS[note.file.op].problem)
+            notes.setdefault((problem, note.file.device), []).append(note)
+        except InputError as error:
+            print(f"warning: {error} The note is left out.", file=sys.stderr)
+    for (problem, name), found in notes.items():
+        device = devices.named(name)
+        # Whatever was tuned on a GPU that we do not know suits it.
+        yield problem, device if devices.is_known(name) else replace(device, arch=devices.ARCHITECTURES["sm_90"]), found
+
+
+def _with_untuned(gap: Gap, device: Device, sizes: list[int]) -> Gap:
+    loader, buckets = Loader(gap.problem, device, quiet=True), gap.all_buckets
+    if device.is_interpreter:  # which would take hours over them all
+        buckets = tuple({nearest(size, buckets) for size in sizes})
+    return replace(gap, buckets=[size for size in sorted(buckets) if not loader.serve(size).is_tuned])
+
+
+def untuned() -> Iterator[Gap]:
+    for problem, device, notes in _noted():
+        loader = Loader(problem, device, quiet=True)
+        if sizes := [note.size for note in notes if not loader.serve(note.size).is_tuned]:
+            yield _with_untuned(Gap(problem, device.name, max(sizes), []), device, sizes)
+
+
+def untuned_keys() -> Iterator[dict[str, Any]]:
+    """Yields the keys that `@triton.autotune` kernels lack. Only their program has the tensors to tune them with."""
+    for path in sorted(missing.folder(winners.KernelProblem.op).glob("*.json")):
+        try:
+            if kernel := winners.problem_in(note := schema.read(path)):
+                where = {"op": note.op, "kernel": kernel.kernel, "device": note.device}
+                command = "autotune run --tune -- YOUR COMMAND"
+                yield from (
+                    {**where, "key": each.key, "command": command} for each in missing.keys_lacking(note, kernel)
+                )
+        except InputError as error:
+            print(f"warning: {error} The note is left out.", file=sys.stderr)
+
+
+def _why_uncompared(engine: Engine, problem: Problem, device: Device, note: missing.Note) -> str | None:
+    if not installed_version(engine.name):
+        return f"{engine.title} is not installed here, so nothing can be said of it"
+    choice = Choice(engine, problem, device, note.default or "", is_forced=False)
+    if any(span.verdict is None for span in choice.spans(note.size)):
+        return choice.gap or "some sizes were not compared with the configs that are served now"
+    return None
+
+
+def uncompared() -> Iterator[Gap]:
+    for engine in ENGINES.values():
+        for problem, device, notes in _noted(engine.name):
+            if whys := {note.size: why for note in notes if (why := _why_uncompared(engine, problem, device, note))}:
+                gap = Gap(problem, device.name, max(whys), [], engine, whys[max(whys)])
+                yield _with_untuned(gap, device, list(whys))

@@ -1,0 +1,63 @@
+"""Says, once for each reason, why a layer falls back to its own library's kernels."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from autotune.errors import InputError, summary
+from autotune.log import log
+from autotune.runtime import serving
+from autotune.runtime.checks import HALVES
+
+_said: dict[tuple[str, str, str], None] = {}  # in order
+
+
+@torch.compiler.assume_constant_result
+def say_once(layer: str, library: str, reason: str) -> None:
+    if (layer, library, reason) not in _said:
+        _said[layer, library, reason] = None
+        log.warning("autotune: %s runs on the kernels of %s, because %s.", layer, library, reason)
+
+
+def cannot_take(*tensors: torch.Tensor) -> str | None:
+    """Says why no kernel of ours can take these tensors. The first holds the activations."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return "the call needs gradients (use torch.no_grad())"
+    if tensors[0].dtype not in HALVES:
+        return f"it is {tensors[0].dtype}, not bf16 or fp16"
+    if any(hasattr(tensor, "placements") for tensor in tensors):
+        return "its tensors are distributed ones"
+    if not serving.can_run_on(tensors[0]):
+        return f"it is on {tensors[0].device}, not on a GPU"
+    return None
+
+
+def reason_of(error: Exception) -> str:
+    """Returns what follows "because" in a log line."""
+    if isinstance(error, InputError):
+        return str(error).partition(". ")[0].rstrip(".")
+    return f"of {summary(error)}"
+
+
+def require_none(obstacles: Mapping[str, object]) -> None:
+    """Raises the first of these reasons that applies."""
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        raise InputError(reason)
+
+
+@contextmanager
+def falling_back(layer: str, library: str) -> Iterator[None]:
+    """Whatever stops us from taking a layer, its library keeps it."""
+    try:
+        yield
+    except Exception as error:
+        say_once(layer, library, reason_of(error))
+
+
+def last_reason() -> str | None:
+    """Says why a layer last fell back."""
+    return next((reason for _, _, reason in reversed(_said)), None)
+
+
+forget_reasons = _said.clear

@@ -1,0 +1,105 @@
+"""Starts our plugin inside an engine: reads its switch, and installs each hook that it can."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+
+from autotune import device as devices
+from autotune.engines.choosing import Choice
+from autotune.engines.engine import Engine
+from autotune.engines.fallback import reason_of
+from autotune.engines.integration import Hook
+from autotune.engines.interfaces import first_changed
+from autotune.errors import InputError, printable
+from autotune.log import log
+from autotune.problem import Problem
+
+ON = ("1", "true", "on", "yes")
+_OFF = ("", "0", "false", "off", "no")
+_choice = cache(Choice)  # A model's layers of one shape share it.
+_installed: set[Hook] = set()
+
+
+@dataclass(frozen=True)
+class Switch:
+    """What the plugin's variable asks for."""
+
+    is_measured: bool = False  # Ours runs where a comparison says that it wins.
+    forced: frozenset[str] = frozenset()  # the operations that are ours everywhere
+
+    @classmethod
+    def of(cls, engine: Engine) -> Switch | None:
+        """Reads the engine's variable, and returns None if the plugin is off."""
+        text = os.environ.get(engine.switch, "")
+        words = {word for word in text.lower().replace(",", " ").split() if word not in _OFF}
+        ops = [op for integration in engine.integrations for op in integration.ops]
+        if words - {*ON, "all", *ops}:
+            known = ", ".join(ops)
+            raise InputError(f"{engine.switch} is {printable(text, 60)!r}, and must be 1, all, or a list of: {known}")
+        forced = frozenset(ops if "all" in words else words.difference(ON))
+        return cls(not words.isdisjoint(ON), forced) if words else None
+
+    def covers(self, op: str) -> bool:
+        return self.is_measured or op in self.forced
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What a hook is given when it is installed."""
+
+    engine: Engine
+    switch: Switch
+    # In a comparison there is no request to keep waiting, so nothing is compiled ahead, and faults are not hidden.
+    is_serving: bool = True
+
+    def choice(self, problem: Problem, default: str, is_forced: bool = False) -> Choice:
+        """Returns which steps of this problem are ours, where `default` is the engine's own back end for it."""
+        return _choice(self.engine, problem, devices.select(), default, is_forced or problem.op in self.switch.forced)
+
+    def hooks(self) -> list[Hook]:
+        """Returns the hooks of the operations that the switch covers."""
+        covered = (each for each in self.engine.integrations if any(map(self.switch.covers, each.ops)))
+        return [hook for integration in covered for hook in integration.hooks]
+
+    def install(self, hook: Hook) -> str | None:
+        """Installs the hook, unless this process has it already. Returns why it could not."""
+        if hook in _installed:
+            return None
+        if changed := first_changed(hook.needs):
+            return changed
+        try:
+            import_module(hook.module).install(self)
+        except Exception as error:
+            return reason_of(error)
+        _installed.add(hook)
+        return None
+
+
+def obstacle_of(engine: Engine) -> str | None:
+    """Says why the whole plugin must stay out of this process."""
+    try:
+        engine.require_supported()
+        return engine.plugin_obstacle()
+    except Exception as error:
+        return reason_of(error)
+
+
+def start_plugin(engine: Engine) -> None:
+    """An engine's entry point calls this. Whatever stops a hook, the server goes on, after one line."""
+    try:
+        switch = Switch.of(engine)
+    except InputError as error:
+        log.warning("autotune: %s keeps its own kernels, because %s.", engine.title, error)
+        return
+    if switch is None:
+        return
+    if obstacle := obstacle_of(engine):
+        log.warning("autotune: %s keeps its own kernels, because %s.", engine.title, obstacle)
+        return
+    plugin = Plugin(engine, switch)
+    for hook in plugin.hooks():
+        if reason := plugin.install(hook):
+            log.warning("autotune: %s keeps %s, because %s.", engine.title, hook.what, reason)

@@ -1,0 +1,74 @@
+"""Our MoE kernel in SGLang."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.device import Device
+from autotune.engines.integration import Hook, Integration
+from autotune.engines.interfaces import Need
+from autotune.engines.sglang.moe.shared_experts import fused_shared_experts
+from autotune.engines.sglang.split import as_it_counts
+from autotune.errors import UnsupportedError
+from autotune.models.files import Model
+from autotune.models.split import Split, share
+from autotune.moe.operation import MOE, MoE
+from autotune.moe.shape import MoELayer
+from autotune.planning.server import Server
+from autotune.problem import Problem
+
+_MOE = "sglang.srt.layers.moe"
+_NEEDS = (
+    Need("sglang.srt.plugins.hook_registry:HookRegistry.register", "target hook hook_type source"),
+    Need("sglang.srt.runtime_context:RuntimeContext", members="is_config_namespace_published"),
+    Need(f"{_MOE}.moe_runner.runner:MoeRunner.run", "dispatch_output quant_info lora_info"),
+    Need(
+        f"{_MOE}.moe_runner.base:MoeRunnerConfig",
+        members="num_experts activation is_gated apply_router_weight_on_input inplace no_combine routed_scaling_factor "
+        "gemm1_alpha gemm1_clamp_limit swiglu_limit gate_up_interleaved",
+    ),
+    Need(
+        f"{_MOE}.moe_runner.triton:TritonMoeQuantInfo.__init__",
+        "w13_weight w2_weight b13 b2 use_mxfp8 use_fp8_w8a8 use_int8_w8a8 use_int8_w8a16 use_int4_w4a16 "
+        "per_channel_quant w13_scale w2_scale w13_zp w2_zp a13_scale a2_scale block_shape w2_block_shape "
+        "fuse_swiglu_interleaved",
+    ),
+    Need(f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput", members="hidden_states topk_output"),
+    Need(f"{_MOE}.token_dispatcher.standard:StandardCombineInput", members="hidden_states"),
+)
+
+
+def on_each_gpu(layer: MoELayer, model: Model | None, split: Split, device: Device) -> list[MoELayer]:
+    """Returns the distinct shares of a layer that SGLang gives its GPUs."""
+    from autotune.moe import model as moe_model
+
+    split = replace(as_it_counts(split), dp=1)
+    share("the number of experts", layer.experts + split.redundant, split.ep)
+    if layer.shared_experts is None and model is not None:
+        layer = replace(layer, shared_experts=fused_shared_experts(model, layer, split, device))
+    shares = moe_model.on_each_gpu(layer, split)
+    columns = (layer.block_shape or (128, 128))[-1]  # It refines only the side of a block that the shard cuts.
+    return [
+        replace(each, block_shape=(each.block_shape[0], columns))
+        if each.block_shape and each.block_shape != layer.block_shape
+        else each
+        for each in shares
+    ]
+
+
+def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:
+    from autotune.moe.formats import FORMATS
+
+    if layer.dtype in FORMATS and FORMATS[layer.dtype].bits == 4:
+        raise UnsupportedError(f"our kernel for {layer.dtype} experts", "SGLang keeps its own for 4 bits.")
+    shares = on_each_gpu(layer, server.model, server.split, server.device)
+    if any(len(set(each.block_shape or ())) > 1 for each in shares):
+        raise UnsupportedError("our MoE kernel", "SGLang gives this shard's two GEMMs unlike blocks of scales.")
+    return [operation.problem_of(each) for each in shares]
+
+
+INTEGRATION = Integration(
+    operations=[MOE],
+    asks_for=_asks_for,
+    hooks=[Hook("its own MoE kernels", f"{__name__}.hook", _NEEDS)],
+    baseline=f"{__name__}.baseline",
+)

@@ -1,0 +1,139 @@
+"""Our MoE kernel beside SGLang's Triton runner. Both use the weights as loaded, so each step can go to either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_context, get_exec, get_schedule
+
+from autotune.engines.fallback import require_none
+from autotune.engines.plugin import Plugin
+from autotune.engines.sglang.moe.activations import activation_of
+from autotune.engines.steps import Part, Steps
+from autotune.moe.op import fused_moe, problem_of_call
+from autotune.runtime.warmup import warm_sizes
+
+SAME_LAYOUT = ("TRITON",)
+_USUAL_STEP = 8192
+
+
+class RunnerStep(NamedTuple):
+    runner: Any
+    dispatched: Any  # the rows and their routing
+    weights: Any
+
+
+def _largest_step() -> int:
+    is_known = get_context().is_config_namespace_published("schedule")
+    return max(_USUAL_STEP, get_schedule().chunked_prefill_size or 0) if is_known else _USUAL_STEP
+
+
+def _require_plain(step: RunnerStep, default: str) -> None:
+    config, weights = step.runner.config, step.weights
+    has_settings = get_context().is_config_namespace_published("exec")
+    is_deterministic = has_settings and get_exec().deterministic.enable_deterministic_inference
+    fuses_reduction = has_settings and get_exec().moe.enable_fused_moe_sum_all_reduce
+    require_none(
+        {
+            f"its back end is {default}, which holds the weights its own way": default not in SAME_LAYOUT,
+            "its tokens arrive by all-to-all": not isinstance(step.dispatched, StandardDispatchOutput),
+            "it has LoRA adapters": step.runner.lora_enabled,
+            "with our kernel a token's bits may depend on its batch, and that is ruled out": is_deterministic,
+            "it leaves the sum to its caller": config.no_combine or fuses_reduction,
+            "its router's weights go on the input": config.apply_router_weight_on_input,
+        }
+    )
+    is_integer = weights.use_int8_w8a8 or weights.use_int8_w8a16 or weights.use_int4_w4a16
+    require_none(
+        {
+            "its weights are neither 16-bit nor fp8": is_integer or weights.use_mxfp8,
+            "its gate and up rows are interleaved": weights.fuse_swiglu_interleaved,
+            "its GEMMs have unlike blocks of scales": weights.w2_block_shape not in (None, weights.block_shape),
+        }
+    )
+
+
+def _expert_map(step: RunnerStep) -> torch.Tensor | None:
+    """SGLang's ids are local already. The map only tells our kernel how many experts are held elsewhere."""
+    held = len(step.weights.w13_weight)
+    everywhere = step.runner.config.num_experts or held
+    if everywhere <= held:
+        return None
+    ids = torch.arange(everywhere, dtype=torch.int32, device=step.weights.w13_weight.device)
+    return torch.where(ids < held, ids, -1)
+
+
+class RunnerSteps(Steps[None, RunnerStep]):
+    title = "An MoE layer"
+
+    def parts(self, step: RunnerStep) -> Mapping[None, Part]:
+        default = step.runner.runner_backend.value.upper()
+        _require_plain(step, default)
+        self._activation = activation_of(step.runner.config)
+        self._expert_map = _expert_map(step)
+        problem = problem_of_call(**self._arguments(step))
+        return {None: Part(self.plugin.choice(problem, default), _largest_step())}
+
+    def _arguments(self, step: RunnerStep) -> dict[str, Any]:
+        weights = step.weights
+        router_weights, ids, _ = step.dispatched.topk_output
+        factor = step.runner.config.routed_scaling_factor
+        return {
+            "x": step.dispatched.hidden_states,
+            "w1": weights.w13_weight,
+            "w2": weights.w2_weight,
+            "topk_weights": router_weights if factor in (None, 1.0) else router_weights * factor,
+            "topk_ids": ids,
+            "w1_scale": weights.w13_scale,
+            "w2_scale": weights.w2_scale,
+            "a1_scale": weights.a13_scale,
+            "a2_scale": weights.a2_scale,
+            "w1_bias": weights.b13,
+            "w2_bias": weights.b2,
+            "block_shape": weights.block_shape,
+            "activation": self._activation,
+            "expert_map": self._expert_map,
+        }
+
+    def warm_up(self, key: None, step: RunnerStep, sizes: Sequence[int]) -> None:
+        warm_sizes(fused_moe, sizes, self._arguments(step))
+
+    def run(self, step: RunnerStep) -> Any:
+        x = step.dispatched.hidden_states
+        if not self.choices[None].is_ours(len(x)):
+            return None
+        out = x if step.runner.config.inplace else None
+        return StandardCombineInput(hidden_states=fused_moe(**self._arguments(step), out=out))
+
+
+_layers: WeakKeyDictionary[Any, RunnerSteps] = WeakKeyDictionary()
+
+
+def _run(
+    plugin: Plugin,
+    theirs: Callable[..., Any],
+    runner: Any,
+    dispatch_output: Any,
+    quant_info: Any,
+    lora_info: Any = None,
+) -> Any:
+    # A compiled graph would hold one choice for all sizes. An idle rank's empty step could not warm our kernel.
+    if not torch.compiler.is_compiling() and len(getattr(dispatch_output, "hidden_states", [None])) > 0:
+        if runner not in _layers:
+            _layers[runner] = RunnerSteps(plugin)
+        result = _layers[runner].serve(RunnerStep(runner, dispatch_output, quant_info))
+        if result is not None:
+            return result
+    return theirs(runner, dispatch_output, quant_info, lora_info)
+
+
+def install(plugin: Plugin) -> None:
+    """SGLang applies its hooks once all plugins have given theirs."""
+    HookRegistry.register(f"{MoeRunner.__module__}.{MoeRunner.__name__}.run", partial(_run, plugin), HookType.AROUND)

@@ -1,0 +1,101 @@
+"""A model's dense block-fp8 layers, fused and divided as the engines do it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotune.attention.flags import DecodeFlags
+from autotune.attention.model import text_layers
+from autotune.engines.tuned.gemm.layer import DenseLayer
+from autotune.models.files import LAYER_COUNTS, Model, size
+from autotune.models.quantisation import half_dtype, linear_block
+from autotune.models.split import Split, distinct, share
+from autotune.moe.model import has_experts
+
+Linear = tuple[str, int, int]  # a name that it has in checkpoints, and its outputs and inputs on one GPU
+_GATED_OUTPUT = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+
+
+class _Layers:
+    """A size that the config lacks is 0, and drops the layers that need it."""
+
+    def __init__(self, model: Model, split: Split) -> None:
+        self._model, self._split = model, split
+        self._hidden = self._size("hidden_size")
+
+    def _size(self, *names: str) -> int:
+        return size(self._model.text, names) or 0
+
+    def _share(self, what: str, total: int) -> int:
+        return share(what, total, self._split.tp)
+
+    def _latent_attention(self) -> Iterator[Linear]:
+        heads, queries = (
+            self._share("the number of heads", self._size("num_attention_heads")),
+            self._size("q_lora_rank"),
+        )
+        latent, rope, plain, values = map(
+            self._size, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+        )
+        yield "self_attn.kv_a_proj_with_mqa", queries + latent + rope, self._hidden
+        yield f"self_attn.{'q_b_proj' if queries else 'q_proj'}", heads * (plain + rope), queries or self._hidden
+        yield "self_attn.kv_b_proj", heads * (plain + values), latent
+        yield "self_attn.o_proj", self._hidden, heads * values
+
+    def _compressed_attention(self) -> Iterator[Linear]:
+        width, queries = self._size("head_dim"), self._size("q_lora_rank")
+        yield "attn.wq_a", queries + width, self._hidden
+        yield "attn.wq_b", self._share("the number of heads", self._size("num_attention_heads")) * width, queries
+        yield (
+            "attn.wo_b",
+            self._hidden,
+            self._share("the output's rank", self._size("o_groups") * self._size("o_lora_rank")),
+        )
+
+    def _plain_attention(self) -> Iterator[Linear]:
+        is_gated = self._model.text.get("attn_output_gate", self._model.is_of(*_GATED_OUTPUT))
+        for whole in text_layers(self._model, DecodeFlags()):
+            layer = whole.on_one_gpu(self._split)
+            heads = layer.heads
+            width = layer.head_dim or 0
+            values = layer.value_dim or width
+            outputs = heads * width * (2 if is_gated else 1) + (layer.kv_heads or heads) * (width + values)
+            yield "self_attn.q_proj", outputs, self._hidden
+            yield "self_attn.o_proj", self._hidden, heads * values
+
+    def attention(self) -> Iterator[Linear]:
+        if self._size("kv_lora_rank"):
+            yield from self._latent_attention()
+        else:
+            yield from self._compressed_attention() if self._size("o_lora_rank") else self._plain_attention()
+        indexed = self._size("index_n_heads") * self._size("index_head_dim")
+        yield "self_attn.indexer.wq_b", indexed, self._size("q_lora_rank")
+        keys, values = (
+            self._share("linear attention's heads", self._size(f"linear_num_{kind}_heads"))
+            * self._size(f"linear_{kind}_head_dim")
+            for kind in ("key", "value")
+        )
+        yield "linear_attn.in_proj_qkvz", 2 * (keys + values), self._hidden
+        yield "linear_attn.out_proj", self._hidden, values
+
+    def _gated(self, name: str, whole: int) -> Iterator[Linear]:
+        width = self._share("a dense layer's width", whole)
+        yield f"{name}.up_proj", 2 * width, self._hidden
+        yield f"{name}.down_proj", self._hidden, width
+
+    def feed_forward(self, with_shared_experts: bool) -> Iterator[Linear]:
+        if not has_experts(self._model) or len(self._model.moe_layers()) < self._size(*LAYER_COUNTS):
+            yield from self._gated("mlp", self._size("dense_intermediate_size", "intermediate_size"))
+        if with_shared_experts:
+            counted = self._size("n_shared_experts", "num_shared_experts") * self._size("moe_intermediate_size")
+            yield from self._gated("mlp.shared_experts", counted)
+            yield from self._gated("mlp.shared_expert", self._size("shared_expert_intermediate_size"))
+
+
+def dense_layers(model: Model, split: Split, with_shared_experts: bool) -> list[DenseLayer]:
+    layers = _Layers(model, split)
+    return distinct(
+        DenseLayer(n, k, block, half_dtype(model))
+        for name, n, k in (*layers.attention(), *layers.feed_forward(with_shared_experts))
+        if n and k and (block := linear_block(model, name))
+    )

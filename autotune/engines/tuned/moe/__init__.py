@@ -1,0 +1,1 @@
+"""The engines' Triton MoE kernel."""

@@ -1,0 +1,46 @@
+"""What the targets of the engines' own kernels have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from autotune.device import Device
+from autotune.engines.tuned.config_file import EngineConfigFile
+from autotune.engines.tuned.problem import TunedProblem
+from autotune.store.folders import shipped
+from autotune.target import Target
+
+UNCACHED_BYTES = 512 << 20  # several times any L2
+
+
+@dataclass(frozen=True)
+class TunedTarget(Target):
+    problem: TunedProblem
+    is_foreign: ClassVar[bool] = True
+
+    def passed_over(self, device: Device) -> str | None:
+        """Says why the engine, with its usual flags, would not run this kernel there."""
+        return None
+
+    def cautions(self, device: Device) -> Sequence[str]:
+        return [why] if not device.is_interpreter and (why := self.passed_over(device)) else []
+
+    @property
+    def space_file(self) -> Path:
+        return shipped("search_spaces") / f"{self.problem.op}-{self.problem.host.name}.toml"
+
+    @property
+    def kernel_name(self) -> str:
+        return f"{self.problem.host.name} {self.problem.host.version()}"
+
+    def shelf(self, device: Device, out: Path | None) -> EngineConfigFile:
+        return EngineConfigFile(self.problem, device, out)
+
+    def unready(self, device: Device) -> str | None:
+        return self.problem.host.cannot_run(device)
+
+    def prepare(self) -> None:
+        self.problem.adapter()

@@ -1,0 +1,51 @@
+"""Reads what the hooks of all kinds of attention need from a server's settings and tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.attention.problem import MOST_QUERIES
+from autotune.engines.fallback import require_none
+from autotune.runtime.checks import HALVES
+
+CACHES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+
+
+def require_usual(layer: Any, config: Any, caches: tuple[str, ...] = CACHES) -> None:
+    """Raises for what keeps any kind of attention from us."""
+    require_none(
+        {
+            "you named its back end": config.attention_config.backend or config.attention_config.backend_per_kind,
+            f"it is {layer.act_dtype}": layer.act_dtype not in HALVES,
+            f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype not in caches,
+        }
+    )
+
+
+def splits_context(config: Any) -> bool:
+    parallel = config.parallel_config
+    return max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
+
+
+def typed(cache: Tensor) -> Tensor:
+    """vLLM may hold an fp8 cache as bytes."""
+    return cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
+
+
+def widened(q: Tensor, layer: Any, scale: float) -> tuple[Tensor, float]:
+    """Beside an fp8 cache, vLLM rounds the queries to fp8 too. Their scale then goes into that of the scores."""
+    return (q.to(layer.act_dtype), scale * layer._q_scale_float) if q.element_size() == 1 else (q, scale)
+
+
+def decode_queries(config: Any) -> list[int]:
+    """Returns the numbers of queries that a request can have in this server's decode steps."""
+    return [count for count in sorted({1, 1 + config.num_speculative_tokens}) if count <= MOST_QUERIES]
+
+
+def has_true_counts(config: Any) -> bool:
+    """This is false if a graph that was captured on even queries may be replayed on others."""
+    is_adaptive = getattr(config.speculative_config, "enable_adaptive_verification", False)
+    return not is_adaptive and config.compilation_config.cudagraph_mode.mixed_mode().name != "FULL"

@@ -1,0 +1,62 @@
+"""Takes a whole attention layer from a back end whose metadata we cannot read, such as FlashInfer.
+
+The layer is built again on vLLM's Triton back end, with ours for all steps. No registry of vLLM's can choose a back end
+layer by layer, so this hook wraps the layer's constructor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from inspect import signature
+from typing import Any
+
+import wrapt
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from autotune.engines.choosing import takes_layer
+from autotune.engines.fallback import falling_back, require_none
+from autotune.engines.plugin import Plugin, Switch
+from autotune.engines.vllm import registries
+from autotune.engines.vllm.attention.hook import AttentionSteps, parts_of
+
+_BOTH = frozenset(("decode", "varlen"))
+
+
+def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
+    is_forced = plugin.switch.forced >= _BOTH
+    apart = f"{default} cannot share a layer with us"
+    require_none(
+        {
+            f"{apart}, and only a part of it was asked for": not (is_forced or plugin.switch.is_measured),
+            f"{apart}, and a hybrid model's pages are sized only later": not is_forced
+            and config.model_config.is_hybrid,
+        }
+    )
+    deciding = plugin if is_forced else replace(plugin, switch=Switch(is_measured=True))
+    parts = parts_of(deciding, layer, config, config.cache_config.block_size, default)
+    return is_forced or takes_layer(list(parts.values()))
+
+
+def install(plugin: Plugin) -> None:
+    def build_layer(build: Callable[..., None], layer: Any, args: Any, named: dict[str, Any]) -> None:
+        build(*args, **named)
+        with falling_back(AttentionSteps.title, "vLLM"):
+            triton = AttentionBackendEnum.TRITON_ATTN.get_class()
+            if hasattr(layer.impl, "autotune_steps") or not hasattr(triton.get_impl_cls(), "autotune_plugin"):
+                return  # Either the layer takes turns with ours already, or the hook that runs our kernel is off.
+            given_backend = signature(build).bind(*args, **named).arguments.get("attn_backend")
+            require_none({f"the model gives it {type(layer.impl).__name__}": given_backend})
+            config = get_current_vllm_config()
+            default = layer.attn_backend.get_name()
+            if _wins_whole(plugin, layer, config, default):
+                del config.compilation_config.static_forward_context[layer.layer_name]
+                build(*args, **{**named, "attn_backend": triton})
+                layer.impl.autotune_steps = AttentionSteps(
+                    replace(plugin, switch=Switch(forced=_BOTH)), config, default
+                )
+                registries.compile_apart(plugin)
+
+    wrapt.wrap_function_wrapper(Attention, "__init__", build_layer)

@@ -1,9 +1,0 @@
-"""Where vLLM has its Triton kernel for dense block-fp8 layers."""
-
-import os
-
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # vLLM logs to stdout, which is our result's
-
-from vllm.model_executor.layers.quantization.utils import fp8_utils
-
-module, multiply = fp8_utils, fp8_utils.w8a8_triton_block_scaled_mm

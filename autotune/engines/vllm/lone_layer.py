@@ -1,0 +1,73 @@
+"""Sets up the settings and the process groups that a vLLM layer expects around it, outside a server."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from autotune import device as devices
+from autotune.attention.inputs import CAPACITY
+from autotune.engines import baseline
+
+_folder = tempfile.TemporaryDirectory(prefix="autotune-")
+_current = ExitStack()
+
+
+def here() -> torch.device:
+    return torch.device(devices.select().torch_name)
+
+
+@cache
+def _join_groups() -> None:
+    init_distributed_environment(1, 0, Path(_folder.name, "rendezvous").as_uri(), 0, "gloo")
+    initialize_model_parallel()
+    init_workspace_manager(here())
+
+
+def start(
+    dtype: torch.dtype, fields: dict[str, Any] | None = None, tokens: int = 1, requests: int = 1, **flags: Any
+) -> Any:
+    """Makes vLLM's default settings the current ones, for a model with these fields and a server with these flags.
+
+    Some back ends size their buffers by the server's limits, so those allow a step of `tokens` and `requests`.
+    """
+    model = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "max_position_embeddings": CAPACITY,
+        **(fields or {}),
+    }
+    folder = Path(tempfile.mkdtemp(dir=_folder.name))
+    (folder / "config.json").write_text(json.dumps(model), encoding="utf-8")
+    arguments = EngineArgs(str(folder), dtype=dtype, skip_tokenizer_init=True, load_format="dummy", **flags)
+    arguments.max_num_batched_tokens, arguments.max_num_seqs = max(tokens, 8192), max(requests, 1024)
+    _current.close()
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    _current.enter_context(set_current_vllm_config(config))
+    _join_groups()
+    _current.enter_context(set_forward_context(None, config))
+    return config
+
+
+def largest_graphed(config: Any) -> int:
+    """Returns the most tokens of a step that vLLM captures in a CUDA graph."""
+    return config.compilation_config.max_cudagraph_capture_size or 0
+
+
+def building(config: Any) -> AbstractContextManager[None]:
+    """A layer of the same name may have been built before."""
+    config.compilation_config.static_forward_context.clear()
+    return baseline.building(config.model_config.dtype, here())

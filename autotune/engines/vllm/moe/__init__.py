@@ -1,0 +1,82 @@
+"""Our MoE kernel and our router in vLLM."""
+
+from collections.abc import Sequence
+
+from autotune.engines.integration import Hook, Integration
+from autotune.engines.interfaces import Need
+from autotune.engines.vllm.needs import REGISTRIES
+from autotune.models.split import Split, SplitError
+from autotune.moe.operation import MOE, MoE
+from autotune.moe.shape import MoELayer
+from autotune.planning.server import Server
+from autotune.problem import Problem
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+_EXPERTS_NEED = (
+    *REGISTRIES,
+    Need(f"{_MOE}.routed_experts:RoutedExperts._get_quant_method", "prefix quant_config moe_config"),
+    Need(
+        f"{_MOE}.config:FusedMoEConfig",
+        members="num_experts num_local_experts experts_per_token hidden_dim intermediate_size_per_partition in_dtype "
+        "activation swiglu_limit swiglu_alpha swiglu_beta has_bias is_lora_enabled moe_backend max_num_tokens "
+        "max_capture_size",
+    ),
+    Need(
+        f"{_MOE}.experts.triton_moe:TritonExperts.apply",
+        "output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts expert_map a1q_scale a2_scale "
+        "workspace13 workspace2 expert_tokens_meta apply_router_weight_on_input",
+    ),
+    Need(
+        f"{_MOE}.experts.triton_moe:TritonExperts",
+        members="workspace_shapes expects_unquantized_inputs _uses_post_gemm2_hook w1_scale w1_bias block_shape",
+    ),
+    Need(
+        f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.apply",
+        "layer x topk_weights topk_ids shared_experts shared_experts_input",
+    ),
+    Need(
+        f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
+        members="maybe_roundup_sizes is_monolithic skip_forward_padding topk_indices_dtype get_fused_moe_quant_config",
+    ),
+    Need("vllm.v1.worker.workspace:current_workspace_manager"),
+    Need("vllm.v1.worker.workspace:WorkspaceManager", members="get_simultaneous"),
+    Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
+)
+_ROUTER_NEEDS = (
+    *REGISTRIES,
+    Need(f"{_MOE}.runner.moe_runner:MoERunner"),
+    Need(f"{_MOE}.router.base_router:get_moe_padding_mask", "num_tokens"),
+    Need(
+        f"{_MOE}.router.fused_topk_router:FusedTopKRouter",
+        "top_k global_num_experts scoring_func renormalize eplb_state",
+    ),
+    Need(
+        f"{_MOE}.router.fused_topk_router:FusedTopKRouter._compute_routing",
+        "hidden_states router_logits indices_type input_ids",
+    ),
+)
+
+
+def on_each_gpu(layer: MoELayer, split: Split) -> list[MoELayer]:
+    """Returns the distinct shares of a layer that vLLM gives its GPUs."""
+    from autotune.moe import model
+
+    if split.ep > 1 and split.expert_tp > 1:
+        raise SplitError("vLLM either slices every expert or gives each GPU whole ones, and never mixes the two")
+    return model.on_each_gpu(layer, split)
+
+
+def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:
+    return [operation.problem_of(share) for share in on_each_gpu(layer, server.split)]
+
+
+INTEGRATION = Integration(
+    operations=[MOE],
+    asks_for=_asks_for,
+    hooks=[
+        Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED),
+        Hook("its own router", f"{__name__}.router", _ROUTER_NEEDS),
+    ],
+    baseline=f"{__name__}.baseline",
+    gathers_replicas=True,
+)

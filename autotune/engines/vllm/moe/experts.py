@@ -1,0 +1,118 @@
+"""Our MoE kernel inside one of vLLM's classes of experts. Both read the same weights, so a step can go to either."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from math import prod
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import _quantize_input
+
+from autotune.engines.fallback import say_once
+from autotune.engines.plugin import Plugin
+from autotune.engines.steps import Part, Steps
+from autotune.moe.kernels.launch import most_scratch_bytes
+from autotune.moe.op import fused_moe
+from autotune.moe.problem import MoEProblem
+from autotune.runtime.launching import Lending
+from autotune.runtime.warmup import warm_sizes
+
+ExpertStep = tuple[Any, Mapping[str, Any]]  # vLLM's experts, and the named arguments of their `apply`
+
+
+def graph_scratch_bytes(part: Part, moe_config: Any) -> int:
+    """Returns what our experts take of vLLM's workspace, so that they allocate nothing while a graph is captured.
+
+    All graphs share one pool, which never shrinks, and a block of ours changes where vLLM's own blocks land in it.
+    With DeepSeek-V3, 68 MB of ours made FlashAttention's buffer of 4 GB be reserved twice.
+    """
+    tokens = (moe_config.max_capture_size or 0) * moe_config.moe_parallel_config.dp_size
+    problem = part.choice.problem
+    assert isinstance(problem, MoEProblem)
+    return most_scratch_bytes(problem, tokens) if part.choice.ever_wins(tokens) else 0
+
+
+class ExpertSteps(Steps[None, ExpertStep]):
+    title = "An MoE layer"
+
+    def __init__(self, plugin: Plugin, part: Part) -> None:
+        super().__init__(plugin)
+        self.part = part
+
+    def parts(self, step: ExpertStep) -> Mapping[None, Part]:
+        return {None: self.part}
+
+    def is_meant_for_us(self, experts: Any, tokens: int) -> bool:
+        """vLLM sizes its workspace by this answer, so it stays the same after ours has failed."""
+        if experts._uses_post_gemm2_hook(tokens):
+            say_once(self.title, "vLLM", "it has a step before its sum")
+            return False
+        return self.part.choice.is_ours(tokens)
+
+    def _arguments(self, step: ExpertStep) -> dict[str, Any]:
+        experts, given = step
+        router_weights = given["topk_weights"]
+        if given["apply_router_weight_on_input"]:  # vLLM has then multiplied the rows by them already.
+            router_weights = torch.ones_like(router_weights)
+        return {
+            "x": given["hidden_states"],
+            "topk_weights": router_weights,
+            **{name: given[name] for name in ("w1", "w2", "topk_ids", "a2_scale", "expert_map")},
+            **{name: getattr(experts, name) for name in ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias")},
+            "block_shape": experts.block_shape,
+            "activation": self.part.choice.problem.activation_function,  # type: ignore[attr-defined]
+        }
+
+    def warm_up(self, key: None, step: ExpertStep, sizes: Sequence[int]) -> None:
+        warm_sizes(fused_moe, sizes, self._arguments(step))
+
+    def run(self, step: ExpertStep) -> Any:
+        experts, given = step
+        if not self.is_meant_for_us(experts, len(given["hidden_states"])):
+            return None
+        with Lending(given["workspace2"]):
+            return fused_moe(**self._arguments(step), out=given["output"])
+
+
+class _TakingTurns:
+    """A mixin for one of vLLM's classes of experts, which keeps the steps that are not ours."""
+
+    autotune_steps: ClassVar[ExpertSteps]
+    scratch_bytes: ClassVar[int]
+    expects_unquantized_inputs = True  # Ours quantises them in the launch that sorts.
+
+    def workspace_shapes(self: Any, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
+        """vLLM sizes its workspace by the largest step, and then locks it. So that step speaks for the smaller ones."""
+        theirs: Any = super()
+        if not self.autotune_steps.is_meant_for_us(self, M):
+            first, second, result = theirs.workspace_shapes(M, N, K, *others, **named)
+        else:
+            tokens = self.autotune_steps.part.choice.largest_of_theirs(M)
+            first, second = theirs.workspace_shapes(tokens, N, K, *others, **named)[:2] if tokens else [(0,), (0,)]
+            result = M, K
+        our_scratch = (self.scratch_bytes // 2,)  # The workspace holds 16-bit values.
+        return first, max(second, our_scratch, key=prod), result
+
+    def apply(self: Any, **step: Any) -> Any:
+        if self.autotune_steps.serve((self, step)) is not None:
+            return None
+        theirs: Any = super()
+        x = step["hidden_states"]
+        if self.autotune_steps.is_meant_for_us(self, len(x)):  # Ours has failed, and vLLM's was given no workspace.
+            experts, rows, hidden = step["w1"].shape
+            sizes = len(x), rows, hidden, step["topk_ids"].shape[1], step["global_num_experts"], experts
+            shapes = theirs.workspace_shapes(*sizes, step["expert_tokens_meta"], step["activation"])
+            step["workspace13"], step["workspace2"] = map(x.new_empty, shapes[:2])
+        if not isinstance(self, TritonExperts):  # That class quantises the rows itself.
+            step["hidden_states"], step["a1q_scale"] = _quantize_input(x, self.quant_config, False)
+        return theirs.apply(**step)
+
+
+@cache
+def taking_turns(theirs: type, plugin: Plugin, part: Part, scratch_bytes: int) -> type:
+    """Returns the subclass of vLLM's experts that all layers with this choice share."""
+    members = {"autotune_steps": ExpertSteps(plugin, part), "autotune_part": part, "scratch_bytes": scratch_bytes}
+    return type(f"Autotuned{theirs.__name__}", (_TakingTurns, theirs), members)

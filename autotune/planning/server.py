@@ -1,0 +1,39 @@
+"""How a model will be served."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from autotune.device import Device
+from autotune.models.files import Model
+from autotune.models.split import Split
+
+Flags = TypeVar("Flags")
+
+
+@dataclass(frozen=True)
+class Server:
+    """A setting that is None is left to the engine, or to the model."""
+
+    model: Model
+    split: Split
+    device: Device
+    dtype: str | None = None  # as it was typed
+    kv_dtype: str | None = None
+    page_size: int | None = None
+    queries: int = 1  # of a request in a decode step: its own token, and the speculative ones
+    speculative_config: str | None = None  # as it was typed
+    max_tokens: int | None = None  # in one step
+    max_requests: int | None = None
+    fuses_shared_experts: bool = True  # where its engine would
+    operation_flags: Sequence[object] = ()  # each operation's own record of what was typed for it
+
+    def flags(self, kind: type[Flags]) -> Flags:
+        """Returns what was typed of one operation's flags. They count before the model's config."""
+        return next((each for each in self.operation_flags if type(each) is kind), None) or kind()
+
+    def limit(self, unit: str) -> int | None:
+        """Returns the most tokens or requests in a step, if that was typed."""
+        return {"tokens": self.max_tokens, "requests": self.max_requests}.get(unit)
