@@ -1,7 +1,5 @@
 """What a GPU is and can do. Importing this module does not import torch."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, replace
@@ -61,7 +59,7 @@ ARCHITECTURES = {
 class Device:
     name: str
     arch: Architecture
-    processors: int
+    processors: int  # its SMs
     cache_bytes: int = 50 << 20  # L2
     index: int | None = None  # None: not a GPU of this machine
     uuid: str | None = None  # as NVML takes it, which counts GPUs otherwise
@@ -78,7 +76,7 @@ class Device:
 # It claims every capability, so that tests on a CPU walk the same code as the GPUs do.
 INTERPRETER = Device("Triton interpreter", replace(ARCHITECTURES["sm_90"], name="interpreter"), 4, cache_bytes=0)
 
-# A word of the product's name -> its architecture, its processors, and the most memory that it comes with, in GiB.
+# A word of the product's name -> its architecture, its SMs, and the most memory that it comes with, in GiB.
 _PRODUCTS = {
     "A100": ("sm_80", 108, 80), "A800": ("sm_80", 108, 80),
     "A10G": ("sm_86", 80, 24), "A40": ("sm_86", 84, 48), "3090": ("sm_86", 82, 24),

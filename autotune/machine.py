@@ -1,7 +1,5 @@
 """What else is on this machine: packages, the driver, and other users of a GPU."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import suppress

@@ -41,7 +41,7 @@ def parse_seconds(flag: str, text: str | None) -> float | None:
 def require_settings(
     trials: object = None, jobs: object = None, budget_s: object = None, timeout_s: object = None
 ) -> None:
-    """The numbers that bound a run, from flags or from `tune`."""
+    """Checks the numbers that bound a run, from flags or from `tune`."""
     for flag, value, kinds, most in (
         ("trials", trials, Integral, 1 << 62),
         ("jobs", jobs, Integral, _MOST_JOBS),

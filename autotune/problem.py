@@ -21,7 +21,7 @@ def _is_among(value: object, allowed: tuple[Value, ...]) -> bool:
 
 
 def one_of(*allowed: Value, default: Any = MISSING, searched: bool = True) -> Any:
-    """A config field, with every value that the kernel accepts for it: numbers, booleans, strings or None.
+    """Makes a config field, with every value that the kernel accepts for it: numbers, booleans, strings or None.
 
     Args:
         default: What an untuned kernel runs with.
@@ -53,7 +53,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def ceil_power_of_two(value: float, low: int = 1, high: int = 1 << 62) -> int:
-    """The smallest power of two that is at least `value`, kept within `low` and `high`."""
+    """Returns the smallest power of two that is at least `value`, kept within `low` and `high`."""
     return max(low, min(high, 1 << max(0, math.ceil(value) - 1).bit_length()))
 
 
@@ -121,38 +121,38 @@ class Problem:
         return 1
 
     def default_config(self, size: int, device: Device) -> Config:
-        """A config that is safe on the device, with no tuning."""
+        """Returns a config that is safe on the device, with no tuning."""
         return self.structures[0]()
 
     def obstacle(self, config: Config, device: Device) -> str | None:
-        """Why this config cannot give a right result here, if it cannot."""
+        """Says why this config cannot give a right result here, if it cannot."""
         return None
 
     def shape(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
     def described(self) -> dict[str, Any]:
-        """The shape as `--json` gives it. That may say what a file's name leaves out."""
+        """Returns the shape as `--json` gives it. That may say what a file's name leaves out."""
         return self.shape()
 
     def stand_in(self) -> Problem | None:
-        """A problem whose configs are served while this one has none of its own. It still counts as missing."""
+        """Returns a problem whose configs are served while this one has none of its own. It still counts as missing."""
         return None
 
     def spelled(self) -> dict[str, str]:
-        """The shape as it is typed and named in files. A switch that is on has no text."""
+        """Returns the shape as it is typed and named in files. A switch that is on has no text."""
         return {
             name: "" if value is True else "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
             for name, value in self.shape().items()
         }
 
     def in_words(self) -> str:
-        """For a message."""
+        """Describes the problem for a message."""
         parts = (f"{name.replace('_', ' ')} {text}".strip() for name, text in self.spelled().items())
         return f"{self.op} ({', '.join(parts)})"
 
     def reach_needed(self, size: int) -> int | None:
-        """A further bucket to tune up to, if the standard ones would not serve this size."""
+        """Returns a further bucket to tune up to, if the standard ones would not serve this size."""
         return ceil_power_of_two(size, high=LARGEST_BUCKET) if size > 2 * max(self.buckets) else None
 
     @property
@@ -161,7 +161,7 @@ class Problem:
         return type(self).__module__.startswith("autotune.")
 
     def command(self, size: int = 1) -> str:
-        """The command that tunes this problem, for sizes up to this one at least."""
+        """Returns the command that tunes this problem, for sizes up to this one at least."""
         if not self.is_ours:
             return f"autotune.tune(your target for {self!r})"
         flags = [f"{flag(name)} {text}".strip() for name, text in self.spelled().items()]
@@ -170,7 +170,7 @@ class Problem:
         return f"autotune {self.op} {' '.join(flags)}"
 
     def buckets_up_to(self, largest: int) -> tuple[int, ...]:
-        """The standard buckets up to `largest`, doubling beyond them, and `largest` itself."""
+        """Returns the standard buckets up to `largest`, doubling beyond them, and `largest` itself."""
         top = max(self.buckets)
         doubled = (top << shift for shift in range(1, (largest // top).bit_length()))
         return tuple(sorted({*(bucket for bucket in self.buckets if bucket < largest), *doubled, largest}))

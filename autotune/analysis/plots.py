@@ -1,7 +1,5 @@
 """Each takes the trials of one run, and returns a Matplotlib figure. No name from a file is read as markup."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 

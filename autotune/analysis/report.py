@@ -1,7 +1,5 @@
 """The trials as one HTML page that needs no other file, and as CSV."""
 
-from __future__ import annotations
-
 import base64
 import io
 import warnings

@@ -1,7 +1,5 @@
 """What the plots and the report show, as DataFrames. All but `runs` take the trials of one run."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 

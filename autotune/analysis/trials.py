@@ -1,7 +1,5 @@
 """`autotune.load_trials`."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Iterator

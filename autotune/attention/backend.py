@@ -1,7 +1,5 @@
 """Our kernels as a back end of attention, and which of their configs are worth compiling."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Checks an attention call, and brings it into the one form that the kernels take."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any, NamedTuple
@@ -45,22 +43,22 @@ class Call(NamedTuple):
     v: Tensor
     op: str
     block_table: Tensor | None
-    seq_lens: Tensor | None
-    seq_starts: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    sinks: Tensor | None
-    k_scale: Tensor | None
-    k_factor: float
-    v_scale: Tensor | None
-    v_factor: float
-    scale: float | None
-    softcap: float | None
-    window: int | None
-    causal: bool
-    return_lse: bool
-    max_seqlen_q: int
-    max_seqlen_k: int  # It stays last, since the launch cache leaves it out.
+    seq_lens: Tensor | None = None
+    seq_starts: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    sinks: Tensor | None = None
+    k_scale: Tensor | None = None
+    k_factor: float = 1.0
+    v_scale: Tensor | None = None
+    v_factor: float = 1.0
+    scale: float | None = None
+    softcap: float | None = None
+    window: int | None = None
+    causal: bool = True
+    return_lse: bool = False
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0  # It stays last, since the launch cache leaves it out.
 
 
 def _queries(call: Call) -> Tensor:
@@ -169,7 +167,7 @@ def _describe_sparse(call: Call, q: Tensor, device: Device) -> tuple[AttentionPr
 
 
 def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Device]:
-    """The problem, the kernel's arguments, the size that chooses the config, and the device."""
+    """Returns the problem, the kernel's arguments, the size that chooses the config, and the device."""
     q = _queries(call)
     device = serving.device_of("q", q)
     if call.op == "sparse-mla":

@@ -1,7 +1,5 @@
 """Seeded attention inputs: the batches that are timed, and those that have broken production kernels."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,7 +90,7 @@ def _query_shape(heads: Heads, batch: Batch) -> tuple[int, ...]:
 def pooled_inputs(
     problem: AttentionProblem, batch: Batch, pool_bytes: int, site: Site, label: object
 ) -> AttentionArguments:
-    """For timing. All batches draw their pages, or their run of packed keys, from one large pool."""
+    """These are for timing. All batches draw their pages, or their run of packed keys, from one large pool."""
     heads, (half, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(label)
     tokens = pool_bytes // token_bytes(problem)
     if (problem, pool_bytes) not in site.kept:
@@ -123,14 +121,13 @@ def pooled_inputs(
 def far_pages(site: Site, itemsize: int) -> int:
     """Enough interleaved pages for offsets past 2^32 elements, or as many as half of the free memory holds."""
     wanted = ((1 << 32) + (1 << 28)) * itemsize
-    room = (
-        torch.cuda.mem_get_info(site.tensors)[0] // 2 if site.tensors.type == "cuda" else wanted
-    )  # untouched, so free
+    # On a CPU, pages that are never touched cost no memory.
+    room = torch.cuda.mem_get_info(site.tensors)[0] // 2 if site.tensors.type == "cuda" else wanted
     return min(wanted, room) // PAGE_STRIDE_BYTES
 
 
 def hostile_inputs(problem: AttentionProblem, batch: Batch, layout: str, site: Site) -> AttentionArguments:
-    """For checking. Whatever no query sees holds NaN, and pages that none sees are -1 in the table."""
+    """These are for checking. Whatever no query sees holds NaN, and pages that none sees are -1 in the table."""
     heads, (half, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(batch, layout)
     shape = _query_shape(heads, batch)
     if not heads.page_size:  # q, k and v are views of one tensor, as a fused projection leaves them

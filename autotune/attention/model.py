@@ -1,7 +1,5 @@
 """Reads a model's attention layers from its config."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autotune.attention.flags import AttentionFlags

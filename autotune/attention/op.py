@@ -1,7 +1,5 @@
 """`autotune.decode_attention`, `autotune.mla_decode`, `autotune.sparse_mla` and `autotune.varlen_attention`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +17,6 @@ from autotune.runtime.warmup import resized, warmable
 
 Scale = Tensor | float | None
 Result = Tensor | tuple[Tensor, Tensor]
-_UNSCALED = (None, 1.0, None, 1.0)
 _BY_REQUEST = ("q", "block_table", "seq_lens", "seq_starts", "out")
 
 
@@ -42,7 +39,7 @@ def decode_attention(
     config: serving.GivenConfig = None,
     out: Tensor | None = None,
 ) -> Result:
-    """Attention of each request's newest tokens over its paged cache, which already holds them.
+    """Computes the attention of each request's newest tokens over its paged cache, which already holds them.
 
     Args:
         q: [batch, heads, head_dim], or [batch, queries, heads, head_dim] for up to 8 causal queries; bf16 or fp16.
@@ -63,17 +60,16 @@ def decode_attention(
     Returns:
         q's shape with `value_dim` last, and with `return_lse` also q's shape without its last dimension.
     """
-    call = _call(
-        "decode",
+    call = Call(
         q,
         k_cache,
         v_cache,
+        op="decode",
         block_table=block_table,
         seq_lens=seq_lens,
         seq_starts=seq_starts,
         sinks=sinks,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        **_scales(k_scale, v_scale),
         scale=scale,
         softcap=softcap,
         window=window,
@@ -83,7 +79,7 @@ def decode_attention(
 
 
 def _latent_cache(kv_cache: Tensor, latent: int) -> tuple[Tensor, Tensor]:
-    """As keys and values of one head."""
+    """Returns the cache as keys and values of one head."""
     if not isinstance(kv_cache, Tensor) or kv_cache.ndim != 3:
         raise InputError("kv_cache must be a tensor of shape [pages, page_size, latent + rope].")
     if not isinstance(latent, int) or not 0 < latent <= kv_cache.shape[2]:
@@ -116,15 +112,16 @@ def mla_decode(
     Returns:
         q's shape with `latent` last.
     """
-    call = _call(
-        "mla",
+    k, v = _latent_cache(kv_cache, latent)
+    call = Call(
         q,
-        *_latent_cache(kv_cache, latent),
+        k,
+        v,
+        op="mla",
         block_table=block_table,
         seq_lens=seq_lens,
         seq_starts=seq_starts,
-        k_scale=kv_scale,
-        v_scale=kv_scale,
+        **_scales(kv_scale, kv_scale),
         scale=scale,
         return_lse=return_lse,
     )
@@ -154,10 +151,9 @@ def sparse_mla(
     Returns:
         [tokens, heads, latent], and with `return_lse` also [tokens, heads].
     """
-    keys = _latent_cache(kv_cache, latent)
-    return _dispatch(
-        _call("sparse-mla", q, *keys, block_table=indices, scale=scale, return_lse=return_lse), config, out
-    )
+    k, v = _latent_cache(kv_cache, latent)
+    call = Call(q, k, v, op="sparse-mla", block_table=indices, scale=scale, return_lse=return_lse)
+    return _dispatch(call, config, out)
 
 
 def _samples_of_each_kind(sample: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
@@ -195,7 +191,7 @@ def varlen_attention(
     config: serving.GivenConfig = None,
     out: Tensor | None = None,
 ) -> Result:
-    """Attention within each sequence of a ragged batch. Other arguments are as in `decode_attention`.
+    """Computes attention within each sequence of a ragged batch. Other arguments are as in `decode_attention`.
 
     Args:
         q: [tokens, heads, head_dim], with any token and head strides.
@@ -211,18 +207,17 @@ def varlen_attention(
     Returns:
         [tokens, heads, value_dim], and with `return_lse` also [tokens, heads].
     """
-    call = _call(
-        "varlen",
+    call = Call(
         q,
         k,
         v,
+        op="varlen",
         block_table=block_table,
         seq_lens=seq_lens,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         sinks=sinks,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        **_scales(k_scale, v_scale),
         scale=scale,
         softcap=softcap,
         window=window,
@@ -234,36 +229,13 @@ def varlen_attention(
     return _dispatch(call, config, out)
 
 
-def _parted(scale: Scale) -> tuple[Tensor | None, float]:
-    return (scale, 1.0) if scale is None or isinstance(scale, Tensor) else (None, scale)
-
-
-def _call(
-    op: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    block_table: Tensor | None,
-    scale: float | None,
-    return_lse: bool,
-    seq_lens: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    seq_starts: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    sinks: Tensor | None = None,
-    softcap: float | None = None,
-    window: int | None = None,
-    causal: bool = True,
-    max_seqlen_q: int = 0,
-    max_seqlen_k: int = 0,
-) -> Call:
-    indices = block_table, seq_lens, seq_starts, cu_seqlens_q, cu_seqlens_k
-    scales = _UNSCALED if k_scale is None and v_scale is None else _parted(k_scale) + _parted(v_scale)
-    longest = max_seqlen_q, max_seqlen_k
-    return Call(q, k, v, op, *indices, sinks, *scales, scale, softcap, window, causal, return_lse, *longest)
+def _scales(k_scale: Scale, v_scale: Scale) -> dict[str, Any]:
+    """A custom op's argument has one type, so a scale that is a number goes in a field of its own."""
+    fields: dict[str, Any] = {}
+    for name, scale in (("k", k_scale), ("v", v_scale)):
+        if scale is not None:
+            fields[f"{name}_scale" if isinstance(scale, Tensor) else f"{name}_factor"] = scale
+    return fields
 
 
 def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:

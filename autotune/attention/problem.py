@@ -182,7 +182,7 @@ class AttentionProblem(Problem):
         return None
 
     def portable_config(self, size: int, device: Device) -> Config:
-        """The default of the kernel that takes any tensors."""
+        """Returns the default of the kernel that takes any tensors."""
         raise NotImplementedError
 
     def default_config(self, size: int, device: Device) -> Config:
@@ -190,16 +190,16 @@ class AttentionProblem(Problem):
         return config if config and not self.obstacle(config, device) else self.portable_config(size, device)
 
     def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
-        """None where the portable kernel is as fast."""
+        """Returns None where the portable kernel is as fast."""
         return None
 
     def _deepest(self, configs: Iterable[HopperConfig], device: Device) -> HopperConfig | None:
-        """The first of these that fits, with as many stages as do."""
+        """Returns the first of these that fits, with as many stages as do."""
         deep = (replace(config, stages=stages) for config in configs for stages in (4, 3, 2))
         return next((each for each in deep if self.shared_bytes(each, device) <= device.arch.shared_bytes), None)
 
     def shared_bytes(self, config: SplitConfig | RaggedConfig | HopperConfig, device: Device) -> int:
-        """About what the pipeline and the queries hold. The compiler has the last word."""
+        """Estimates what the pipeline and the queries hold. The compiler has the last word."""
         heads = self.geometry()
         if isinstance(config, HopperConfig):
             rows = sum(piece.block for piece in heads.key_pieces) + config.block_n * heads.values_in_keys
@@ -376,7 +376,7 @@ class VarlenProblem(AttentionProblem):
 
     @staticmethod
     def kind_of(sequences: int, tokens: int, longest_q: int, longest_k: int) -> str | None:
-        """A prompt among decode steps, or few queries on a long history, as far as the host can tell."""
+        """Tells a prefill among decode steps, or few queries on a long history, as far as the host can tell."""
         if sequences > 1 and tokens - longest_q <= MOST_QUERIES * (sequences - 1):
             return "mixed"
         return "cached" if longest_k >= LONG_HISTORY * longest_q and tokens <= 2 * longest_q else None

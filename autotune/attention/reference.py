@@ -30,7 +30,7 @@ def requests(args: AttentionArguments) -> Iterator[tuple[slice, int, int]]:
 
 
 def seen(heads: Heads, first: int, last: int, begin: int, end: int) -> tuple[int, int]:
-    """The keys, out of `begin` to `end`, that queries standing from `first` to `last` see between them."""
+    """Returns the keys, out of `begin` to `end`, that queries standing from `first` to `last` see between them."""
     if heads.window:
         begin, end = max(begin, first - heads.window + 1), min(end, last + heads.window)
     return begin, max(begin, min(end, last + 1) if heads.causal else end)
@@ -44,7 +44,7 @@ def _gather(cache: Tensor, scale: Tensor | None, table: Tensor | None, position:
 
 
 def reference(heads: Heads, args: AttentionArguments) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp."""
+    """Returns the result and the log-sum-exp."""
     q = args.q.flatten(0, -3)
     out = q.new_zeros((*q.shape[:2], heads.value_dim), dtype=torch.float32)
     lse = torch.full_like(out[..., 0], -torch.inf)
@@ -57,10 +57,8 @@ def reference(heads: Heads, args: AttentionArguments) -> tuple[Tensor, Tensor]:
             position = torch.arange(
                 *seen(heads, end - tokens.stop + first, end - tokens.stop + last - 1, begin, end), device=q.device
             )
-            keys, values = (
-                _gather(args.k, args.k_scale, table, position),
-                _gather(args.v, args.v_scale, table, position),
-            )
+            keys = _gather(args.k, args.k_scale, table, position)
+            values = _gather(args.v, args.v_scale, table, position)
             rows = q[first:last].float().unflatten(1, (heads.kv_heads, heads.group))
             scores = torch.einsum("qhgd,hkd->hgqk", rows * args.scale, keys)
             if args.softcap:

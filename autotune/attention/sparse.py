@@ -23,7 +23,7 @@ _ELEMENTS = 1 << 25  # of keys in float32, at one time
 
 
 def _random_keys(problem: SparseMLAProblem, count: int, site: Site, generator: torch.Generator | None) -> Tensor:
-    """As rows of bytes."""
+    """Returns the keys as rows of bytes."""
     rows = torch.randn((count, problem.latent + problem.rope), device=site.tensors, generator=generator)
     if not problem.kv_dtype:
         return rows.to(DTYPES[problem.dtype]).view(torch.uint8)
@@ -33,7 +33,10 @@ def _random_keys(problem: SparseMLAProblem, count: int, site: Site, generator: t
 
 
 def _unpacked(problem: SparseMLAProblem, rows: Tensor) -> Tensor:
-    """In float32. Every kernel rounds a packed latent to bf16 before it multiplies, so this does too."""
+    """Returns the keys in float32.
+
+    Every kernel rounds a packed latent to bf16 before it multiplies, so this does too.
+    """
     if not problem.kv_dtype:
         return rows.float()
     rope_at = problem.key_bytes - 2 * problem.rope
@@ -51,7 +54,10 @@ def _assemble(problem: SparseMLAProblem, cache: Tensor, indices: Tensor, site: S
 
 
 def pooled_inputs(problem: SparseMLAProblem, tokens: int, chosen: int, site: Site, label: object) -> AttentionArguments:
-    """For timing. Each token chooses so many keys in its request's pages, which lie anywhere in one large pool."""
+    """These are for timing.
+
+    Each token chooses so many keys in its request's pages, which lie anywhere in one large pool.
+    """
     size, generator = problem.page_size, site.generator(label)
     pages = cdiv((1 << 20 if site.device.is_interpreter else POOL_BYTES) // problem.key_bytes, size)
     if problem not in site.kept:
@@ -70,7 +76,7 @@ def pooled_inputs(problem: SparseMLAProblem, tokens: int, chosen: int, site: Sit
 
 
 def hostile_inputs(problem: SparseMLAProblem, tokens: int, is_interleaved: bool, site: Site) -> AttentionArguments:
-    """For checking. Keys that no token chose hold NaN, and each row has its own share of holes, up to all."""
+    """These are for checking. Keys that no token chose hold NaN, and each row has its own share of holes, up to all."""
     size, generator = problem.page_size, site.generator(tokens, is_interleaved)
     page_bytes, used = size * problem.key_bytes, cdiv(2 * problem.topk, size)
     pages, stride = used + 3, page_bytes
@@ -84,17 +90,15 @@ def hostile_inputs(problem: SparseMLAProblem, tokens: int, is_interleaved: bool,
     slots = (own[:, None] * size + torch.arange(size, device=site.tensors)).flatten()[::2]
     cache[slots // size, slots % size] = _random_keys(problem, len(slots), site, generator)
     indices = slots[torch.randint(len(slots), (tokens, problem.topk), device=site.tensors, generator=generator)]
-    row, column = (
-        torch.arange(tokens, device=site.tensors)[:, None] % 5,
-        torch.arange(problem.topk, device=site.tensors),
-    )
+    row = torch.arange(tokens, device=site.tensors)[:, None] % 5
+    column = torch.arange(problem.topk, device=site.tensors)
     holes = torch.rand(indices.shape, device=site.tensors, generator=generator) < 0.3
     holes = (row == 0) & holes | (row == 1) | (row == 2) & (column < problem.topk - 3) | (row == 3) & (column > 6)
     return _assemble(problem, cache, indices.masked_fill_(holes, -1), site)
 
 
 def reference(problem: SparseMLAProblem, args: AttentionArguments) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp."""
+    """Returns the result and the log-sum-exp."""
     assert args.block_table is not None
     step, size, results = max(1, _ELEMENTS // (problem.topk * args.q.shape[-1])), problem.page_size, []
     for q, indices in zip(args.q.split(step), args.block_table.long().split(step), strict=True):

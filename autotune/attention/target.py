@@ -30,7 +30,9 @@ _LSE_TOLERANCE = 0.002
 
 
 def _sum_of_weights(lse: Tensor) -> Tensor:
-    """As rows of one value, whose relative error is the log-sum-exp's absolute one, and which are 0 without keys."""
+    """Returns the sums as rows of one value, whose relative error is the log-sum-exp's absolute one, and which are 0
+    without keys.
+    """
     return lse.exp()[..., None]
 
 

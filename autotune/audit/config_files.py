@@ -1,7 +1,5 @@
 """Opens any config file, ours or an engine's, for `autotune verify`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

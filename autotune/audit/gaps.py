@@ -1,7 +1,5 @@
 """What the notes of missing shapes still lack: tuned configs, or a comparison with an engine's back ends."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

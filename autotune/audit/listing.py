@@ -1,7 +1,5 @@
 """Lists the files that were tuned for an engine's own kernel, and its stored choices of back end."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

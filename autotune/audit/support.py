@@ -1,7 +1,5 @@
 """What runs where: the kernels that are compiled for every architecture, and the table of docs/support.md."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Sets up the two engines of `autotune bench`, and prints what they did."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

@@ -1,7 +1,5 @@
 """Runs comparisons for a command, stores them, and prints their tables and the line that starts the server."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """How a tuning run looks in a terminal or a log."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """`autotune doctor`."""
 
-from __future__ import annotations
-
 import json
 import platform
 import sys
@@ -56,7 +54,7 @@ def _print_gpu(gpu: dict[str, Any]) -> None:
         return "yes" if value is True else str(value or "no")
 
     is_here, ptxas = gpu["index"] is not None, gpu["ptxas"]
-    print(f"\ncuda:{gpu['index']}: {gpu['name']}, {gpu['processors']} processors" if is_here else f"\n{gpu['name']}")
+    print(f"\ncuda:{gpu['index']}: {gpu['name']}, {gpu['processors']} SMs" if is_here else f"\n{gpu['name']}")
     print(f"  capability {gpu['capability']}; {gpu['shared_bytes']} bytes of shared memory a block")
     print(f"  fp8: {have(gpu['fp8'])}; TMA: {have(gpu['tma'])}; dependent launch: {have(gpu['dependent_launch'])}")
     if ptxas:

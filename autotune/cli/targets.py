@@ -1,7 +1,5 @@
 """Finds the targets of a tuning command: from its flags and a model, or from the warnings in an engine's log."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import replace

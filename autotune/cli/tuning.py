@@ -1,7 +1,5 @@
 """What every tuning command does once it has its target."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

@@ -1,7 +1,5 @@
 """What a model's comparisons add up to: whether to turn the plugin on, and which of the engine's own flags to give."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import geometric_mean
 
@@ -9,7 +7,7 @@ from autotune.store.comparisons import OURS, Comparison, takes_all
 
 
 def plugin_gain(comparison: Comparison) -> float:
-    """Over the engine's default, as a geometric mean over the buckets and the kinds of batch."""
+    """Returns the gain over the engine's default, as a geometric mean over the buckets and the kinds of batch."""
     won, default = comparison.won(comparison.default), comparison.default
     return geometric_mean(
         row.times[default][kind][0] / row.times[OURS][kind][0] if (bucket, kind) in won else 1
@@ -23,7 +21,7 @@ def gain_of(comparison: Comparison, backend: str) -> float:
 
 
 def better_backends(comparisons: Sequence[Comparison]) -> dict[str, float]:
-    """The engine's back ends that win somewhere in these layers and lose nowhere, with their gains, best first."""
+    """Returns the gains of the engine's back ends that win somewhere in these layers and never lose, best first."""
     gains = {
         name: geometric_mean(gain_of(each, name) for each in comparisons)
         for name in comparisons[0].flags
@@ -33,7 +31,10 @@ def better_backends(comparisons: Sequence[Comparison]) -> dict[str, float]:
 
 
 def recommended(comparisons: Sequence[Comparison]) -> tuple[bool, list[str]]:
-    """Whether the plugin gains anything, and the flags. A flag sets all layers of a kind, and keeps the plugin out."""
+    """Returns whether the plugin gains anything, and the flags.
+
+    A flag sets all layers of a kind, and keeps the plugin out.
+    """
     by_option: dict[str, list[Comparison]] = {}
     for each in comparisons:
         by_option.setdefault(each.flags.get(each.default, "").partition(" ")[0], []).append(each)

@@ -1,7 +1,5 @@
 """Turns two engines' times on one load into a gain, with its uncertainty."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The loads that a whole engine is timed on, and the check that two engines answer alike."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import defaultdict
@@ -34,7 +32,7 @@ class Load:
 
 
 def loads(context: int) -> list[Load]:
-    """For a model that takes this many tokens."""
+    """Returns the loads for a model that takes this many tokens."""
     longest = min(LONGEST, context - 256)
     mixed = [min(longest, 64 << at % 7) for at in range(MOST_REQUESTS)]
     return [
@@ -48,7 +46,7 @@ def loads(context: int) -> list[Load]:
 
 
 def prompts(lengths: Sequence[int], vocabulary: int, label: object) -> list[Prompt]:
-    """The same for the same label, and never a cached prefix of another label's."""
+    """Prompts are the same for the same label, and never a cached prefix of another label's."""
     rng = random.Random(repr(label))
     return [rng.choices(range(vocabulary // 10, vocabulary * 9 // 10), k=length) for length in lengths]
 
@@ -66,7 +64,7 @@ class Agreement:
 
 
 def _differences(first: Answer, second: Answer) -> Iterator[float]:
-    """At the token that the first chose, for as long as both have the same text before it."""
+    """Compares at the token that the first chose, for as long as both have the same text before it."""
     for one, other in zip(first, second, strict=True):
         token, value = next(iter(one.items()))
         difference = abs(value - other.get(token, min(other.values())))
@@ -76,8 +74,9 @@ def _differences(first: Answer, second: Answer) -> Iterator[float]:
 
 
 def agreement(first: Mapping[str, Sequence[Answer]], second: Mapping[str, Sequence[Answer]]) -> Agreement:
-    """In the kind of step where they differ most. Answers are given by how their prompts came: alone, or in batches.
+    """Judges the kind of step where they differ most.
 
+    Answers are given by how their prompts came: alone, or in batches.
     Each kind runs other kernels, so each has its own median. In a common one, the right kinds would hide a wrong one.
     """
     kinds: dict[str, list[float]] = defaultdict(list)

@@ -1,7 +1,5 @@
 """Estimates whether a model's weights fit this machine's GPUs, before an engine is started."""
 
-from __future__ import annotations
-
 import math
 
 from autotune import device as devices

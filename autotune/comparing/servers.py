@@ -1,7 +1,5 @@
 """Times a whole engine without us and with us. Each runs in a supervised child."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -60,7 +58,7 @@ class EngineWorker:
         return False
 
     def attempt(self, method: str, *args: Any) -> Any:
-        """A method's result, or as text why it failed."""
+        """Returns a method's result, or as text why it failed."""
         try:
             return getattr(self, method)(*args)
         except Exception as error:

@@ -1,7 +1,5 @@
 """The work of one child of a comparison: it builds one back end of a layer at a time, checks it and times it."""
 
-from __future__ import annotations
-
 import gc
 from contextlib import suppress
 from functools import partial

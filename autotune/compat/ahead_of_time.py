@@ -4,8 +4,6 @@ In a process that has called `compile_instead_of_launching`, a Triton launch (on
 goes through Triton's own specialisation, so it fills the disk cache under the key that a real launch will ask for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

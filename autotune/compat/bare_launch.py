@@ -1,7 +1,5 @@
 """Calls the C function under Triton's launcher for NVIDIA GPUs, without the Python between."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -53,7 +51,7 @@ def _encoder(fields: _Frozen, layout: _Frozen) -> Callable[[int], Any]:
 
 
 def bare_launch(kernel: Any, args: Sequence[Any]) -> BareLaunch | None:
-    """What `kernel.run(*args)` comes to. None where the Python between has work to do."""
+    """Returns what `kernel.run(*args)` comes to. None where the Python between has work to do."""
     run = kernel.run
     if not _IS_KNOWN_LAUNCHER or type(run).__name__ != "CudaLauncher":
         return None

@@ -1,7 +1,5 @@
 """Steps in where `torch.compile` meets a tuned kernel. It reads the kernel's configs, and never calls its `run`."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

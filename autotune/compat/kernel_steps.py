@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.device import interpreting
 
-__all__ = ["TensorDescriptor", "admit_next", "await_previous", "await_products", "prefetch", "suits_tma"]
+__all__ = ["TensorDescriptor", "pdl_launch_dependents", "pdl_wait", "prefetch", "suits_tma", "wait_for_mma"]
 
 _INTERPRETING = interpreting()
 if _INTERPRETING:
@@ -28,16 +28,16 @@ def suits_tma(tensor: torch.Tensor) -> bool:
 
 
 @triton.jit
-def await_previous(OVERLAP: tl.constexpr) -> None:
-    """Under dependent launch a kernel starts early. After this, all earlier kernels' writes can be read."""
-    if OVERLAP:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    """Under programmatic dependent launch (PDL), a kernel starts early. After this, it can read all earlier writes."""
+    if PDL:
         cuda.gdc_wait()
 
 
 @triton.jit
-def admit_next(OVERLAP: tl.constexpr) -> None:
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
     """Once every program has come here, the next kernel may start."""
-    if OVERLAP:
+    if PDL:
         cuda.gdc_launch_dependents()
 
 
@@ -61,7 +61,7 @@ def _is_hopper() -> bool:
 
 
 @triton.jit
-def await_products() -> None:
+def wait_for_mma() -> None:
     """Ends a loop's turn whose products have a left operand that is computed.
 
     On Hopper, Triton leaves the last product running into the next turn, which may overwrite that operand's registers

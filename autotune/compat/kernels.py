@@ -1,7 +1,5 @@
 """Takes a `@triton.jit` kernel apart, so that another process can make it again, interpreted or compiled."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Finds an assembler that knows the GPU. Triton ships its own ptxas, which may be older than the GPU."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

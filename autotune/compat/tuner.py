@@ -1,7 +1,5 @@
 """What we use of Triton's own tuner, beyond the arguments of `triton.autotune`."""
 
-from __future__ import annotations
-
 import math
 import timeit
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A launch that has no config yet, as the program made it."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence

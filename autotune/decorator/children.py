@@ -1,7 +1,5 @@
 """What runs in the supervised children. They outlast a job, so each call names the job's folder."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Mapping, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Tries a call's candidates, counts which of them agree, and finds the fastest of those."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import Counter

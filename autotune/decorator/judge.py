@@ -1,7 +1,5 @@
 """Checks a call's candidates against its reference, and sorts them into groups that agree."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What `autotune.autotune` takes beyond Triton's arguments, and what the environment says."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

@@ -1,7 +1,5 @@
 """Runs and times candidates on a copy of a call's tensors, and sees what they write."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import cached_property, partial

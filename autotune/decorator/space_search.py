@@ -1,7 +1,5 @@
 """Searches a kernel's `space` with Optuna, once it is known what the right result is."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Writes a call's trials as the table that `load_trials` and the report read."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`autotune.autotune`, and the `run` that takes the place of Triton's."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -1,7 +1,5 @@
 """Tunes one call: builds its job, holds the contest, and says what came of it."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence

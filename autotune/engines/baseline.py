@@ -3,8 +3,6 @@
 An integration's baseline module has `candidates(problem)`, and `Layer`, a subclass of `BaselineLayer`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

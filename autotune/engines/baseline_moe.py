@@ -1,7 +1,5 @@
 """What the MoE baselines of both engines share: our weights, put where a checkpoint's would go."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Decides, from a stored comparison, which steps of a layer go to our kernel."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby, pairwise

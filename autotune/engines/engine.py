@@ -1,7 +1,5 @@
 """What the commands need to know of a serving engine. `registry.py` lists one of these for each."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from abc import abstractmethod

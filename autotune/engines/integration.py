@@ -1,7 +1,5 @@
 """How one library uses one of our operations. An engine's package has a folder for each of its integrations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar

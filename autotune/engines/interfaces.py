@@ -1,7 +1,5 @@
 """Checks that an engine still has what a plugin uses. Most of its releases change none of that."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +30,7 @@ def _fields(cls: type) -> set[str]:
 
 
 def first_changed(needs: Sequence[Need]) -> str | None:
-    """A clause that names the first interface that is not as it was, or a module that is there but cannot load."""
+    """Returns a clause that names the first interface that has changed, or an installed module that cannot load."""
     for need in needs:
         try:
             fault = _fault(need)

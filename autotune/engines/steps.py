@@ -1,7 +1,5 @@
 """The life of a hook in one layer: decide, announce, warm up, serve, and fall back."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial

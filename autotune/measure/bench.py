@@ -1,7 +1,5 @@
 """Checks and times candidates in this process. Only a supervised child should: a candidate can kill it."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """Times calls as serving runs them: replayed from a CUDA graph, each on other inputs, so that L2 does not help."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds and reads a model's config files. No weights are fetched, and no code of the model's is run."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -39,11 +37,11 @@ class Model:
         return str((path.parent if path.is_file() else path).absolute()) if path.exists() else self.name
 
     def is_of(self, *families: str) -> bool:
-        """For the few facts that no field gives."""
+        """A family is asked about only for the few facts that no field gives."""
         return any(family in self.families for family in families)
 
     def moe_layers(self) -> list[int]:
-        """The numbers of the layers that have experts. Where the config does not tell, all are taken to."""
+        """Returns the numbers of the layers that have experts. Where the config does not tell, all are taken to."""
         text = self.text
         count = min(size(text, LAYER_COUNTS) or 8, _MOST_LAYERS)
         found = set(range(min(size(text, ["first_k_dense_replace"]) or 0, count), count))
@@ -64,7 +62,7 @@ class Model:
 
 
 def size(fields: Fields, names: Sequence[str]) -> int | None:
-    """The first of these fields that holds a size. Of a list with one for each layer, the commonest."""
+    """Returns the first of these fields that holds a size. Of a list with one for each layer, the commonest."""
     for name in names:
         value = fields.get(name)
         if isinstance(value, list) and value:
@@ -87,7 +85,7 @@ def _read(path: Path) -> Fields:
 
 
 def _download(repository: str, name: str) -> Path | None:
-    """None only if the Hub said, now or earlier, that there is no such file."""
+    """Returns None only if the Hub said, now or earlier, that there is no such file."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -113,7 +111,10 @@ def _families(fields: Fields) -> list[str]:
 
 
 def _quantisation(text: Fields, find: Callable[[str], Path | None]) -> Fields | None:
-    """The config's own description, over that of a file beside it. ModelOpt says some things in only one of them."""
+    """Returns the config's own description, over that of a file beside it.
+
+    ModelOpt says some things in only one of them.
+    """
     names = ("quantization_config", "compression_config")
     own = _nested(text, names)
     if own is None and any(text.get(name) for name in names):

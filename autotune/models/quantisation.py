@@ -1,7 +1,5 @@
 """The number formats of a model's experts and cache, from each quantiser's way of describing them."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Iterable
@@ -54,7 +52,7 @@ def _description(model: Model) -> Fields:
 
 
 def _expert_names(model: Model, layer: int) -> list[str]:
-    """What the routed experts of this layer may be called in a checkpoint."""
+    """Returns what the routed experts of this layer may be called in a checkpoint."""
     # In Gemma 4, `mlp` is a dense block beside the experts, and is often left unquantised.
     blocks = _BLOCKS[-2:] if model.text.get("enable_moe_block") else _BLOCKS
     return [
@@ -148,7 +146,7 @@ def _omits_expert_dtype(model: Model) -> bool:
 
 
 def _quantised(model: Model, given: Fields, layer: int, ignored: _Patterns) -> dict[str, Any]:
-    """Empty for experts that are not quantised."""
+    """The result is empty for experts that are not quantised."""
     method, names = str(given.get("quant_method") or "").lower(), _expert_names(model, layer)
     if given.get("weight_scale_encoding"):
         raise _unsupported("NVFP4 with compressed scales")
@@ -205,7 +203,7 @@ def expert_formats(model: Model) -> list[ExpertFormat | UnsupportedError]:
 
 
 def format_note(model: Model) -> str | None:
-    """What `expert_formats` took for granted."""
+    """Says what `expert_formats` took for granted."""
     if not _omits_expert_dtype(model) or _description(model).get("quant_method") != "fp8":
         return None
     return (
@@ -215,7 +213,7 @@ def format_note(model: Model) -> str | None:
 
 
 def has_plain_shared_experts(model: Model) -> bool:
-    """Whether the shared experts are left out of a quantisation that the routed ones have."""
+    """Tells whether the shared experts are left out of a quantisation that the routed ones have."""
     given, layer = _description(model), model.moe_layers()[0]
     lists = (given.get(name) for name in _IGNORE_LISTS)
     ignored = _Patterns(pattern for each in lists if isinstance(each, list) for pattern in each)
@@ -230,7 +228,10 @@ def has_plain_shared_experts(model: Model) -> bool:
 
 
 def linear_block(model: Model, module: str | None = None) -> tuple[int, ...] | None:
-    """The block of fp8 weights under one scale, if this dense module of some layer has such. None is any module."""
+    """Returns the block of fp8 weights under one scale, if this dense module of some layer has such.
+
+    None is any module.
+    """
     given, layers = _description(model), range(min(size(model.text, LAYER_COUNTS) or 1, 128))
     try:
         lists = () if given.get("moe_quant_algo") else (given.get(name) or () for name in _IGNORE_LISTS)

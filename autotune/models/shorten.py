@@ -1,7 +1,5 @@
 """Cuts a model down to its first few layers, which is enough to time it."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from pathlib import Path
@@ -18,7 +16,7 @@ _PATTERNS = ("hybrid_override_pattern",)  # a letter for each layer
 
 
 def _by_layer(fields: Fields, count: int) -> dict[str, Any]:
-    """The fields with an entry for each layer, and perhaps for a few of multi-token prediction."""
+    """Returns the fields with an entry for each layer, and perhaps for a few of multi-token prediction."""
     listed = {name: value for name, value in fields.items() if isinstance(value, list) or name in _PATTERNS}
     return {name: value for name, value in listed.items() if value and count <= len(value) <= count + 4}
 
@@ -55,7 +53,7 @@ def _cut(fields: dict[str, Any], count: int, kept: int) -> None:
 
 
 def _levels(document: dict[str, Any]) -> list[dict[str, Any]]:
-    """The config, and those of the language model within it."""
+    """Returns the config, and those of the language model within it."""
     inner = next((document[name] for name in TEXT_CONFIGS if isinstance(document.get(name), dict)), None)
     return [document, *(_levels(inner) if inner else ())]
 

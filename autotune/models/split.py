@@ -65,7 +65,7 @@ class Split:
 
 
 def distinct(values: Iterable[T]) -> list[T]:
-    """In order. They need not be hashable."""
+    """Returns the distinct values, in order. They need not be hashable."""
     found: list[T] = []
     for value in values:
         if value not in found:

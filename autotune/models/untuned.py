@@ -1,7 +1,5 @@
 """The layers of a model that no operation of ours runs, so that a plan can name them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autotune.errors import UnsupportedError, printable
@@ -21,20 +19,20 @@ _KNOWN_KINDS = {
 
 
 def layer_kinds(fields: Fields) -> list[str]:
-    """The config's own word for each distinct kind of mixing layer, if it lists them."""
+    """Returns the config's own word for each distinct kind of mixing layer, if it lists them."""
     listed = fields.get("layer_types") or fields.get("layers_block_type")
     kinds = dict.fromkeys(map(str, listed)) if isinstance(listed, list) else {}
     return [kind for kind in kinds if kind not in ("moe", "mlp")]
 
 
 def is_sparse(fields: Fields) -> bool:
-    """Whether an indexer chooses the keys of some layers."""
+    """Tells whether an indexer chooses the keys of some layers."""
     sparse = fields.get("sparse_attention_config")
     return bool(fields.get("index_topk") or (isinstance(sparse, dict) and sparse.get("use_sparse_attention", True)))
 
 
 def is_sparse_mla(fields: Fields) -> bool:
-    """As in DeepSeek-V3.2. Later models compress their keys as well."""
+    """Tells whether its attention is that of DeepSeek-V3.2. Later models compress their keys as well."""
     return bool(fields.get("index_topk") and fields.get("kv_lora_rank") and not fields.get("compress_ratios"))
 
 

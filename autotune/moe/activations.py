@@ -1,7 +1,5 @@
 """The activations of an expert. `KINDS` has an entry for each, and `kernels/steps.py` its step in the kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -92,7 +90,7 @@ class Activation:
         return self.limit or max((1.0, *(self.constants or ())[:1]))
 
     def fields(self) -> dict[str, object]:
-        """As fields of `MoEProblem`. What is usual is None, and so stays out of a file's name."""
+        """Returns it as fields of `MoEProblem`. What is usual is None, and so stays out of a file's name."""
         return {
             "ungated": not self.is_gated,
             "activation": None if self.name in ("silu", "relu2") else self.name,
@@ -101,7 +99,7 @@ class Activation:
         }
 
     def reference(self, rows: Tensor) -> Tensor:
-        """From the first GEMM's result, gate columns then up columns, in float32."""
+        """Takes the first GEMM's result, gate columns then up columns, in float32."""
         kind = KINDS[self.name]
         gate, up = rows.chunk(2, dim=-1) if kind.is_gated else (rows, rows)
         if self.limit is None:

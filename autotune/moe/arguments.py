@@ -1,7 +1,5 @@
 """The arguments of one MoE call, as the formats prepare them and the kernels take them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

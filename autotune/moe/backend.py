@@ -1,7 +1,5 @@
 """Our Triton kernels as a back end of the MoE layer, and which of their configs are worth compiling."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Checks an MoE layer's weights and a step's rows, and brings them into the one form that the kernels take."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -20,7 +18,7 @@ _problem = cache(MoEProblem)
 
 
 def activation_parts(given: str | Activation, limit: float | None) -> tuple[str, float | None, Any]:
-    """The arguments of `Activation`."""
+    """Returns the arguments of `Activation`."""
     if isinstance(given, Activation):
         return given.name, given.limit if limit is None else limit, given.constants
     if not isinstance(given, str):
@@ -39,7 +37,7 @@ def named_tensors(args: MoEArguments) -> dict[str, Tensor]:
 def check_weights(
     args: MoEArguments, weight_format: WeightFormat, block_shape: Sequence[int] | None, device: Device
 ) -> tuple[MoEArguments, dict[str, Any]]:
-    """For a three-dimensional w1 of this format. Also returns the fields of the problem that the weights settle."""
+    """Checks a three-dimensional w1 of this format. Also returns the fields of the problem that the weights settle."""
     activation = Activation(*activation_parts(args.activation, args.swiglu_limit))
     parts, per_byte, (experts, rows, columns) = 1 + activation.is_gated, weight_format.per_byte, args.w1.shape
     if rows % parts or args.w1.numel() == 0:
@@ -57,7 +55,7 @@ def check_weights(
 
 
 def check_step(args: MoEArguments, fields: Mapping[str, Any]) -> tuple[MoEProblem, MoEArguments]:
-    """For an x that has been checked, and the fields from `check_weights`."""
+    """Checks a step, given an x that has been checked and the fields from `check_weights`."""
     x, topk_ids, expert_map = args.x, args.topk_ids, args.expert_map
     require("topk_ids", topk_ids, (len(x), "topk"), INDICES)
     require("topk_weights", args.topk_weights, topk_ids.shape, FLOATS)

@@ -1,7 +1,5 @@
 """The config that the MoE layer runs with untuned."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autotune.device import Device

@@ -167,7 +167,7 @@ class Experts(torch.nn.Module):
 
 
 def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Experts:
-    """The module for a target's seeded weights."""
+    """Returns the module for a target's seeded weights."""
     named: dict[str, Any] = {name: each for name, each in named_tensors(args).items() if name in _HELD}
     return Experts(
         **named, dtype=problem.dtype, block_shape=problem.block_shape, activation=problem.activation_function, **options
@@ -188,7 +188,7 @@ def _format(dtype: str | None, w1: Tensor) -> WeightFormat:
 
 
 def _matrix(name: str, w: Tensor, given: Any, dtype: str | None, weight_format: WeightFormat) -> tuple[Tensor, Any]:
-    """The weights and their scales, as `MoEArguments` holds them."""
+    """Returns the weights and their scales, as `MoEArguments` holds them."""
     scales = Scales(*given)
     if not weight_format.is_packed:
         require_absent(name, weight_format.name, global_scale=scales.overall, zero=scales.zeros)

@@ -1,7 +1,5 @@
 """Tells which configs of the MoE kernels can run a shape on a device."""
 
-from __future__ import annotations
-
 from autotune.device import Device
 from autotune.machine import hopper_obstacle, triton_series
 from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
@@ -58,7 +56,7 @@ def obstacle(shape: MoEShape, config: Config, device: Device) -> str | None:
 
 
 def shared_bytes(shape: MoEShape, config: Config, device: Device) -> int:
-    """About what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
+    """Estimates what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
     if isinstance(config, DirectConfig):
         return 0
     if isinstance(config, HopperConfig):

@@ -1,7 +1,5 @@
 """A model's MoE layers, whole and on each GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -46,7 +44,7 @@ def has_experts(model: Model) -> bool:
 
 
 def _limits(model: Model) -> tuple[str | None, list[Any]]:
-    """The field that gives the clamps, and each distinct one among the MoE layers. None stands for no clamp."""
+    """Returns the field that gives the clamps, and each distinct one among the MoE layers. None stands for no clamp."""
     for name in ("swiglu_limit", *_LIMITS_AFTER_SILU):
         if isinstance(value := model.text.get(name), list) and value:
             return name, distinct([value[at] or None for at in model.moe_layers() if at < len(value)]) or [None]

@@ -1,7 +1,5 @@
 """`autotune.fused_moe`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +42,7 @@ def fused_moe(
     config: serving.GivenConfig = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A gated mixture-of-experts layer: for each token, the weighted sum of `w2 @ (act(gate @ x) * (up @ x))`.
+    """Runs a gated mixture-of-experts layer: for each token, the weighted sum of `w2 @ (act(gate @ x) * (up @ x))`.
 
     Args:
         x: [tokens, hidden], bf16 or fp16.
@@ -73,7 +71,10 @@ def fused_moe(
 
 
 def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: Any) -> MoEProblem:
-    """The problem that `fused_moe` would take a call with these named arguments for. It checks them as that does."""
+    """Returns the problem that `fused_moe` would take a call with these named arguments for.
+
+    It checks them as that does.
+    """
     return _describe(MoEArguments(**arguments), block_shape)[0]
 
 
@@ -117,7 +118,7 @@ def like_x(call: Any) -> list[Result]:
 
 
 def _can_write(out: Tensor, args: MoEArguments) -> bool:
-    """Whether the kernels may write it directly. It may be x itself, which they have read by then."""
+    """Tells whether the kernels may write it directly. It may be x itself, which they have read by then."""
     is_x = out.data_ptr() == args.x.data_ptr() and out.stride() == args.x.stride()
     return out.stride(1) == 1 and out.stride(0) >= out.shape[1] and not may_overlap(out, args[is_x:])
 

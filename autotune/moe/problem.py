@@ -85,7 +85,7 @@ class MoEProblem(MoEShape, Problem):
         return math.gcd(self.block_shape[1], 128) if self.block_shape else 128
 
     def inner_group(self, config: TiledConfig | HopperConfig) -> int:
-        """The same for the activated rows, of which one program sees only its own columns."""
+        """Returns the same for the activated rows, of which one program sees only its own columns."""
         return min(self.input_group, config.up_block_n)
 
     def obstacle(self, config: Config, device: Device) -> str | None:

@@ -32,7 +32,7 @@ class Numerics:
 
 
 def local_experts(args: MoEArguments) -> Tensor:
-    """[tokens, topk]: each choice's place in the weights, or -1."""
+    """Returns [tokens, topk]: each choice's place in the weights, or -1."""
     ids = args.topk_ids.long()
     if args.expert_map is not None:
         known = (ids >= 0) & (ids < len(args.expert_map))

@@ -1,7 +1,5 @@
 """The sizes and number formats of an MoE layer. Problems, and the layers of a plan, are both made of these."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 

@@ -1,7 +1,5 @@
 """How a model will be served."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar

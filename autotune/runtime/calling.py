@@ -4,8 +4,6 @@ A call goes through a custom op when torch.compile or autograd must see it, and 
 way it is then checked, given its config and its results, and launched. An operation supplies only its own checks.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Sequence

@@ -54,12 +54,12 @@ def require_output(out: object, shape: Sequence[int], dtype: torch.dtype, device
 
 
 def span_bytes(tensor: Tensor) -> int:
-    """From its first element to the end of its last."""
+    """Returns the bytes from its first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def may_overlap(out: Tensor, inputs: Iterable[object]) -> bool:
-    """Whether writing `out` could change one of the tensors among `inputs` while a kernel still reads it."""
+    """Tells whether writing `out` could change one of the tensors among `inputs` while a kernel still reads it."""
     start, size = out.data_ptr(), span_bytes(out)
     return any(isinstance(each, Tensor) and -span_bytes(each) < each.data_ptr() - start < size for each in inputs)

@@ -9,7 +9,7 @@ from autotune.runtime import serving
 
 
 def lookup(problem: Problem, bucket: int, device: Device | torch.device | str | None = None) -> Config:
-    """The config that would be served for this many tokens (or requests), by default on the current GPU."""
+    """Returns the config that would be served for this many tokens (or requests), by default on the current GPU."""
     if not isinstance(problem, Problem):
         raise InputError(f"problem is a {type(problem).__name__}. Give a problem, such as autotune.MoEProblem(...).")
     if torch.compiler.is_dynamo_compiling():

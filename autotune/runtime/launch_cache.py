@@ -6,8 +6,6 @@ is recorded, and later ones only allocate, fill in their addresses, and launch. 
 A call is replayed only if the recording explains all that it did. Any other takes the plain path each time.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -78,7 +76,7 @@ forget = _known.clear
 
 
 def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
-    """None unless cacheable launchers made every launch, on tensors that we can place, and wrote every result."""
+    """Returns None unless cacheable launchers made every launch, on known tensors, and wrote every result."""
     launched = {arg.data_ptr() for launch in log.launches for arg in launch.args if isinstance(arg, Tensor)}
     new = [result for result in results if not any(result is tensor for tensor in given)]
     if (
@@ -124,7 +122,10 @@ def _record(key: Hashable, tensors: list[Tensor], call: Callable[[], Results]) -
 
 
 def _current_gpu(tensor: object) -> int | None:
-    """The tensor's GPU, if it is the current one. AMD's compiler also looks at a tensor's storage, so not there."""
+    """Returns the tensor's GPU, if it is the current one.
+
+    AMD's compiler also looks at a tensor's storage, so not there.
+    """
     if not isinstance(tensor, Tensor) or not tensor.is_cuda or torch.version.hip:
         return None
     index = tensor.get_device()

@@ -1,7 +1,5 @@
 """Serves configs to the operations. Files are read once; serving never tunes, and never fails on a file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -78,7 +76,7 @@ def has_served(problem: Problem) -> bool:
 
 
 def sizes_that_differ(kind: type[Problem], largest: int | None) -> list[int]:
-    """Sizes that between them reach each config served up to `largest`, for all such problems served so far."""
+    """Returns sizes that between them reach each config served up to `largest`, for all such problems served so far."""
     tuned = [each.tuned for (problem, _), each in _loaders.items() if type(problem) is kind and each.tuned]
     sizes = {*kind.buckets, *(bucket for buckets in tuned for bucket in buckets)}
     largest = largest or max(sizes)

@@ -14,7 +14,7 @@ from autotune.runtime.serving import GivenConfig
 
 
 def config_text(config: GivenConfig) -> str | None:
-    """A config as a custom op's argument, which can only be a plain value."""
+    """Returns a config as a custom op's argument, which can only be a plain value."""
     if config is None:
         return None
     if not isinstance(config, Config | Mapping):

@@ -1,7 +1,5 @@
 """`autotune.warmup`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -44,7 +42,7 @@ def _entry(operation: Any) -> tuple[type[Problem], Samples]:
 
 
 def resized(sample: Tensor, size: int) -> Tensor:
-    """The sample's rows over and over, with its strides, on which compiled code depends."""
+    """Returns the sample's rows over and over, with its strides, on which compiled code depends."""
     if len(sample) == 0:
         raise InputError("The sample call is empty. It needs at least one row.")
     rows = sample[torch.arange(size, device=sample.device) % len(sample)]

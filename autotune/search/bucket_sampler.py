@@ -4,8 +4,6 @@ Optuna's own samplers serve one objective. This one keeps a forecast for each bu
 the largest expected gain at any of them. (The sum would neglect a bucket that is unlike the others.)
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Every feasible config once. Optuna's own grid is built whole, which a space of millions does not allow."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import count, islice, zip_longest

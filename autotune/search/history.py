@@ -1,7 +1,5 @@
 """What a search has learnt so far, and what it may still try."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from autotune.errors import MachineError

@@ -1,7 +1,5 @@
 """A run's record: an Optuna study in a journal file, to which each trial is added whole when it ends."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """Gives a kind of batch a config of its own, where a call can tell the kind and another config is clearly faster."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import geometric_mean
 

@@ -1,7 +1,5 @@
 """Everything about a run that is settled, and can be refused, before any tuning."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

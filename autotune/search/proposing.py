@@ -1,7 +1,5 @@
 """The base of our own Optuna samplers."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One tuning run: the search, the final selection, and the files that it leaves."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """The samplers that `--sampler` names."""
 
-from __future__ import annotations
-
 import warnings
 
 from optuna.exceptions import ExperimentalWarning

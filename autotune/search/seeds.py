@@ -1,7 +1,5 @@
 """Configs that are worth trying early: the best of an unfinished run, another GPU's winners, or a like shape's."""
 
-from __future__ import annotations
-
 import glob
 import json
 import os

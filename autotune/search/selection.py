@@ -1,7 +1,5 @@
 """The final selection. The search's best is biased by luck, so finalists are timed afresh beside today's config."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field

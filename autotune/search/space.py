@@ -1,7 +1,5 @@
 """Search spaces, and the TOML files that describe them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import random

@@ -1,7 +1,5 @@
 """The search loop: an Optuna study asks its sampler for configs, a runner measures them, and the study is told."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Predicts a config's time at a bucket from the trials so far: a Gaussian process over the space's choices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

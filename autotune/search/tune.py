@@ -1,7 +1,5 @@
 """`autotune.tune`: checks a request, starts its workers, and runs it."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os

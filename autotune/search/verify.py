@@ -1,7 +1,5 @@
 """Is a file's config right on this device, at each bucket, and how does it compare with the default?"""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The files that hold comparisons, and so the choice of a back end. docs/files.md describes them."""
 
-from __future__ import annotations
-
 import math
 import os
 from dataclasses import asdict, replace

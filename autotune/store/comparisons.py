@@ -62,7 +62,7 @@ class Row:
         return list(next(iter(self.times.values())))
 
     def verdict(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Verdict:
-        """Over these kinds of batch, or all."""
+        """Judges over these kinds of batch, or all."""
         kinds = kinds or self.kinds
         return "loses" if self.loses_on_gpu(backend, other, kinds) else _verdict(self.times, backend, other, kinds)
 
@@ -72,7 +72,7 @@ class Row:
 
 
 def takes_all(verdicts: Iterable[Verdict]) -> bool:
-    """Whether a back end may replace another for a whole layer: it must win somewhere, and lose nowhere."""
+    """Tells whether a back end may replace another for a whole layer: it must win somewhere, and lose nowhere."""
     found = set(verdicts)
     return "wins" in found and "loses" not in found
 
@@ -89,7 +89,7 @@ class Comparison:
     told_kinds: Sequence[str] = ()  # of batch, that the host can tell from the rest
 
     def verdict(self, backend: str, other: str, bucket: int, kind: str | None) -> Verdict:
-        """For a told kind by itself, and for all the rest together."""
+        """Judges a told kind by itself, and for all the rest together."""
         row = self.rows[bucket]
         told = [each for each in row.kinds if each in self.told_kinds]
         return row.verdict(backend, other, [kind] if kind in told else [each for each in row.kinds if each not in told])
@@ -101,12 +101,12 @@ class Comparison:
         return any(backend in row.times for row in self.rows.values())
 
     def won(self, default: str) -> list[tuple[int, str]]:
-        """The buckets and kinds of batch that the plugin takes from this back end."""
+        """Returns the buckets and kinds of batch that the plugin takes from this back end."""
         places = [(bucket, kind) for bucket, row in self.rows.items() for kind in row.kinds]
         if default in self.alternating:
             return [place for place in places if self.verdict(OURS, default, *place) == "wins"]
         return places if takes_all(self.verdicts(OURS, default)) else []
 
     def buckets_won(self, default: str) -> list[int]:
-        """Those of which it takes any kind."""
+        """Returns the buckets of which it takes any kind."""
         return list(dict.fromkeys(bucket for bucket, _ in self.won(default)))

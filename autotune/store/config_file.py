@@ -1,7 +1,5 @@
 """Where a run's winners go, and what is served there today."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path

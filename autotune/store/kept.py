@@ -3,8 +3,6 @@
 Beside a file lies the folder `replaced`. Each write has a numbered folder in it, with all the files that it replaced.
 """
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Every config file in the folders, and what a device would be served from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What is served for one problem on one device, from all folders."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence

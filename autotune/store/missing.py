@@ -1,7 +1,5 @@
 """Notes of the shapes that were served untuned or uncompared: a small file each, so that no process needs a lock."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """The config file: docs/files.md describes it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields

@@ -1,7 +1,5 @@
 """The files of `@triton.autotune` kernels: a winning config for each key. docs/files.md describes them."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import json
@@ -64,7 +62,7 @@ def problem_in(file: schema.Contents) -> KernelProblem | None:
 
 
 def winners_in(file: schema.Contents) -> list[Winner]:
-    kinds = {each.name: str if each.type == "str" else dict for each in fields(Winner)}
+    kinds = {each.name: str if each.type is str else dict for each in fields(Winner)}
     stored = file.document.get("winners")
     if not isinstance(stored, dict) or not all(
         isinstance(raw, dict) and all(isinstance(raw.get(name), kind) for name, kind in kinds.items())

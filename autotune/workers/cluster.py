@@ -1,7 +1,5 @@
 """Runs trials on a Ray cluster. Only targets, configs and outcomes travel, so no file system need be shared."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Carries objects to a worker, with the classes and kernels that a script or a notebook defines for them."""
 
-from __future__ import annotations
-
 import io
 import linecache
 import os

@@ -1,7 +1,5 @@
 """Several runners, one for each GPU of a kind, as one."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Starts the processes that a supervisor watches. It imports no torch, so a command can start them before its own."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -1,7 +1,5 @@
 """A child process that may crash or hang. The call in progress gets the blame; a new child takes the others."""
 
-from __future__ import annotations
-
 import pickle
 import signal
 import time

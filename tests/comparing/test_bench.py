@@ -98,7 +98,7 @@ def answers_with_a_fault_in(where):
         ]
         return [[{0: -0.1, p[0]: -5.0} if kind == where else {p[0]: -1.0} for kind in kinds] for p in prompts]
 
-    served = servers.EngineWorker(SimpleNamespace(whole=dict))
+    served = servers.EngineWorker(SimpleNamespace(whole="any", load=lambda *_, **__: None))
     served._engine = SimpleNamespace(context=128, vocabulary=1000, answers=answers, said=list)
     return served.check()[0]
 

@@ -113,8 +113,8 @@ def command():
     """Tunes as a command would, for tests that need a process to signal."""
     from autotune import cli
     from autotune.cli.options import Shared
-    from autotune.cli.tuning import run
+    from autotune.cli.tuning import run_jobs
 
     target = broken(sys.argv[1], ["none"], range(1, 11), 0.3)
-    cli.app = lambda: run([target], Shared(trials=10, jobs=1, as_json=True))
+    cli.app = lambda: run_jobs({target: None}, Shared(trials=10, jobs=1, as_json=True))
     cli.main()

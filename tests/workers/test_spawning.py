@@ -41,6 +41,6 @@ def test_starting_them_needs_no_torch_and_tuning_no_compiler_of_torchs():
     ran = python(
         "-c",
         "import sys, autotune.cli, autotune.device, autotune.workers.spawning; print('torch' in sys.modules);"
-        "import autotune.cli.tuning, autotune.cli.layers; print('torch._dynamo' in sys.modules)",
+        "import autotune.cli.tuning, autotune.cli.operations; print('torch._dynamo' in sys.modules)",
     )
     assert ran.stdout.split() == ["False", "False"], ran.stderr

@@ -1,7 +1,5 @@
 """Launches the attention kernels. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from functools import cache
@@ -53,7 +51,10 @@ def _hopper_geometry(problem: AttentionProblem) -> Heads:
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """All but the last, as three. That of a dimension of size 1 is never used, and could spoil the alignment."""
+    """Returns all strides but the last, as three.
+
+    That of a dimension of size 1 is never used, and could spoil the alignment.
+    """
     strides = [stride * (size > 1) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
     return (0,) * (3 - len(strides)) + tuple(strides)
 
@@ -68,7 +69,7 @@ def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: 
     tiling = Tiling(
         block_m=config.block_m,
         block_n=config.block_n,
-        swap=swap,
+        swap_ab=swap,
         capped=args.softcap is not None,
         q_unit=math.gcd(8, *_strides(args.q)),
         kv_unit=math.gcd(16, *_strides(args.k), *_strides(args.v)),
@@ -91,7 +92,7 @@ def _suits_hopper(args: AttentionArguments) -> bool:
 
 
 def _shared(heads: Heads, args: AttentionArguments, out: Tensor, lse: Tensor | None) -> dict[str, Any]:
-    """The arguments that all attending kernels take."""
+    """Returns the arguments that all attending kernels take."""
     return {
         "q": args.q,
         "k": args.k,
@@ -169,15 +170,15 @@ def _launch_split(
         "aim": aim,
         "least_tiles": config.least_tiles,
         **_parts(heads, out, slots if may_split else 1, rows),
-        "H": heads,
-        "OVERLAP": config.overlap,
+        "HEADS": heads,
+        "PDL": config.overlap,
     }
     start(
         split.attend_parts,
         slots * programs_a_slot,
         **_shared(heads, args, out, lse),
         **plan,
-        T=tiling,
+        TILING=tiling,
         warps=config.warps,
         stages=config.stages,
         overlap=config.overlap,
@@ -188,7 +189,7 @@ def _launch_split(
 
 
 def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> tuple[Any, Any]:
-    """The kernel, and its constants. Importing Gluon takes a while, so only those do it who need it."""
+    """Returns the kernel, and its constants. Importing Gluon takes a while, so only those do it who need it."""
     from autotune.attention.kernels.hopper.items import Pipeline
     from autotune.attention.kernels.hopper.kernel import attend_on_hopper
 
@@ -245,8 +246,8 @@ def _launch_scheduled(
         "schedule": scratch(out, (1 + most_slots + most_split, schedule.RECORD.value), torch.int32),
         "sequences": sequences,
         "most_slots": most_slots,
-        "H": heads,
-        "OVERLAP": config.overlap,
+        "HEADS": heads,
+        "PDL": config.overlap,
     }
     start(
         schedule.make_schedule,
@@ -260,11 +261,11 @@ def _launch_scheduled(
         aim=aim,
         least_tiles=config.least_tiles,
         most_split=most_split,
-        T=schedule.Tile(config.block_m, config.block_n),
+        TILING=schedule.Tile(config.block_m, config.block_n),
         warps=1,
         overlap=config.overlap,
     )
     head_group = math.gcd(config.head_group, heads.kv_heads)
-    start(kernel, programs, **named, head_group=head_group, T=tiling, **options, overlap=config.overlap)
+    start(kernel, programs, **named, head_group=head_group, TILING=tiling, **options, overlap=config.overlap)
     if config.programs:
         _start_merge(merge.merge_scheduled, heads, most_split, rows, config.overlap, **named, BLOCK_M=config.block_m)

@@ -19,45 +19,45 @@ def within(index: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_range(
-    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, H: tl.constexpr
+    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The keys that any of a request's queries sees."""
-    end = capacity if H.sparse else within(tl.load(lengths + request, mask=live, other=0), capacity)
+    """Returns the keys that any of a request's queries sees."""
+    end = capacity if HEADS.sparse else within(tl.load(lengths + request, mask=live, other=0), capacity)
     begin = end * 0
     if starts is not None:
         begin = within(tl.load(starts + request, mask=live, other=0), end)
-    if H.window > 0:
-        begin = tl.maximum(begin, end - (H.queries - 1) - H.window)
+    if HEADS.window > 0:
+        begin = tl.maximum(begin, end - (HEADS.queries - 1) - HEADS.window)
     return begin, end
 
 
 @triton.jit
 def _tiles(
-    lengths: tl.tensor, starts: tl.tensor, first: tl.tensor, plan: tl.tuple, H: tl.constexpr, BLOCK_N: tl.constexpr
+    lengths: tl.tensor, starts: tl.tensor, first: tl.tensor, plan: tl.tuple, HEADS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     batch, capacity, _, _ = plan
     request = first + tl.arange(0, PLAN_BLOCK)
-    begin, end = key_range(lengths, starts, request, request < batch, capacity, H)
+    begin, end = key_range(lengths, starts, request, request < batch, capacity, HEADS)
     return request, tl.cdiv(end - begin, BLOCK_N)
 
 
 @triton.jit
 def _parts_a_tile(slots: tl.tensor, tiles: tl.tensor) -> tl.tensor:
-    """A hair more, so that a share of exactly two is not rounded down to one. It never adds up to a slot."""
+    """Adds a hair, so that a share of exactly two is not rounded down to one. It never adds up to a slot."""
     return slots * 1.00001 / tl.maximum(tiles, 1)
 
 
 @triton.jit
 def find(
-    lengths: tl.tensor, starts: tl.tensor, plan: tl.tuple, wanted: tl.tensor, H: tl.constexpr, BLOCK_N: tl.constexpr
+    lengths: tl.tensor, starts: tl.tensor, plan: tl.tuple, wanted: tl.tensor, HEADS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The request that has the wanted slot, its first slot, and its parts: 0 if the slot is spare."""
-    if H.sparse:  # all requests are alike
+    """Returns the request that has the wanted slot, its first slot, and its parts: 0 if the slot is spare."""
+    if HEADS.sparse:  # all requests are alike
         batch, capacity, aim, least_tiles = plan
         parts = tl.maximum(tl.minimum(aim // batch, tl.cdiv(capacity, BLOCK_N * least_tiles)), 1)
         found = wanted // parts, wanted // parts * parts, tl.where(wanted // parts < batch, parts, 0)
     else:
-        found = _find_by_length(lengths, starts, plan, wanted, H, BLOCK_N)
+        found = _find_by_length(lengths, starts, plan, wanted, HEADS, BLOCK_N)
     return found
 
 
@@ -67,20 +67,20 @@ def _find_by_length(
     starts: tl.tensor,
     plan: tl.tuple,
     wanted: tl.tensor,
-    H: tl.constexpr,
+    HEADS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A request has no more parts than its share of the aim, or else one, so `aim + batch` slots always suffice."""
     batch, _, aim, least_tiles = plan
     total = 0
     for first in range(0, batch, PLAN_BLOCK):
-        total += tl.sum(_tiles(lengths, starts, first, plan, H, BLOCK_N)[1])
+        total += tl.sum(_tiles(lengths, starts, first, plan, HEADS, BLOCK_N)[1])
     rate = _parts_a_tile(aim, total)
 
     # A short request takes a whole slot. While they are few the others make room, or a few would start a second wave.
     short = tl.zeros((), tl.int64)  # their number, and in the lower half their tiles
     for first in range(0, batch, PLAN_BLOCK):
-        tiles = _tiles(lengths, starts, first, plan, H, BLOCK_N)[1]
+        tiles = _tiles(lengths, starts, first, plan, HEADS, BLOCK_N)[1]
         short += tl.sum(tl.where((tiles > 0) & (tiles * rate < 1), tiles.to(tl.int64) + (1 << 32), 0))
     taken = (short >> 32).to(tl.int32)
     if 2 * taken <= aim:
@@ -89,7 +89,7 @@ def _find_by_length(
     found = tl.zeros((), tl.int64)  # the three answers in 21 bits each, so that one sum brings them all
     used = 0
     for first in range(0, batch, PLAN_BLOCK):
-        request, tiles = _tiles(lengths, starts, first, plan, H, BLOCK_N)
+        request, tiles = _tiles(lengths, starts, first, plan, HEADS, BLOCK_N)
         span = tl.maximum(tl.cdiv(tiles, tl.maximum((tiles * rate).to(tl.int32), 1)), least_tiles)
         parts = tl.where(request < batch, tl.maximum(tl.cdiv(tiles, span), 1), 0)
         slot = used + tl.cumsum(parts, 0) - parts

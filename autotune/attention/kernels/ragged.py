@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from autotune.attention.kernels.schedule import SLOTS, find_item, sight
+from autotune.attention.kernels.schedule import SLOTS, find_item, visible_keys
 from autotune.attention.kernels.softmax import LOG2_E, attend, head_scale, load_queries, load_sinks, store_rows
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 UNSPECIALISED = ["table_stride", "pages", "sequences", "head_group", "k_scale_stride", "v_scale_stride"]
 
@@ -36,46 +36,47 @@ def attend_ragged(
     pages: tl.tensor,
     sequences: tl.tensor,
     head_group: tl.tensor,
-    H: tl.constexpr,
-    T: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_previous(OVERLAP)
-    admit_next(OVERLAP)  # only now, because the merge reads the schedule before it waits
-    if tl.program_id(0) < tl.load(schedule + SLOTS) * H.kv_heads:
-        item = find_item(schedule, tl.program_id(0), head_group, T.block_n if T.in_page else 1, H, T)
-        request, kv_head, first_token, first_row, rows, _, begin, end, scratch, part = item
-        row = first_row + tl.arange(0, T.block_m)
-        token, head, live = first_token + row // H.group, kv_head * H.group + row % H.group, row < rows
-        row_begin, row_end, clear_begin, clear_end = sight(item, row, H, T)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)  # only now, because the merge reads the schedule before it waits
+    if tl.program_id(0) < tl.load(schedule + SLOTS) * HEADS.kv_heads:
+        item = find_item(schedule, tl.program_id(0), head_group, TILING.block_n if TILING.in_page else 1, HEADS, TILING)
+        row = item.first_row + tl.arange(0, TILING.block_m)
+        token = item.first_token + row // HEADS.group
+        head = item.kv_head * HEADS.group + row % HEADS.group
+        live = row < item.rows
+        row_begin, row_end, clear_begin, clear_end = visible_keys(item, row, HEADS, TILING)
         results, log_sum = attend(
-            queries=load_queries(q, q_strides, 0, token, head, live, H, T),
+            queries=load_queries(q, q_strides, 0, token, head, live, HEADS, TILING),
             k=k,
             v=v,
             k_strides=k_strides,
             v_strides=v_strides,
-            table=table + request.to(tl.int64) * table_stride if H.page_size > 0 else None,
+            table=table + item.request.to(tl.int64) * table_stride if HEADS.page_size > 0 else None,
             pages=pages,
-            kv_head=kv_head,
-            begin=begin,
-            end=end,
+            kv_head=item.kv_head,
+            begin=item.begin,
+            end=item.end,
             row_begin=row_begin,
             row_end=row_end,
             clear_begin=clear_begin,
             clear_end=clear_end,
-            sink=load_sinks(sinks, head, live & (request < sequences) & (part == 0)),
-            scale=head_scale(scale, k_scale, k_scale_stride, kv_head),
+            sink=load_sinks(sinks, head, live & (item.request < sequences) & (item.part == 0)),
+            scale=head_scale(scale, k_scale, k_scale_stride, item.kv_head),
             cap=cap,
-            H=H,
-            T=T,
+            HEADS=HEADS,
+            TILING=TILING,
         )
-        value_scale = head_scale(out_scale, v_scale, v_scale_stride, kv_head)
-        if scratch < 0:
-            place = token * (H.kv_heads * H.group) + head
-            store_rows(out, place, live, results, value_scale, H)
+        value_scale = head_scale(out_scale, v_scale, v_scale_stride, item.kv_head)
+        if item.scratch < 0:
+            place = token * (HEADS.kv_heads * HEADS.group) + head
+            store_rows(out, place, live, results, value_scale, HEADS)
             if lse is not None:
                 tl.store(lse + place, log_sum / LOG2_E, mask=live)
         else:
-            place = (scratch * T.block_m + row - first_row) * H.kv_heads + kv_head
-            store_rows(part_out, place, live, results, value_scale, H)
+            place = (item.scratch * TILING.block_m + row - item.first_row) * HEADS.kv_heads + item.kv_head
+            store_rows(part_out, place, live, results, value_scale, HEADS)
             tl.store(part_lse + place, log_sum, mask=live)

@@ -21,7 +21,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class Tiling(Constants):
     block_m: int
     block_n: int
-    swap: bool  # hold tiles as [keys or columns, rows]: Hopper's tensor cores want 64 only on the left
+    swap_ab: bool  # Tiles are [keys or columns, rows], since Hopper's MMA wants 64 only on the left.
     capped: bool  # scores have a soft cap
     q_unit: int  # all strides of the queries are multiples of this; Triton itself only knows of 16
     kv_unit: int
@@ -39,8 +39,8 @@ def aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _by_row(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return values[None, :] if T.swap else values[:, None]
+def _by_row(values: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    return values[None, :] if TILING.swap_ab else values[:, None]
 
 
 @triton.jit
@@ -59,34 +59,32 @@ def _load_piece(
 
 
 @triton.jit
-def _load_pieces(
-    rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, KEYS: tl.constexpr, H: tl.constexpr
-) -> tl.tuple:
+def _load_pieces(rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     tiles = ()  # type: tuple
-    for at in tl.static_range(len(H.key_pieces if KEYS else H.value_pieces)):
-        if KEYS:
-            tiles = tiles + (
-                _load_piece(rows, live, STRIDE, H.key_pieces[at][0], H.key_pieces[at][1], H.key_pieces[at][2]),
-            )
-        else:
-            tiles = tiles + (
-                _load_piece(rows, live, STRIDE, H.value_pieces[at][0], H.value_pieces[at][1], H.value_pieces[at][2]),
-            )
+    for at in tl.static_range(len(PIECES)):
+        tiles = tiles + (_load_piece(rows, live, STRIDE, PIECES[at].first, PIECES[at].width, PIECES[at].block),)
     return tiles
 
 
 @triton.jit
-def _load_packed(rows: tl.tensor, live: tl.tensor, H: tl.constexpr) -> tl.tuple:
+def _load_packed(rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """A row's bytes are its latent in fp8, a float32 scale for each piece of that, and its rotary part in bf16."""
     tiles = ()  # type: tuple
-    for at in tl.static_range(len(H.value_pieces)):
+    for at in tl.static_range(len(HEADS.value_pieces)):
         codes = _load_piece(rows, live, 1, at * SCALED, SCALED, SCALED).to(tl.float8e4nv, bitcast=True)
-        scale = tl.load((rows + (H.value_dim + 4 * at)).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
+        scale = tl.load((rows + (HEADS.value_dim + 4 * at)).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
         tiles = tiles + ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
-    ropes = (rows + (H.value_dim + 4 * len(H.value_pieces))).to(tl.pointer_type(tl.bfloat16))
-    for at in tl.static_range(len(H.value_pieces), len(H.key_pieces)):
+    ropes = (rows + (HEADS.value_dim + 4 * len(HEADS.value_pieces))).to(tl.pointer_type(tl.bfloat16))
+    for at in tl.static_range(len(HEADS.value_pieces), len(HEADS.key_pieces)):
         tiles = tiles + (
-            _load_piece(ropes, live, 1, H.key_pieces[at][0] - H.value_dim, H.key_pieces[at][1], H.key_pieces[at][2]),
+            _load_piece(
+                ropes,
+                live,
+                1,
+                HEADS.key_pieces[at].first - HEADS.value_dim,
+                HEADS.key_pieces[at].width,
+                HEADS.key_pieces[at].block,
+            ),
         )
     return tiles
 
@@ -99,48 +97,51 @@ def load_queries(
     query: tl.tensor,
     head: tl.tensor,
     live: tl.tensor,
-    H: tl.constexpr,
-    T: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tuple:
-    q += request * aligned(strides[0], T.q_unit)
+    q += request * aligned(strides[0], TILING.q_unit)
     return _load_pieces(
-        q + query * aligned(strides[1], T.q_unit) + head * aligned(strides[2], T.q_unit), live, 1, True, H
+        q + query * aligned(strides[1], TILING.q_unit) + head * aligned(strides[2], TILING.q_unit),
+        live,
+        1,
+        HEADS.key_pieces,
     )
 
 
 @triton.jit
 def head_scale(scale: tl.tensor, per_head: tl.tensor, stride: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    """A number from the host, times the cache's own scale if that is on the device."""
+    """Returns a number from the host, times the cache's own scale if that is on the device."""
     if per_head is not None:
         scale *= tl.load(per_head + kv_head * stride).to(tl.float32)
     return scale
 
 
 @triton.jit
-def tile_origin(begin: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Where the first tile of a range of keys begins."""
-    return begin // T.block_n * T.block_n if T.in_page else begin
+def tile_origin(begin: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Returns where the first tile of a range of keys begins."""
+    return begin // TILING.block_n * TILING.block_n if TILING.in_page else begin
 
 
 @triton.jit
 def _pages(
-    table: tl.tensor, start: tl.tensor, position: tl.tensor, end: tl.tensor, H: tl.constexpr, T: tl.constexpr
+    table: tl.tensor, start: tl.tensor, position: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tensor:
-    """Of the tile that begins at `start`: one for each key, or one for all. A sparse table names keys, not pages."""
-    key = start if T.in_page else position
-    return tl.load(table + (key if H.sparse else key // H.page_size), mask=key < end, other=-1)
+    """Returns the pages of the tile from `start`: one for each key, or one for all. A sparse table names keys."""
+    key = start if TILING.in_page else position
+    return tl.load(table + (key if HEADS.sparse else key // HEADS.page_size), mask=key < end, other=-1)
 
 
 @triton.jit
 def is_in_pool(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
-    """Compared as unsigned, so that one instruction refuses both -1 and an id beyond the cache."""
+    """Compares as unsigned, so that one instruction refuses both -1 and an id beyond the cache."""
     UNSIGNED: tl.constexpr = tl.uint64 if page.dtype == tl.int64 else tl.uint32
     return page.to(UNSIGNED, bitcast=True) < pages.to(UNSIGNED)
 
 
 @triton.jit
 def last_chosen(table: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The end of this range of a sparse table, less the padding that a short context leaves there."""
+    """Returns the end of this range of a sparse table, less the padding that a short context leaves there."""
     last = tl.zeros((512,), tl.int32)
     for first in range(begin, end, 512):
         at = first + tl.arange(0, 512)
@@ -155,11 +156,11 @@ def _first_row(
     page: tl.tensor,
     start: tl.tensor,
     TOKEN: tl.constexpr,
-    H: tl.constexpr,
-    T: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    """Of a tile that lies within one page."""
-    return cache + (page * aligned(strides[0], T.kv_unit) + tl.cast(start % H.page_size, tl.int64) * TOKEN)
+    """Returns the first row of a tile that lies within one page."""
+    return cache + (page * aligned(strides[0], TILING.kv_unit) + tl.cast(start % HEADS.page_size, tl.int64) * TOKEN)
 
 
 @triton.jit
@@ -170,19 +171,22 @@ def _locate(
     start: tl.tensor,
     position: tl.tensor,
     TOKEN: tl.constexpr,
-    H: tl.constexpr,
-    T: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    """In 64 bits: a cache that interleaves its layers has offsets past 2^32."""
-    if T.in_page:
-        rows = _first_row(cache, strides, page, start, TOKEN, H, T)
-        rows += tl.arange(0, T.block_n).to(tl.int64) * TOKEN
-    elif H.page_size > 0:
-        if H.sparse:
-            page, position = page // H.page_size, page
-        rows = cache + (page * aligned(strides[0], T.kv_unit) + position % H.page_size * aligned(strides[1], T.kv_unit))
+    """Returns the rows' addresses, in 64 bits: a cache that interleaves its layers has offsets past 2^32."""
+    if TILING.in_page:
+        rows = _first_row(cache, strides, page, start, TOKEN, HEADS, TILING)
+        rows += tl.arange(0, TILING.block_n).to(tl.int64) * TOKEN
+    elif HEADS.page_size > 0:
+        if HEADS.sparse:
+            page, position = page // HEADS.page_size, page
+        rows = cache + (
+            page * aligned(strides[0], TILING.kv_unit)
+            + position % HEADS.page_size * aligned(strides[1], TILING.kv_unit)
+        )
     else:
-        rows = cache + position * aligned(strides[1], T.kv_unit)
+        rows = cache + position * aligned(strides[1], TILING.kv_unit)
     return rows
 
 
@@ -193,21 +197,21 @@ def _prefetch(
     page: tl.tensor,
     pages: tl.tensor,
     start: tl.tensor,
-    H: tl.constexpr,
-    T: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    first = _first_row(k, strides, page, start, T.k_stride_token, H, T)
+    first = _first_row(k, strides, page, start, TILING.k_stride_token, HEADS, TILING)
     size = tl.where(
-        is_in_pool(page, pages), T.block_n * T.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
+        is_in_pool(page, pages), TILING.block_n * TILING.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
     )
     prefetch(first, size)
 
 
 @triton.jit
-def _scores(queries: tl.tuple, keys: tl.tuple, T: tl.constexpr) -> tl.tensor:
+def _scores(queries: tl.tuple, keys: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
     scores = None
     for at in tl.static_range(len(queries)):
-        if T.swap:
+        if TILING.swap_ab:
             scores = tl.dot(keys[at].to(queries[at].dtype), tl.trans(queries[at]), scores)
         else:
             scores = tl.dot(queries[at], tl.trans(keys[at]).to(queries[at].dtype), scores)
@@ -215,10 +219,12 @@ def _scores(queries: tl.tuple, keys: tl.tuple, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_values(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, values: tl.tuple, T: tl.constexpr) -> tl.tuple:
+def _add_values(
+    sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, values: tl.tuple, TILING: tl.constexpr
+) -> tl.tuple:
     added = ()  # type: tuple
     for at in tl.static_range(len(sums)):
-        if T.swap:
+        if TILING.swap_ab:
             added = added + (tl.dot(tl.trans(values[at]).to(weights.dtype), weights, sums[at] * rescale),)
         else:
             added = added + (tl.dot(weights, values[at].to(weights.dtype), sums[at] * rescale),)
@@ -226,8 +232,8 @@ def _add_values(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, values: 
 
 
 @triton.jit
-def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    return tl.zeros((COLUMNS, ROWS) if T.swap else (ROWS, COLUMNS), tl.float32)
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    return tl.zeros((COLUMNS, ROWS) if TILING.swap_ab else (ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -249,73 +255,81 @@ def attend(
     sink: tl.tensor,  # [rows]: a score with no value, or -inf
     scale: tl.tensor,
     cap: tl.tensor,
-    H: tl.constexpr,
-    T: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """Returns the rows' results, in pieces of [rows, columns], and their log-sum-exp. A row that sees nothing is 0."""
-    KEY_AXIS: tl.constexpr = 0 if T.swap else 1
-    k += kv_head * aligned(k_strides[2], T.kv_unit)
-    v += kv_head * aligned(v_strides[2], T.kv_unit)
+    KEY_AXIS: tl.constexpr = 0 if TILING.swap_ab else 1
+    k += kv_head * aligned(k_strides[2], TILING.kv_unit)
+    v += kv_head * aligned(v_strides[2], TILING.kv_unit)
     sums = ()  # type: tuple
-    for at in tl.static_range(len(H.value_pieces)):
-        sums = sums + (_zeros(T.block_m, H.value_pieces[at][2], T),)
+    for at in tl.static_range(len(HEADS.value_pieces)):
+        sums = sums + (_zeros(TILING.block_m, HEADS.value_pieces[at].block, TILING),)
     row_max = sink * LOG2_E
     # Swapped, keys lie across warps, so the weights are added up in place, and across the tile only at the end.
-    row_sum = _zeros(T.block_m, T.block_n, T) if T.swap else tl.zeros_like(row_max)
-    to_base_2 = (cap if T.capped else scale) * LOG2_E
+    row_sum = _zeros(TILING.block_m, TILING.block_n, TILING) if TILING.swap_ab else tl.zeros_like(row_max)
+    to_base_2 = (cap if TILING.capped else scale) * LOG2_E
     row_end = tl.minimum(row_end, end)
 
-    origin = tile_origin(begin, T)
-    if T.in_page:
+    origin = tile_origin(begin, TILING)
+    if TILING.in_page:
         row_begin, clear_begin = tl.maximum(row_begin, begin), tl.maximum(clear_begin, begin)
 
     # Pages are read a tile ahead, by hand: Triton would spend half of the pipeline's stages on them.
-    page = _pages(table, origin, origin + tl.arange(0, T.block_n), end, H, T) if H.page_size > 0 else 0
-    if T.prefetch:
-        next_page = _pages(table, origin + T.block_n, None, end, H, T)
-    for start in tl.range(origin, end, T.block_n):
-        if T.prefetch:
-            _prefetch(k, k_strides, next_page, pages, start + T.block_n, H, T)
-            next_page = _pages(table, start + 2 * T.block_n, None, end, H, T)
-        position = start + tl.arange(0, T.block_n)
-        if T.in_page:
+    page = (
+        _pages(table, origin, origin + tl.arange(0, TILING.block_n), end, HEADS, TILING) if HEADS.page_size > 0 else 0
+    )
+    if TILING.prefetch:
+        next_page = _pages(table, origin + TILING.block_n, None, end, HEADS, TILING)
+    for start in tl.range(origin, end, TILING.block_n):
+        if TILING.prefetch:
+            _prefetch(k, k_strides, next_page, pages, start + TILING.block_n, HEADS, TILING)
+            next_page = _pages(table, start + 2 * TILING.block_n, None, end, HEADS, TILING)
+        position = start + tl.arange(0, TILING.block_n)
+        if TILING.in_page:
             live = is_in_pool(page, pages) & ((position >= begin) & (position < end))
-        elif H.sparse:
+        elif HEADS.sparse:
             live = is_in_pool(page, pages)
         else:  # with `is_in_pool`, the compiler awaits the second tile's pages before it has asked for all of the first
-            live = (page >= 0) & (page < pages) if H.page_size > 0 else position < end
-        rows = _locate(k, k_strides, page, start, position, T.k_stride_token, H, T)
-        keys = _load_packed(rows, live, H) if H.is_packed else _load_pieces(rows, live, T.k_stride_d, True, H)
-        if H.values_in_keys:
+            live = (page >= 0) & (page < pages) if HEADS.page_size > 0 else position < end
+        rows = _locate(k, k_strides, page, start, position, TILING.k_stride_token, HEADS, TILING)
+        keys = (
+            _load_packed(rows, live, HEADS)
+            if HEADS.is_packed
+            else _load_pieces(rows, live, TILING.k_stride_d, HEADS.key_pieces)
+        )
+        if HEADS.values_in_keys:
             values = keys
         else:
-            rows = _locate(v, v_strides, page, start, position, T.v_stride_token, H, T)
-            values = _load_pieces(rows, live, T.v_stride_d, False, H)
-        if H.page_size > 0:
-            page = _pages(table, start + T.block_n, position + T.block_n, end, H, T)
+            rows = _locate(v, v_strides, page, start, position, TILING.v_stride_token, HEADS, TILING)
+            values = _load_pieces(rows, live, TILING.v_stride_d, HEADS.value_pieces)
+        if HEADS.page_size > 0:
+            page = _pages(table, start + TILING.block_n, position + TILING.block_n, end, HEADS, TILING)
 
-        scores = _scores(queries, keys, T)
-        if T.capped:
+        scores = _scores(queries, keys, TILING)
+        if TILING.capped:
             scores = 2 * tl.sigmoid(scores * (2 * scale / cap)) - 1  # tanh
-        if H.sparse:
+        if HEADS.sparse:
             scores = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), scores, -float("inf"))
-        elif (start < clear_begin) | (start + T.block_n > clear_end):
+        elif (start < clear_begin) | (start + TILING.block_n > clear_end):
             key = tl.expand_dims(position, 1 - KEY_AXIS)
-            scores = tl.where((key >= _by_row(row_begin, T)) & (key < _by_row(row_end, T)), scores, -float("inf"))
+            scores = tl.where(
+                (key >= _by_row(row_begin, TILING)) & (key < _by_row(row_end, TILING)), scores, -float("inf")
+            )
         new_max = tl.maximum(row_max, tl.max(scores, KEY_AXIS) * to_base_2)
         shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-        weights = tl.exp2(scores * to_base_2 - _by_row(shift, T))
+        weights = tl.exp2(scores * to_base_2 - _by_row(shift, TILING))
         rescale = tl.exp2(row_max - shift)
-        row_sum = row_sum * rescale[None, :] + weights if T.swap else row_sum * rescale + tl.sum(weights, 1)
-        sums = _add_values(sums, _by_row(rescale, T), weights.to(queries[0].dtype), values, T)
+        row_sum = row_sum * rescale[None, :] + weights if TILING.swap_ab else row_sum * rescale + tl.sum(weights, 1)
+        sums = _add_values(sums, _by_row(rescale, TILING), weights.to(queries[0].dtype), values, TILING)
         row_max = new_max
 
-    total = tl.sum(row_sum, 0) if T.swap else row_sum
+    total = tl.sum(row_sum, 0) if TILING.swap_ab else row_sum
     total += tl.where(sink == -float("inf"), 0.0, tl.exp2(sink * LOG2_E - row_max))
-    share = _by_row(tl.where(total == 0, 0.0, 1 / total), T)
+    share = _by_row(tl.where(total == 0, 0.0, 1 / total), TILING)
     results = ()  # type: tuple
     for at in tl.static_range(len(sums)):
-        results = results + (tl.trans(sums[at] * share) if T.swap else sums[at] * share,)
+        results = results + (tl.trans(sums[at] * share) if TILING.swap_ab else sums[at] * share,)
     return results, row_max + tl.log2(total)
 
 
@@ -330,12 +344,14 @@ def load_sinks(sinks: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_rows(
-    out: tl.tensor, row: tl.tensor, live: tl.tensor, results: tl.tuple, scale: tl.tensor, H: tl.constexpr
+    out: tl.tensor, row: tl.tensor, live: tl.tensor, results: tl.tuple, scale: tl.tensor, HEADS: tl.constexpr
 ) -> None:
-    """Into a contiguous [rows, value_dim]."""
+    """Stores into a contiguous [rows, value_dim]."""
     for at in tl.static_range(len(results)):
-        column = tl.arange(0, H.value_pieces[at][2])[None, :]
-        place = out + row.to(tl.int64)[:, None] * H.value_dim + (H.value_pieces[at][0] + column)
+        column = tl.arange(0, HEADS.value_pieces[at].block)[None, :]
+        place = out + row.to(tl.int64)[:, None] * HEADS.value_dim + (HEADS.value_pieces[at].first + column)
         tl.store(
-            place, (results[at] * scale).to(out.dtype.element_ty), mask=live[:, None] & (column < H.value_pieces[at][1])
+            place,
+            (results[at] * scale).to(out.dtype.element_ty),
+            mask=live[:, None] & (column < HEADS.value_pieces[at].width),
         )

@@ -18,7 +18,7 @@ from autotune.attention.kernels.softmax import (
     store_rows,
     tile_origin,
 )
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 
 @triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "table_stride", "pages", "k_scale_stride", "v_scale_stride"])
@@ -50,36 +50,36 @@ def attend_parts(
     capacity: tl.tensor,
     aim: tl.tensor,  # the parts that would fill the GPU
     least_tiles: tl.tensor,
-    H: tl.constexpr,
-    T: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = H.queries * H.group
-    BLOCKS: tl.constexpr = (ROWS + T.block_m - 1) // T.block_m
-    HEADS: tl.constexpr = H.kv_heads * H.group
+    ROWS: tl.constexpr = HEADS.queries * HEADS.group
+    BLOCKS: tl.constexpr = (ROWS + TILING.block_m - 1) // TILING.block_m
+    ALL_HEADS: tl.constexpr = HEADS.kv_heads * HEADS.group
     # Neighbouring programs take the heads of the same tokens, which lie side by side in memory.
-    slot = tl.program_id(0) // (BLOCKS * H.kv_heads)
-    kv_head = tl.program_id(0) // BLOCKS % H.kv_heads
-    row = tl.program_id(0) % BLOCKS * T.block_m + tl.arange(0, T.block_m)
-    query, head, live = row // H.group, kv_head * H.group + row % H.group, row < ROWS
-    await_previous(OVERLAP)
-    admit_next(OVERLAP)  # only now, because the merge reads the lengths before it waits
-    request, first_slot, parts = find(lengths, starts, (batch, capacity, aim, least_tiles), slot, H, T.block_n)
+    slot = tl.program_id(0) // (BLOCKS * HEADS.kv_heads)
+    kv_head = tl.program_id(0) // BLOCKS % HEADS.kv_heads
+    row = tl.program_id(0) % BLOCKS * TILING.block_m + tl.arange(0, TILING.block_m)
+    query, head, live = row // HEADS.group, kv_head * HEADS.group + row % HEADS.group, row < ROWS
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)  # only now, because the merge reads the lengths before it waits
+    request, first_slot, parts = find(lengths, starts, (batch, capacity, aim, least_tiles), slot, HEADS, TILING.block_n)
     if parts > 0:
-        first, last = key_range(lengths, starts, request, True, capacity, H)
-        origin = tile_origin(first, T)
-        span = tl.cdiv(tl.cdiv(last - origin, T.block_n), parts) * T.block_n
+        first, last = key_range(lengths, starts, request, True, capacity, HEADS)
+        origin = tile_origin(first, TILING)
+        span = tl.cdiv(tl.cdiv(last - origin, TILING.block_n), parts) * TILING.block_n
         begin = origin + (slot - first_slot) * span
         end = tl.minimum(begin + span, last)
-        if T.in_page:
+        if TILING.in_page:
             begin = tl.maximum(begin, first)
         table += request.to(tl.int64) * table_stride
-        if H.sparse:
+        if HEADS.sparse:
             end = last_chosen(table, begin, end)
-        row_end = last - (H.queries - 1) + query
-        row_begin = row_end - H.window if H.window > 0 else row_end * 0
+        row_end = last - (HEADS.queries - 1) + query
+        row_begin = row_end - HEADS.window if HEADS.window > 0 else row_end * 0
         results, log_sum = attend(
-            queries=load_queries(q, q_strides, request, query, head, live, H, T),
+            queries=load_queries(q, q_strides, request, query, head, live, HEADS, TILING),
             k=k,
             v=v,
             k_strides=k_strides,
@@ -91,21 +91,21 @@ def attend_parts(
             end=end,
             row_begin=row_begin,
             row_end=row_end,
-            clear_begin=last - H.window if H.window > 0 else 0,
-            clear_end=tl.minimum(end, last - (H.queries - 1)),
+            clear_begin=last - HEADS.window if HEADS.window > 0 else 0,
+            clear_end=tl.minimum(end, last - (HEADS.queries - 1)),
             sink=load_sinks(sinks, head, live & (slot == first_slot)),
             scale=head_scale(scale, k_scale, k_scale_stride, kv_head),
             cap=cap,
-            H=H,
-            T=T,
+            HEADS=HEADS,
+            TILING=TILING,
         )
         value_scale = head_scale(out_scale, v_scale, v_scale_stride, kv_head)
         if parts == 1:
-            place = (request * H.queries + query) * HEADS + head
-            store_rows(out, place, live, results, value_scale, H)
+            place = (request * HEADS.queries + query) * ALL_HEADS + head
+            store_rows(out, place, live, results, value_scale, HEADS)
             if lse is not None:
                 tl.store(lse + place, log_sum / LOG2_E, mask=live)
         else:
-            place = (slot * H.queries + query) * HEADS + head
-            store_rows(part_out, place, live, results, value_scale, H)
+            place = (slot * HEADS.queries + query) * ALL_HEADS + head
+            store_rows(part_out, place, live, results, value_scale, HEADS)
             tl.store(part_lse + place, log_sum, mask=live)

@@ -1,7 +1,5 @@
 """SGLang's names, its command line, and its integrations."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words

@@ -1,7 +1,5 @@
 """`attn_implementation="autotune"`."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -29,7 +27,7 @@ def _is_set(value: object) -> bool:
 
 
 def _is_causal(module: Any, q: Tensor, options: dict[str, Any]) -> bool:
-    """Without a mask, as SDPA takes it."""
+    """Tells whether SDPA would take a call without a mask as causal."""
     given = options.get("is_causal")
     return q.shape[2] > 1 and (getattr(module, "is_causal", True) if given is None else given)
 

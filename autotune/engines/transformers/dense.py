@@ -4,8 +4,6 @@ Each token is a page of its own. The block table then skips any padding, and a c
 step is always the same problem, with the same compiled kernel.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from autotune.engines.transformers.masks import Keys
 
 
 def _tokens_apart(cache: Tensor) -> int | None:
-    """From one sequence to the next, if that is a whole number of tokens."""
+    """Returns the distance from one sequence to the next, if that is a whole number of tokens."""
     sequence, _, token, _ = cache.stride()
     if len(cache) == 1:
         return 0
@@ -32,7 +30,7 @@ def _pages(cache: Tensor, apart: int) -> Tensor:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float | None, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """From q of [batch, heads, queries, width] to [batch, queries, heads, value width]."""
+    """Goes from q of [batch, heads, queries, width] to [batch, queries, heads, value width]."""
     if torch.compiler.is_compiling():
         return _op(q, k, v, keys.positions, keys.lengths, keys.causal, keys.window, scale, softcap, sinks)
     batch, _, queries, _ = q.shape

@@ -1,7 +1,5 @@
 """`experts_implementation="autotune"`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,7 +30,7 @@ def _number(module: Any, *names: str) -> float | None:
 
 
 def _candidates(module: Any) -> Iterator[Activation]:
-    """With the constants that the module keeps."""
+    """Yields the activations that it could have, with the constants that the module keeps."""
     limit, alpha = _number(module, "limit", "swiglu_limit"), _number(module, "alpha", "swiglu_alpha")
     for name, kind in KINDS.items():
         for its_limit in (None, limit) if kind.is_gated == module.has_gate else ():
@@ -77,7 +75,7 @@ def _judge(module: Any) -> tuple[Gate | None, str | None]:
 
 
 def _weights(module: Any) -> dict[str, Any]:
-    """As `fused_moe` and `Experts` take them."""
+    """Returns the weights as `fused_moe` and `Experts` take them."""
     found = {}
     for ours, theirs in (("w1", "gate_up_proj" if module.has_gate else "up_proj"), ("w2", "down_proj")):
         if (w := getattr(module, theirs, None)) is None:

@@ -3,8 +3,6 @@
 transformers would dequantise them, or rearrange them for a kernel from the Hub that takes no other implementation.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

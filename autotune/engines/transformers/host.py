@@ -1,7 +1,5 @@
 """The problems that our plugin for transformers asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -37,7 +37,7 @@ class Keys:
 
     @classmethod
     def among(cls, seen: Tensor) -> Keys:
-        """From [batch, keys] of bool, without waiting for the device."""
+        """Builds it from [batch, keys] of bool, without waiting for the device."""
         nth = torch.arange(1, seen.shape[1] + 1, device=seen.device).repeat(len(seen), 1)
         return cls(torch.searchsorted(seen.cumsum(1), nth), seen.sum(1))  # a sort would take as long as the attention
 
@@ -51,7 +51,10 @@ def noted_keys(mask: Tensor | None) -> Keys | None:
 
 
 def _prompt_keys(mask: Tensor, local_size: int | None) -> Keys | None:
-    """For [batch, queries, keys], if our kernel's pattern gives exactly this mask. Waits for the device."""
+    """Describes a mask of [batch, queries, keys], if our kernel's pattern gives exactly this mask.
+
+    Waits for the device.
+    """
     seen, queries = mask.any(1), mask.shape[1]
     keys = Keys.among(seen)
     rank = (seen.cumsum(1) - 1)[:, None, :]

@@ -1,7 +1,5 @@
 """`autotune.record_routing`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

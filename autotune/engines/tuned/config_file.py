@@ -1,7 +1,5 @@
 """Writes winners where an engine reads them, so that nothing else that it serves changes."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """Reads the engines' config files, and tells what in them would crash an engine. Nothing here needs one."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Finds the engines' warnings of a missing config file in a log of any size, as people paste it."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

@@ -1,7 +1,5 @@
 """What the names of all the engines' config files have in common."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What the problems of the engines' own kernels have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path

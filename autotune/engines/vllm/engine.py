@@ -1,7 +1,5 @@
 """vLLM's names, its command line, and its integrations."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """What `autotune bench` needs inside vLLM's workers, which import this before they load the model."""
 
-from __future__ import annotations
-
 import logging
 import zlib
 from logging.handlers import BufferingHandler
@@ -30,7 +28,10 @@ def _normal(weight: Tensor, deviation: float, name: str) -> None:
 
 
 def _neutral_norms(model: Any) -> dict[str, float]:
-    """The weight with which each norm scales by 1. Those of Gemma and Qwen3-Next add 1 to it, and are built with 0."""
+    """Returns the weight with which each norm scales by 1.
+
+    Those of Gemma and Qwen3-Next add 1 to it, and are built with 0.
+    """
     return {
         f"{name}.weight": float(not getattr(norm, "zero_centered_gamma", not norm.weight.any()))
         for name, norm in model.named_modules()

@@ -1,7 +1,5 @@
 """Sets up the settings and the process groups that a vLLM layer expects around it, outside a server."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from contextlib import AbstractContextManager, ExitStack

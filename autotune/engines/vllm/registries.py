@@ -1,7 +1,5 @@
 """Enters vLLM through its own registries: that of pluggable layers, and that of attention back ends."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cache
 from pkgutil import resolve_name

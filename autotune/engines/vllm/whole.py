@@ -1,7 +1,5 @@
 """A whole vLLM engine with a server's defaults, in processes of its own as in a server, but with no HTTP before it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from itertools import count

@@ -1,7 +1,5 @@
 """What the problem, the kernels, the reference, the inputs and the cost ask of a weight format."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -41,7 +39,7 @@ class WeightFormat(ABC):
         return cdiv(self.bits, 8)
 
     def moved_bits(self, problem: MoEShape) -> float:
-        """Of one weight, with its share of the scales where that counts."""
+        """Returns the bits of one weight, with its share of the scales where that counts."""
         return self.bits
 
     @property
@@ -51,7 +49,7 @@ class WeightFormat(ABC):
 
     @property
     def is_multiplied_as_stored(self) -> bool:
-        """Whether the tensor cores take it. If not, a kernel widens it to x's type first."""
+        """Tells whether the tensor cores take it. If not, a kernel widens it to x's type first."""
         return self.quantises_rows or self.bits == 16
 
     @property
@@ -83,11 +81,11 @@ class WeightFormat(ABC):
         return DTYPES[problem.input_dtype or "bf16"]
 
     def blocks(self, problem: MoEShape) -> tuple[Block, Block]:
-        """Those of w1 and of w2. None if scales are not in blocks."""
+        """Returns the blocks of w1 and of w2, or None if scales are not in blocks."""
         return problem.block_shape, problem.down_block_shape
 
     def takes(self, w1: Tensor, x: Tensor) -> bool:
-        """Whether a call of `fused_moe` with these tensors is in this format."""
+        """Tells whether a call of `fused_moe` with these tensors is in this format."""
         return False
 
     def check_call(

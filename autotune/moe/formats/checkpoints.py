@@ -1,7 +1,5 @@
 """Brings the int4 layouts of GPTQ, AWQ and compressed-tensors into ours."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -21,7 +19,7 @@ def _nibbles(words: Tensor, places: Sequence[int] = _IN_ORDER) -> Tensor:
 
 
 def zeros_by_row(words: Tensor) -> Tensor:
-    """From [experts, words, groups], where a byte or an int32 holds the zero points of neighbouring rows."""
+    """Unpacks [experts, words, groups], where a byte or an int32 holds the zero points of neighbouring rows."""
     return _nibbles(words.mT, _IN_ORDER[: 2 * words.itemsize]).mT
 
 

@@ -1,7 +1,5 @@
 """e4m3 weights with a scale for each block, channel or tensor. The activations are rounded to fp8 too."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -100,7 +98,7 @@ def _block(given: object) -> Block:
 
 
 def _scale_grid(name: str, w: Tensor, scale: Tensor | None, block: tuple[int, int] | None, parts: int) -> Tensor:
-    """A view of any kind of weight scale as [experts, row blocks, column blocks]."""
+    """Returns a view of any kind of weight scale as [experts, row blocks, column blocks]."""
     if scale is None:
         raise InputError(f"{name} is fp8, so {name}_scale is needed.")
     require(f"{name}_scale", scale, None, FLOATS)

@@ -1,7 +1,5 @@
 """bf16 and fp16 weights, which have no scales."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """4-bit integers, with a 16-bit scale and perhaps a zero point for each group of a row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """int8 and int4 weights with 16-bit activations, and a scale for each group of columns. Only the engines run them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

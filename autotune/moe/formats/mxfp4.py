@@ -1,7 +1,5 @@
 """e2m1 weights, with a power of two for each 32 of a row."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import torch

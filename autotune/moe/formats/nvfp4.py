@@ -1,7 +1,5 @@
 """e2m1 weights, with an e4m3 scale for each 16 of a row, and a global one for each of an expert's matrices."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import torch
@@ -33,7 +31,10 @@ class NVFP4(Packed):
         return Scales(scales.groups, overall.float().reshape(shape[0], -1).expand(-1, parts))
 
     def _rebased(self, scales: Scales, parts: int) -> Scales:
-        """The kernels take a scale for 2^-7 of itself, and its NaN for a number. So one NaN spoils the expert."""
+        """Returns the kernels take a scale for 2^-7 of itself, and its NaN for a number.
+
+        So one NaN spoils the expert.
+        """
         assert scales.overall is not None
         bits = scales.groups.view(torch.uint8) & _NAN
         has_nan = bits.unflatten(1, (parts, -1)).amax((2, 3)) == _NAN

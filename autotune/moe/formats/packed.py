@@ -3,8 +3,6 @@
 Scales are rearranged once, by `for_kernel`. The kernels read weights where they lie, or faster once repacked.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,8 +32,9 @@ def e2m1_values(codes: Tensor) -> Tensor:
 
 
 def _repacked(w: Tensor, interleaved: bool = False) -> Tensor:
-    """As `kernels.unpack.step_offset` reads them, with gate's rows first. The last two dimensions only give sizes.
+    """Lays the weights out as `kernels.unpack.step_offset` reads them, with gate's rows first.
 
+    The last two dimensions only give sizes.
     In a checkpoint's layout a step takes 64 bytes from each of many rows, for which the GPU's memory is slower.
     """
     experts, rows, width = w.shape
@@ -49,7 +48,7 @@ def _repacked(w: Tensor, interleaved: bool = False) -> Tensor:
 
 
 def _in_blocks(values: Tensor, group: int) -> Tensor:
-    """As `kernels.unpack.load_words` reads them."""
+    """Lays the values out as `kernels.unpack.load_words` reads them."""
     per_word = 4 // values.element_size()
     values = values.repeat_interleave(group * per_word // word_span(32 // per_word, group), 2)
     whole = torch.nn.functional.pad(values, (0, -values.shape[2] % per_word))
@@ -70,7 +69,7 @@ class Packed(WeightFormat):
         return group
 
     def moved_bits(self, problem: MoEShape) -> float:
-        """As the checkpoint has them."""
+        """Counts the bits as the checkpoint has them."""
         return 4 + ((8 if self.group else 16) + 4 * problem.zero_points) / self.group_of(problem)
 
     def settle(self, problem: MoEShape) -> dict[str, Any]:
@@ -98,7 +97,7 @@ class Packed(WeightFormat):
     def check_call(
         self, args: MoEArguments, block_shape: Sequence[int] | None, parts: int, device: Device
     ) -> tuple[MoEArguments, dict[str, Any]]:
-        """For uint8 weights, with their `Scales` as a checkpoint has them."""
+        """Checks uint8 weights, with their `Scales` as a checkpoint has them."""
         for name, given in (("a1_scale", args.a1_scale), ("a2_scale", args.a2_scale), ("block_shape", block_shape)):
             if given is not None:
                 raise InputError(f"{name} is for fp8, but {self.name} has 16-bit activations and groups. Drop it.")
@@ -120,16 +119,16 @@ class Packed(WeightFormat):
 
     @abstractmethod
     def checked(self, name: str, scales: Scales, shape: tuple[int, int, int], parts: int) -> Scales:
-        """A caller's scales for the matrix `name` of this shape, with an overall scale for each part if any."""
+        """Returns a caller's scales for the matrix `name` of this shape, with an overall scale for each part if any."""
 
     @abstractmethod
     def _rebased(self, scales: Scales, parts: int) -> Scales:
-        """The same weights, from scales that suit `kernels.unpack.multiplier`."""
+        """Returns the same weights, from scales that suit `kernels.unpack.multiplier`."""
 
     def for_kernel(
         self, args: MoEArguments, parts: int, group: int, repack: bool = True, interleaved: bool = False
     ) -> MoEArguments:
-        """From scales that have gate's rows before up's. Once repacked, w1 has them so too."""
+        """Repacks, given scales that have gate's rows before up's. Once repacked, w1 has them so too."""
         if repack:
             args = args._replace(w1=_repacked(args.w1, interleaved), w2=_repacked(args.w2))
         first, second = self._arranged(args.w1_scale, parts, group), self._arranged(args.w2_scale, 1, group)
@@ -155,10 +154,12 @@ class Packed(WeightFormat):
 
     @abstractmethod
     def _values(self, codes: Tensor, groups: Tensor, zeros: Tensor | None) -> Tensor:
-        """In float32, from codes [..., groups, columns of one] and the groups' scales [..., groups, 1]."""
+        """Returns the weights in float32, from codes [..., groups, columns of one] and the groups' scales [..., groups,
+        1].
+        """
 
     def dequantise(self, w: Tensor, scale: Scales, experts: Tensor, block: Block) -> Tensor:
-        """From the checkpoint's own layout, with nothing of the kernels."""
+        """Works from the checkpoint's own layout, with nothing of the kernels."""
         chosen, groups = w[experts], scale.groups.view(torch.uint8)[experts].view(scale.groups.dtype)
         codes = torch.stack([chosen & 15, chosen >> 4], -1).view(*groups.shape, -1)
         values = self._values(

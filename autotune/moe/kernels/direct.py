@@ -6,7 +6,7 @@ With so few rows the time is the weights' bytes plus each launch's latency, so t
 import triton
 import triton.language as tl
 
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.machine import triton_series
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, scale_statically, token_choices
 
@@ -41,25 +41,28 @@ def _load_block(
     first_n: tl.tensor,
     start: tl.tensor,
     UP: tl.constexpr,
-    W: tl.constexpr,
+    MATRIX: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Weights, and the scale of each run; zeros without an expert."""
-    n = tl.expand_dims(tl.minimum(first_n + tl.arange(0, BLOCK_N), W.n - 1), _RUNS)
+    n = tl.expand_dims(tl.minimum(first_n + tl.arange(0, BLOCK_N), MATRIX.n - 1), _RUNS)
     k = _inputs(start, BLOCK_K)
-    w += expert.to(tl.int64) * W.stride_e + (UP * W.up_row + n * W.row_step).to(tl.int64)[:, :, None] * W.stride_n
-    weights = tl.load(w + k * W.stride_k, mask=(expert >= 0) & (k < W.k), other=0.0)
+    w += (
+        expert.to(tl.int64) * MATRIX.stride_e
+        + (UP * MATRIX.up_row + n * MATRIX.row_step).to(tl.int64)[:, :, None] * MATRIX.stride_n
+    )
+    weights = tl.load(w + k * MATRIX.stride_k, mask=(expert >= 0) & (k < MATRIX.k), other=0.0)
     if scale is None:
         scales = 1.0
     else:
         run = _runs(start, BLOCK_K)
-        scale += expert.to(tl.int64) * W.scale_stride_e + run // W.scale_k * W.scale_stride_k
-        if W.scale_n % BLOCK_N == 0 and UP * W.scale_up % BLOCK_N == 0:  # all outputs lie under one scale
-            scale += (UP * W.scale_up + first_n) // W.scale_n * W.scale_stride_n
+        scale += expert.to(tl.int64) * MATRIX.scale_stride_e + run // MATRIX.scale_k * MATRIX.scale_stride_k
+        if MATRIX.scale_n % BLOCK_N == 0 and UP * MATRIX.scale_up % BLOCK_N == 0:  # all outputs lie under one scale
+            scale += (UP * MATRIX.scale_up + first_n) // MATRIX.scale_n * MATRIX.scale_stride_n
         else:
-            scale += (UP * W.scale_up + n) // W.scale_n * W.scale_stride_n
-        scales = tl.load(scale, mask=(expert >= 0) & (run < W.k), other=0.0).to(tl.float32)
+            scale += (UP * MATRIX.scale_up + n) // MATRIX.scale_n * MATRIX.scale_stride_n
+        scales = tl.load(scale, mask=(expert >= 0) & (run < MATRIX.k), other=0.0).to(tl.float32)
     return weights, scales
 
 
@@ -69,10 +72,10 @@ def _sum_runs(weights: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_statically(values: tl.tensor, scale: tl.tensor, w: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+def _round_statically(values: tl.tensor, scale: tl.tensor, w: tl.tensor, QUANT: tl.constexpr) -> tl.tensor:
     """Nothing here needs fp8 rows, but given scales also clip, and the model was calibrated with that."""
-    if Q.static:
-        values = scale_statically(values, scale, Q).to(w.dtype.element_ty).to(tl.float32) * tl.load(scale)
+    if QUANT.static:
+        values = scale_statically(values, scale, QUANT).to(w.dtype.element_ty).to(tl.float32) * tl.load(scale)
     return values
 
 
@@ -88,42 +91,46 @@ def direct_gate_up(
     expert_map: tl.tensor,
     h: tl.tensor,  # [pairs, intermediate]
     x_stride: tl.tensor,
-    R: tl.constexpr,
-    W: tl.constexpr,
-    Q: tl.constexpr,
-    A: tl.constexpr,
+    ROUTING: tl.constexpr,
+    MATRIX: tl.constexpr,
+    QUANT: tl.constexpr,
+    ACT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
+    BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
     pair = tl.program_id(0) // BLOCKS
     first_n = tl.program_id(0) % BLOCKS * BLOCK_N
-    await_previous(OVERLAP)
-    admit_next(OVERLAP)  # only now, because the next kernel reads the ids before it waits
-    expert = local_expert(ids, expert_map, pair, True, R)
-    x += (pair // R.topk).to(tl.int64) * x_stride
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)  # only now, because the next kernel reads the ids before it waits
+    expert = local_expert(ids, expert_map, pair, True, ROUTING)
+    x += (pair // ROUTING.topk).to(tl.int64) * x_stride
 
     gate, up = _zeros(BLOCK_N, BLOCK_K), _zeros(BLOCK_N, BLOCK_K)
-    for start in range(0, W.k, BLOCK_K):
+    for start in range(0, MATRIX.k, BLOCK_K):
         k = _inputs(start, BLOCK_K)
-        row = tl.load(x + k, mask=k < W.k, other=0.0)
-        gate_weights, gate_scales = _load_block(w, w_scale, expert, first_n, start, 0, W, BLOCK_N, BLOCK_K)
-        if A.is_gated:
-            up_weights, up_scales = _load_block(w, w_scale, expert, first_n, start, 1, W, BLOCK_N, BLOCK_K)
-        values = _round_statically(row.to(tl.float32), a1_scale, w, Q)
+        row = tl.load(x + k, mask=k < MATRIX.k, other=0.0)
+        gate_weights, gate_scales = _load_block(w, w_scale, expert, first_n, start, 0, MATRIX, BLOCK_N, BLOCK_K)
+        if ACT.is_gated:
+            up_weights, up_scales = _load_block(w, w_scale, expert, first_n, start, 1, MATRIX, BLOCK_N, BLOCK_K)
+        values = _round_statically(row.to(tl.float32), a1_scale, w, QUANT)
         gate += _sum_runs(gate_weights, values) * gate_scales
-        if A.is_gated:
+        if ACT.is_gated:
             up += _sum_runs(up_weights, values) * up_scales
 
     n = first_n + tl.arange(0, BLOCK_N)
     gates, ups = tl.sum(gate, _RUNS), tl.sum(up, _RUNS)
     if bias is not None:
-        gates += load_bias(bias, expert, n, 0, 1 + A.is_gated, W)
-        if A.is_gated:
-            ups += load_bias(bias, expert, n, 1, 2, W)
-    result = _round_statically(activate(gates, ups, A), a2_scale, w, Q)
-    tl.store(h + pair.to(tl.int64) * W.n + n, tl.where(expert >= 0, result, 0.0).to(h.dtype.element_ty), mask=n < W.n)
+        gates += load_bias(bias, expert, n, 0, 1 + ACT.is_gated, MATRIX)
+        if ACT.is_gated:
+            ups += load_bias(bias, expert, n, 1, 2, MATRIX)
+    result = _round_statically(activate(gates, ups, ACT), a2_scale, w, QUANT)
+    tl.store(
+        h + pair.to(tl.int64) * MATRIX.n + n,
+        tl.where(expert >= 0, result, 0.0).to(h.dtype.element_ty),
+        mask=n < MATRIX.n,
+    )
 
 
 @triton.jit
@@ -136,7 +143,7 @@ def _down_step(
     first_n: tl.tensor,
     start: tl.tensor,
     TOPK: tl.constexpr,
-    W: tl.constexpr,
+    MATRIX: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WAIT: tl.constexpr,
@@ -144,12 +151,12 @@ def _down_step(
     """One block of inputs, for all of a token's experts. Their weights are asked for at once, before any wait."""
     blocks = ()  # type: tuple
     for slot in tl.static_range(TOPK):
-        blocks = blocks + (_load_block(w, w_scale, experts[slot], first_n, start, 0, W, BLOCK_N, BLOCK_K),)
-    await_previous(WAIT)
+        blocks = blocks + (_load_block(w, w_scale, experts[slot], first_n, start, 0, MATRIX, BLOCK_N, BLOCK_K),)
+    pdl_wait(WAIT)
     k = _inputs(start, BLOCK_K)
     rows = ()  # type: tuple
     for slot in tl.static_range(TOPK):
-        rows = rows + (tl.load(h + slot * W.k + k, mask=k < W.k, other=0.0),)
+        rows = rows + (tl.load(h + slot * MATRIX.k + k, mask=k < MATRIX.k, other=0.0),)
     total = _zeros(BLOCK_N, BLOCK_K)
     for slot in tl.static_range(TOPK):
         weights, scales = blocks[slot]
@@ -168,26 +175,28 @@ def direct_down(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    R: tl.constexpr,
-    W: tl.constexpr,
+    ROUTING: tl.constexpr,
+    MATRIX: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
+    BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     first_n = tl.program_id(0) % BLOCKS * BLOCK_N
-    admit_next(OVERLAP)
-    experts, shares = token_choices(ids, expert_map, topk_weights, token, R)
+    pdl_launch_dependents(PDL)
+    experts, shares = token_choices(ids, expert_map, topk_weights, token, ROUTING)
 
-    h += token * R.topk * W.k
-    total = _down_step(h, w, w_scale, experts, shares, first_n, 0, R.topk, W, BLOCK_N, BLOCK_K, OVERLAP)
-    if W.k > BLOCK_K:
-        for start in range(BLOCK_K, W.k, BLOCK_K):
-            total += _down_step(h, w, w_scale, experts, shares, first_n, start, R.topk, W, BLOCK_N, BLOCK_K, False)
+    h += token * ROUTING.topk * MATRIX.k
+    total = _down_step(h, w, w_scale, experts, shares, first_n, 0, ROUTING.topk, MATRIX, BLOCK_N, BLOCK_K, PDL)
+    if MATRIX.k > BLOCK_K:
+        for start in range(BLOCK_K, MATRIX.k, BLOCK_K):
+            total += _down_step(
+                h, w, w_scale, experts, shares, first_n, start, ROUTING.topk, MATRIX, BLOCK_N, BLOCK_K, False
+            )
     n = first_n + tl.arange(0, BLOCK_N)
     result = tl.sum(total, _RUNS)
     if bias is not None:
-        for slot in tl.static_range(tl.constexpr(R.topk)):
-            result += load_bias(bias, experts[slot], n, 0, 1, W) * shares[slot]
-    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < W.n)
+        for slot in tl.static_range(tl.constexpr(ROUTING.topk)):
+            result += load_bias(bias, experts[slot], n, 0, 1, MATRIX) * shares[slot]
+    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < MATRIX.n)

@@ -1,21 +1,16 @@
 """A grouped GEMM in Gluon, for large batches on Hopper. It stands for either of the two in `tiled.py`.
 
-One program on each processor takes the next item that is left: 128 rows of one expert, by two sets of 128 weight rows.
+One program on each SM takes the next item that is left: 128 rows of one expert, by two sets of 128 weight rows.
 Those sets are gate and up, or else neighbouring outputs. One warp group only loads, and runs ahead into the next item
 while the other two finish theirs. Each of those multiplies 64 of the rows, and sits out an item that has none for it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from autotune.compat.constants import Constants
-from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
-from autotune.compat.kernel_steps import admit_next, await_previous
-from autotune.moe.config import HopperConfig
-from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
-from autotune.moe.kernels.steps import activate, load_bias
-from autotune.runtime.channels import (
+from autotune.compat.channels import (
     GROUP_ROWS,
     ONE_EACH,
     PLAIN,
@@ -32,11 +27,33 @@ from autotune.runtime.channels import (
     send_item,
     stage_of,
 )
+from autotune.compat.constants import Constants
+from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+from autotune.moe.config import HopperConfig
+from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
+from autotune.moe.kernels.steps import activate, load_bias
 
 _SIDE = gl.constexpr(HopperConfig.block_m)  # the rows of an item, and of each set of weights
 _STEP_BYTES = gl.constexpr(HopperConfig.step_bytes)
 _STAGES = gl.constexpr(HopperConfig.stages)
-_ITEM_FIELDS = gl.constexpr(4)  # that `_find_item` gives
+
+
+class Item(NamedTuple):
+    expert: gl.tensor  # -1 ends the work
+    first_row: gl.tensor
+    rows: gl.tensor
+    block: gl.tensor  # of the outputs
+
+
+class Ring(NamedTuple):
+    channel: gl.tuple
+    rows: gl.shared_memory_descriptor
+    sets: gl.shared_memory_descriptor
+    scales: gl.tuple  # for fp8: of the rows, and then of each set
+
+
+_ITEM_FIELDS = gl.constexpr(len(Item._fields))
 
 
 @dataclass(frozen=True)
@@ -66,32 +83,32 @@ def _buffer_layout(step_k: int) -> gl.NVMMASharedLayout:
 
 
 def describe(w: Tensor) -> TensorDescriptor:
-    """As one matrix, of all experts' rows."""
+    """Describes the weights as one matrix, of all experts' rows."""
     (experts, rows, k), (by_expert, by_row, _), step_k = w.shape, w.stride(), _STEP_BYTES.value // w.itemsize
     shape = [(experts - 1) * (by_expert // by_row) + rows, k]
     return TensorDescriptor(w, shape, [by_row, 1], [_SIDE.value, step_k], _buffer_layout(step_k))
 
 
 @jit
-def _find_item(tiles: gl.tensor, tile_count: gl.tensor, number: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """Its expert, first row, count of rows, and block. The order is that of `tiled._find_tile`."""
-    within = number % (G.group * G.blocks)
-    tile = number // (G.group * G.blocks) * G.group + within % G.group
+def _find_item(tiles: gl.tensor, tile_count: gl.tensor, number: gl.tensor, GEMM: gl.constexpr) -> Item:
+    """The items' order is that of `tiled._find_tile`."""
+    within = number % (GEMM.group * GEMM.blocks)
+    tile = number // (GEMM.group * GEMM.blocks) * GEMM.group + within % GEMM.group
     entry, exists = tiles + (1 + tile) * TILE_FIELDS, tile < tile_count
     expert, first = gl.load(entry + EXPERT, mask=exists, other=0), gl.load(entry + FIRST, mask=exists, other=0)
-    return expert, first, gl.load(entry + ROWS, mask=exists, other=0), within // G.group
+    return Item(expert, first, gl.load(entry + ROWS, mask=exists, other=0), within // GEMM.group)
 
 
 @jit
-def _first_output(block: gl.tensor, SET: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return block * _SIDE if G.is_up else (2 * block + SET) * _SIDE
+def _first_output(block: gl.tensor, SET: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
+    return block * _SIDE if GEMM.is_up else (2 * block + SET) * _SIDE
 
 
 @jit
-def _input_rows(order: gl.tensor, item: gl.tuple, LAYOUT: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """-1 where the item has none."""
-    first, count, at = item[1], item[2], gl.arange(0, _SIDE, LAYOUT)
-    row = gl.load(order + first + at, mask=at < count, other=0) // G.topk if G.is_up else first + at
+def _input_rows(order: gl.tensor, item: Item, LAYOUT: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
+    """Returns the row of x for each row of the tile, or -1 where the item has none."""
+    first, count, at = item.first_row, item.rows, gl.arange(0, _SIDE, LAYOUT)
+    row = gl.load(order + first + at, mask=at < count, other=0) // GEMM.topk if GEMM.is_up else first + at
     return gl.where(at < count, row, -1)
 
 
@@ -100,190 +117,203 @@ def _load_scales(
     sources: gl.tuple,
     into: gl.tuple,
     stage: gl.tensor,
-    item: gl.tuple,
+    item: Item,
     row: gl.tensor,
     nth: gl.tensor,
-    W: gl.constexpr,
-    G: gl.constexpr,
+    MATRIX: gl.constexpr,
+    GEMM: gl.constexpr,
 ) -> None:
     """Each row gets its own scale, and a copy of each set's."""
     x_scale, w_scale = sources
-    async_load(into[0].index(stage), x_scale + (row * (W.k // G.step_k) + nth), row >= 0)
-    w_scale += item[0].to(gl.int64) * W.scale_stride_e + nth * G.step_k // W.scale_k * W.scale_stride_k
+    async_load(into[0].index(stage), x_scale + (row * (MATRIX.k // GEMM.step_k) + nth), row >= 0)
+    w_scale += (
+        item.expert.to(gl.int64) * MATRIX.scale_stride_e + nth * GEMM.step_k // MATRIX.scale_k * MATRIX.scale_stride_k
+    )
     for SET in gl.static_range(2):
-        scale_row = (_first_output(item[3], SET, G) + (SET * W.scale_up if G.is_up else 0)) // W.scale_n
-        async_load(into[1 + SET].index(stage), w_scale + scale_row * W.scale_stride_n + row * 0, None)
+        scale_row = (
+            _first_output(item.block, SET, GEMM) + (SET * MATRIX.scale_up if GEMM.is_up else 0)
+        ) // MATRIX.scale_n
+        async_load(into[1 + SET].index(stage), w_scale + scale_row * MATRIX.scale_stride_n + row * 0, None)
 
 
 @jit
 def _load_item(
-    sources: gl.tuple, ring: gl.tuple, step: gl.tensor, item: gl.tuple, W: gl.constexpr, G: gl.constexpr
+    sources: gl.tuple, ring: Ring, step: gl.tensor, item: Item, MATRIX: gl.constexpr, GEMM: gl.constexpr
 ) -> None:
-    LAYOUT: gl.constexpr = _rows_layout(G.step_k)
+    LAYOUT: gl.constexpr = _rows_layout(GEMM.step_k)
     x, x_stride, w, order, scale_sources = sources
     channel, rows, sets, scales = ring
-    row, scaled_row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), G), _input_rows(order, item, ONE_EACH, G)
-    column = gl.arange(0, G.step_k, gl.SliceLayout(0, LAYOUT))[None, :]
-    first_weight = item[0] * (W.stride_e // W.stride_n) + _first_output(item[3], 0, G)
-    for nth in range(W.k // G.step_k):
+    row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), GEMM)
+    scaled_row = _input_rows(order, item, ONE_EACH, GEMM)
+    column = gl.arange(0, GEMM.step_k, gl.SliceLayout(0, LAYOUT))[None, :]
+    first_weight = item.expert * (MATRIX.stride_e // MATRIX.stride_n) + _first_output(item.block, 0, GEMM)
+    for nth in range(MATRIX.k // GEMM.step_k):
         await_empty(channel, step + nth)
-        stage, k = pinned(stage_of(channel, step + nth)), pinned(nth) * G.step_k
+        stage, k = pinned(stage_of(channel, step + nth)), pinned(nth) * GEMM.step_k
         expect_bytes(channel, step + nth, 2 * _SIDE * _STEP_BYTES)
         for SET in gl.static_range(2):
-            corner = first_weight + SET * (W.n if G.is_up else _SIDE), k
+            corner = first_weight + SET * (MATRIX.n if GEMM.is_up else _SIDE), k
             copy_block(channel, step + nth, w, corner, sets.index(stage).slice(SET * _SIDE, _SIDE))
         # Only here, or the compiler would keep an address for each row, for which there are too few registers.
         own = pinned(row)[:, None]
         async_load(rows.index(stage), x + k + column + own.to(gl.int64) * x_stride, own >= 0)
-        if G.largest > 0:
-            _load_scales(scale_sources, scales, stage, item, scaled_row, nth, W, G)
+        if GEMM.largest > 0:
+            _load_scales(scale_sources, scales, stage, item, scaled_row, nth, MATRIX, GEMM)
         mark_full_once_copied(channel, step + nth)
 
 
 @jit
 def _load_items(
-    sources: gl.tuple, ring: gl.tuple, items: gl.tuple, tiles: gl.tensor, W: gl.constexpr, G: gl.constexpr
+    sources: gl.tuple, ring: Ring, items: gl.tuple, tiles: gl.tensor, MATRIX: gl.constexpr, GEMM: gl.constexpr
 ) -> None:
     """Items differ in cost, so each program takes its next from a counter. An expert of -1 ends the work."""
     tile_count, number, done = gl.load(tiles), gl.program_id(0), gl.to_tensor(0)
-    while number < (tile_count + G.group - 1) // G.group * G.group * G.blocks:
-        item = _find_item(tiles, tile_count, number, G)
-        if item[2] > 0:
+    while number < (tile_count + GEMM.group - 1) // GEMM.group * GEMM.group * GEMM.blocks:
+        item = _find_item(tiles, tile_count, number, GEMM)
+        if item.rows > 0:
             send_item(items, done, item)
-            _load_item(sources, ring, done * (W.k // G.step_k), item, W, G)
+            _load_item(sources, ring, done * (MATRIX.k // GEMM.step_k), item, MATRIX, GEMM)
             done += 1
-        number = gl.num_programs(0) + gl.atomic_add(tiles + TAKEN + (0 if G.is_up else 1), 1, sem="relaxed")
+        number = gl.num_programs(0) + gl.atomic_add(tiles + TAKEN + (0 if GEMM.is_up else 1), 1, sem="relaxed")
     send_item(items, done, (-1,))
 
 
 @jit
-def _operands(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    await_full(ring[0], step)
-    stage = stage_of(ring[0], step)
-    rows = ring[1].index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    return rows, ring[2].index(stage)
+def _operands(ring: Ring, step: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+    await_full(ring.channel, step)
+    stage = stage_of(ring.channel, step)
+    rows = ring.rows.index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    return rows, ring.sets.index(stage)
 
 
 @jit
-def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, _sums_layout(G.step_k, WIDTH))
+def _zeros(WIDTH: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
+    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, _sums_layout(GEMM.step_k, WIDTH))
 
 
 @jit
-def _sum_plainly(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr, W: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def _sum_plainly(
+    ring: Ring, step: gl.tensor, GROUP: gl.constexpr, MATRIX: gl.constexpr, GEMM: gl.constexpr
+) -> gl.tuple:
     """One product serves both sets, so the rows are read once. It is started before the last step's is awaited."""
     rows, sets = _operands(ring, step, GROUP)
-    sums = hopper.warpgroup_mma(rows, sets.permute((1, 0)), _zeros(2 * _SIDE, G), use_acc=False, is_async=True)
+    sums = hopper.warpgroup_mma(rows, sets.permute((1, 0)), _zeros(2 * _SIDE, GEMM), use_acc=False, is_async=True)
     sums = hopper.warpgroup_mma_wait(1, deps=[sums])  # waits for nothing, but gives the loop's type
-    for nth in range(1, W.k // G.step_k):
+    for nth in range(1, MATRIX.k // GEMM.step_k):
         rows, sets = _operands(ring, step + nth, GROUP)
         sums = hopper.warpgroup_mma_wait(
             1, deps=[hopper.warpgroup_mma(rows, sets.permute((1, 0)), sums, is_async=True)]
         )
-        mark_empty(ring[0], step + nth - 1)
+        mark_empty(ring.channel, step + nth - 1)
     sums = hopper.warpgroup_mma_wait(0, deps=[sums])
-    mark_empty(ring[0], step + W.k // G.step_k - 1)
+    mark_empty(ring.channel, step + MATRIX.k // GEMM.step_k - 1)
     first, second = gl.split(sums.reshape([GROUP_ROWS, 2, _SIDE]).permute((0, 2, 1)))
-    HALF: gl.constexpr = _sums_layout(G.step_k, _SIDE)
+    HALF: gl.constexpr = _sums_layout(GEMM.step_k, _SIDE)
     return gl.convert_layout(first, HALF, assert_trivial=True), gl.convert_layout(second, HALF, assert_trivial=True)
 
 
 @jit
-def _factor(ring: gl.tuple, step: gl.tensor, SET: gl.constexpr, GROUP: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, _sums_layout(G.step_k, _SIDE))
-    stage, scales = stage_of(ring[0], step), ring[3]
+def _factor(ring: Ring, step: gl.tensor, SET: gl.constexpr, GROUP: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, _sums_layout(GEMM.step_k, _SIDE))
+    stage, scales = stage_of(ring.channel, step), ring.scales
     of_rows = scales[0].index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS).load(LAYOUT)
     return (of_rows * scales[1 + SET].index(stage).slice(0, GROUP_ROWS).load(LAYOUT))[:, None]
 
 
 @jit
-def _sum_scaled(ring: gl.tuple, step: gl.tensor, GROUP: gl.constexpr, W: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def _sum_scaled(ring: Ring, step: gl.tensor, GROUP: gl.constexpr, MATRIX: gl.constexpr, GEMM: gl.constexpr) -> gl.tuple:
     """Each product has a scale of its own, so it is awaited at once. The other warp group fills the gap."""
-    first, second, product = _zeros(_SIDE, G), _zeros(_SIDE, G), _zeros(_SIDE, G)
-    for nth in range(W.k // G.step_k):
+    first, second, product = _zeros(_SIDE, GEMM), _zeros(_SIDE, GEMM), _zeros(_SIDE, GEMM)
+    for nth in range(MATRIX.k // GEMM.step_k):
         rows, sets = _operands(ring, step + nth, GROUP)
         firsts, seconds = sets.slice(0, _SIDE).permute((1, 0)), sets.slice(_SIDE, _SIDE).permute((1, 0))
         running = hopper.warpgroup_mma(rows, firsts, product, use_acc=False, is_async=True)
-        factors = _factor(ring, step + nth, 0, GROUP, G), _factor(ring, step + nth, 1, GROUP, G)
+        first_factor = _factor(ring, step + nth, 0, GROUP, GEMM)
+        second_factor = _factor(ring, step + nth, 1, GROUP, GEMM)
         product = hopper.warpgroup_mma_wait(0, deps=[running])
         # Without this wait, the compiler would put the sum off, and spill registers to hold both products.
-        first = hopper.warpgroup_mma_wait(0, deps=[first + product * factors[0]])
+        first = hopper.warpgroup_mma_wait(0, deps=[first + product * first_factor])
         running = hopper.warpgroup_mma(rows, seconds, product, use_acc=False, is_async=True)
         product = hopper.warpgroup_mma_wait(0, deps=[running])
-        mark_empty(ring[0], step + nth)
-        second += product * factors[1]
+        mark_empty(ring.channel, step + nth)
+        second += product * second_factor
     return first, second
 
 
 @jit
 def _store(
-    out: gl.tensor, values: gl.tensor, row: gl.tensor, live: gl.tensor, W: gl.constexpr, G: gl.constexpr
+    out: gl.tensor, values: gl.tensor, row: gl.tensor, live: gl.tensor, MATRIX: gl.constexpr, GEMM: gl.constexpr
 ) -> None:
     """`row` and `live` have the layout in which whole rows are written."""
-    values = gl.convert_layout(values.to(out.dtype.element_ty), _rows_layout(G.step_k if G.is_up else 64))
-    column = gl.arange(0, _SIDE, gl.SliceLayout(0, _rows_layout(G.step_k if G.is_up else 64)))
-    gl.store(out + row.to(gl.int64)[:, None] * W.n + column[None, :], values, mask=live[:, None])
+    values = gl.convert_layout(values.to(out.dtype.element_ty), _rows_layout(GEMM.step_k if GEMM.is_up else 64))
+    column = gl.arange(0, _SIDE, gl.SliceLayout(0, _rows_layout(GEMM.step_k if GEMM.is_up else 64)))
+    gl.store(out + row.to(gl.int64)[:, None] * MATRIX.n + column[None, :], values, mask=live[:, None])
 
 
 @jit
 def _multiply(
-    ring: gl.tuple,
+    ring: Ring,
     step: gl.tensor,
-    item: gl.tuple,
+    item: Item,
     tensors: gl.tuple,
     GROUP: gl.constexpr,
-    W: gl.constexpr,
-    G: gl.constexpr,
-    A: gl.constexpr,
+    MATRIX: gl.constexpr,
+    GEMM: gl.constexpr,
+    ACT: gl.constexpr,
 ) -> None:
-    SUMS: gl.constexpr = _sums_layout(G.step_k, _SIDE)
+    SUMS: gl.constexpr = _sums_layout(GEMM.step_k, _SIDE)
     order, bias, out, out_scale = tensors
     expert, first_row, count, block = item
-    n = _first_output(block, 0, G), _first_output(block, 1, G)
+    first_n, second_n = _first_output(block, 0, GEMM), _first_output(block, 1, GEMM)
     at = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SUMS)) + GROUP * GROUP_ROWS
-    place = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, _rows_layout(G.step_k if G.is_up else 64))) + GROUP * GROUP_ROWS
-    written = first_row + place if G.is_up else gl.load(order + first_row + place, mask=place < count, other=0)
-    if G.largest > 0:
-        first, second = _sum_scaled(ring, step, GROUP, W, G)
+    place = (
+        gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, _rows_layout(GEMM.step_k if GEMM.is_up else 64)))
+        + GROUP * GROUP_ROWS
+    )
+    written = first_row + place if GEMM.is_up else gl.load(order + first_row + place, mask=place < count, other=0)
+    if GEMM.largest > 0:
+        first, second = _sum_scaled(ring, step, GROUP, MATRIX, GEMM)
     else:
-        first, second = _sum_plainly(ring, step, GROUP, W, G)
+        first, second = _sum_plainly(ring, step, GROUP, MATRIX, GEMM)
     if bias is not None:
         column = gl.arange(0, _SIDE, gl.SliceLayout(0, SUMS))
-        first += load_bias(bias, expert, n[0] + column, 0, 2 if G.is_up else 1, W)[None, :]
-        second += load_bias(bias, expert, n[1] + column, 1 if G.is_up else 0, 2 if G.is_up else 1, W)[None, :]
-    if G.is_up:
-        first = activate(first, second, A)
-        if G.largest > 0:  # as `steps.scale_to_range` does it
+        first += load_bias(bias, expert, first_n + column, 0, 2 if GEMM.is_up else 1, MATRIX)[None, :]
+        second += load_bias(bias, expert, second_n + column, 1 if GEMM.is_up else 0, 2 if GEMM.is_up else 1, MATRIX)[
+            None, :
+        ]
+    if GEMM.is_up:
+        first = activate(first, second, ACT)
+        if GEMM.largest > 0:  # as `steps.scale_to_range` does it
             peak = gl.maximum(gl.max(gl.abs(first), 1), 1e-20)
-            first *= gl.div_rn(gl.full([GROUP_ROWS], G.largest, gl.float32, gl.SliceLayout(1, SUMS)), peak)[:, None]
-            gl.store(out_scale + (first_row + at) * G.blocks + block, peak * (1.0 / G.largest), mask=at < count)
+            first *= gl.div_rn(gl.full([GROUP_ROWS], GEMM.largest, gl.float32, gl.SliceLayout(1, SUMS)), peak)[:, None]
+            gl.store(out_scale + (first_row + at) * GEMM.blocks + block, peak * (1.0 / GEMM.largest), mask=at < count)
     else:
-        _store(out + n[1], second, written, place < count, W, G)
-    _store(out + n[0], first, written, place < count, W, G)
+        _store(out + second_n, second, written, place < count, MATRIX, GEMM)
+    _store(out + first_n, first, written, place < count, MATRIX, GEMM)
 
 
 @jit
 def _take_rows(
-    ring: gl.tuple,
+    ring: Ring,
     items: gl.tuple,
     tensors: gl.tuple,
     GROUP: gl.constexpr,
-    W: gl.constexpr,
-    G: gl.constexpr,
-    A: gl.constexpr,
+    MATRIX: gl.constexpr,
+    GEMM: gl.constexpr,
+    ACT: gl.constexpr,
 ) -> None:
     done = gl.to_tensor(0)
-    item = receive_item(items, done, _ITEM_FIELDS)
-    while item[0] >= 0:
-        step = done * (W.k // G.step_k)
-        if item[2] > GROUP * GROUP_ROWS:
-            _multiply(ring, step, item, tensors, GROUP, W, G, A)
+    item = Item(*receive_item(items, done, _ITEM_FIELDS))
+    while item.expert >= 0:
+        step = done * (MATRIX.k // GEMM.step_k)
+        if item.rows > GROUP * GROUP_ROWS:
+            _multiply(ring, step, item, tensors, GROUP, MATRIX, GEMM, ACT)
         else:
-            for nth in range(W.k // G.step_k):
-                await_full(ring[0], step + nth)
-                mark_empty(ring[0], step + nth)
+            for nth in range(MATRIX.k // GEMM.step_k):
+                await_full(ring.channel, step + nth)
+                mark_empty(ring.channel, step + nth)
         done += 1
-        item = receive_item(items, done, _ITEM_FIELDS)
+        item = Item(*receive_item(items, done, _ITEM_FIELDS))
 
 
 @jit()
@@ -298,26 +328,27 @@ def gemm_on_hopper(
     out: gl.tensor,
     out_scale: gl.tensor,
     x_stride: gl.tensor,
-    W: gl.constexpr,
-    G: gl.constexpr,
-    A: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    MATRIX: gl.constexpr,
+    GEMM: gl.constexpr,
+    ACT: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
-    rows = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, _SIDE, G.step_k], _buffer_layout(G.step_k))
-    sets = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, 2 * _SIDE, G.step_k], _buffer_layout(G.step_k))
+    rows = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, _SIDE, GEMM.step_k], _buffer_layout(GEMM.step_k))
+    sets = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, 2 * _SIDE, GEMM.step_k], _buffer_layout(GEMM.step_k))
     scales = ()  # type: tuple
-    for _ in gl.static_range(3 if G.largest > 0 else 0):  # of the rows, and of the two sets
+    for _ in gl.static_range(3 if GEMM.largest > 0 else 0):  # of the rows, and of the two sets
         scales = scales + (gl.allocate_shared_memory(gl.float32, [_STAGES, _SIDE], PLAIN),)
-    ring, items = (open_channel(_STAGES, THREADS + 1, 2), rows, sets, scales), open_items(_STAGES, 2)
+    ring = Ring(open_channel(_STAGES, THREADS + 1, 2), rows, sets, scales)
+    items = open_items(_STAGES, 2)
     hopper.fence_async_shared()  # so that TMA finds the barriers set up
-    await_previous(OVERLAP)
-    admit_next(OVERLAP)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     tensors = order, bias, out, out_scale
     gl.warp_specialize(
         [
-            (_take_rows, (ring, items, tensors, gl.constexpr(0), W, G, A)),
-            (_take_rows, (ring, items, tensors, gl.constexpr(1), W, G, A)),
-            (_load_items, ((x, x_stride, w, order, (x_scale, w_scale)), ring, items, tiles, W, G)),
+            (_take_rows, (ring, items, tensors, gl.constexpr(0), MATRIX, GEMM, ACT)),
+            (_take_rows, (ring, items, tensors, gl.constexpr(1), MATRIX, GEMM, ACT)),
+            (_load_items, ((x, x_stride, w, order, (x_scale, w_scale)), ring, items, tiles, MATRIX, GEMM)),
         ],
         [4, 4],
         [232, 40],

@@ -46,7 +46,7 @@ def most_scratch_bytes(problem: MoEProblem, tokens: int) -> int:
 
 
 def _ahead(w: Tensor, megabytes: int) -> dict[str, Any]:
-    """The sort's arguments for prefetching, which it does only where an expert's weights are one aligned block."""
+    """Returns the sort's arguments for prefetching, which needs each expert's weights in one aligned block."""
     if not (megabytes and w.is_contiguous() and suits_tma(w)):
         return {"w": None, "EXPERT_BYTES": 0, "PREFETCHERS": 0}
     programs = (megabytes << 20) // routing.PREFETCH_BYTES.value
@@ -93,13 +93,20 @@ def _launch_sorted(
         "order": order,
         "tiles": tiles,
         "tokens": tokens,
-        "R": route,
+        "ROUTING": route,
         "BINS": bins,
         "PROGRAMS": sorters,
         "BLOCK_M": config.block_m,
-        "OVERLAP": overlap,
+        "PDL": overlap,
     }
-    rows: dict[str, Any] = {"x": x, "xq": xq, "x_scale": x_scale, "x_stride": x.stride(0), "Q": qx, "HIDDEN": hidden}
+    rows: dict[str, Any] = {
+        "x": x,
+        "xq": xq,
+        "x_scale": x_scale,
+        "x_stride": x.stride(0),
+        "QUANT": qx,
+        "HIDDEN": hidden,
+    }
     ahead = _ahead(args.w1, config.prefetch_mb)
     programs = sorters + ahead["PREFETCHERS"] + quantisers
     start(routing.count_and_quantise, programs, **sort, **rows, **ahead, warps=8, overlap=overlap)
@@ -121,9 +128,9 @@ def _launch_sorted(
         topk_weights=args.topk_weights,
         out=out,
         out_stride=out.stride(0),
-        R=route,
+        ROUTING=route,
         HIDDEN=hidden,
-        OVERLAP=overlap,
+        PDL=overlap,
         warps=4,
         overlap=overlap,
     )

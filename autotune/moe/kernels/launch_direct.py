@@ -18,12 +18,12 @@ def _blocks(config: DirectConfig, gemm: str, matrix: Weights) -> dict[str, Any]:
     block_n, block_k, warps, registers = (
         getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "warps", "registers")
     )
-    blocks = {"BLOCK_N": block_n, "BLOCK_K": block_k, "OVERLAP": config.overlap, "warps": warps, "registers": registers}
+    blocks = {"BLOCK_N": block_n, "BLOCK_K": block_k, "PDL": config.overlap, "warps": warps, "registers": registers}
     if not matrix.code:
         return blocks
     runs = block_k // unpack.RUN.value
     teams = max(1, min(block_n, 32 * warps // runs))
-    return {**blocks, "L": packed_direct.Lanes(runs, teams, block_n // teams)}
+    return {**blocks, "TEAMS": packed_direct.Lanes(runs, teams, block_n // teams)}
 
 
 def launch_direct(
@@ -46,10 +46,10 @@ def launch_direct(
         expert_map=args.expert_map,
         h=h,
         x_stride=x.stride(0),
-        R=route,
-        W=w1,
-        Q=problem.format.quantised_rows(problem, args.w1, 0),
-        A=describe_activation(problem.activation_function),
+        ROUTING=route,
+        MATRIX=w1,
+        QUANT=problem.format.quantised_rows(problem, args.w1, 0),
+        ACT=describe_activation(problem.activation_function),
         **_blocks(config, "up", w1),
         overlap=config.overlap,
     )
@@ -65,8 +65,8 @@ def launch_direct(
         topk_weights=args.topk_weights,
         out=out,
         out_stride=out.stride(0),
-        R=route,
-        W=w2,
+        ROUTING=route,
+        MATRIX=w2,
         **_blocks(config, "down", w2),
         overlap=config.overlap,
     )

@@ -36,7 +36,7 @@ class Work(NamedTuple):
 def _tiling(
     config: TiledConfig, gemm: str, w: Tensor, matrix: Weights, rows: Quantised, x: Tensor, paired: bool = False
 ) -> tuple[Tensor, tiled.Tiling, tiled.Tiling | None]:
-    """The weights as the GEMM ("up" or "down") takes them, how it is tiled, and how a tile of few rows is."""
+    """Returns the weights as the GEMM ("up" or "down") takes them, how it is tiled, and how a tile of few rows is."""
     block_n, block_k, stages, swap, tma, tail = (
         getattr(config, f"{gemm}_{choice}") for choice in ("block_n", "block_k", "stages", "swap", "tma", "tail")
     )
@@ -79,12 +79,12 @@ def start_tiled(
         x_stride=xq.stride(0),
         group=group,
         TOPK=problem.topk,
-        W=w1,
-        T=tiling,
+        MATRIX=w1,
+        TILING=tiling,
         TAIL=tail,
-        QX=qx,
-        QH=qh,
-        A=describe_activation(problem.activation_function),
+        X_QUANT=qx,
+        H_QUANT=qh,
+        ACT=describe_activation(problem.activation_function),
         warps=config.up_warps,
         stages=tiling.stages,
         overlap=overlap,
@@ -105,10 +105,10 @@ def start_tiled(
         y=y,
         group=group,
         producers=producers,
-        W=w2,
-        T=tiling,
+        MATRIX=w2,
+        TILING=tiling,
         TAIL=tail,
-        QH=qh,
+        H_QUANT=qh,
         warps=config.down_warps,
         stages=tiling.stages,
         overlap=overlap,
@@ -146,10 +146,10 @@ def start_on_hopper(
             **tensors,
             order=work.order,
             tiles=work.tiles,
-            W=matrix,
-            G=Gemm(is_up, problem.topk, group, blocks, step_k, work.qx.largest),
-            A=describe_activation(problem.activation_function),
-            OVERLAP=config.overlap,
+            MATRIX=matrix,
+            GEMM=Gemm(is_up, problem.topk, group, blocks, step_k, work.qx.largest),
+            ACT=describe_activation(problem.activation_function),
+            PDL=config.overlap,
             warps=4,
             overlap=config.overlap,
         )

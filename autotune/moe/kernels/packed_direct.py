@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, token_choices
 from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick, step_offset
 
@@ -25,15 +25,15 @@ class Lanes(Constants):
 
 
 @triton.jit
-def _inputs(start: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Where each lane's run begins."""
-    return start + tl.arange(0, L.teams * L.runs) % L.runs * RUN
+def _inputs(start: tl.tensor, TEAMS: tl.constexpr) -> tl.tensor:
+    """Returns where each lane's run begins."""
+    return start + tl.arange(0, TEAMS.teams * TEAMS.runs) % TEAMS.runs * RUN
 
 
 @triton.jit
-def _zeros(L: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = L.rows
-    LANES: tl.constexpr = L.teams * L.runs
+def _zeros(TEAMS: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = TEAMS.rows
+    LANES: tl.constexpr = TEAMS.teams * TEAMS.runs
     return tl.zeros((ROWS, LANES), tl.float32)
 
 
@@ -44,69 +44,76 @@ def _load_block(
     first_n: tl.tensor,
     start: tl.tensor,
     UP: tl.constexpr,
-    W: tl.constexpr,
-    L: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TEAMS: tl.constexpr,
 ) -> tl.tuple:
     """Words, the scales of a run's two halves, and zero points. Without an expert, all words are 0."""
-    LANES: tl.constexpr = L.teams * L.runs
+    LANES: tl.constexpr = TEAMS.teams * TEAMS.runs
     w, scale, zero = matrix
-    at = tl.arange(0, L.rows * LANES)
-    n, k = first_n + at % LANES // L.runs * L.rows + at // LANES, start + at % L.runs * RUN
-    inside = (expert >= 0) & (k < W.k) & ((n < W.n) | (W.n % (L.teams * L.rows) == 0))
-    run = w + expert.to(tl.int64) * W.stride_e + step_offset(UP, n, k // 128 * 128, W) + k % 128 // RUN * 16
+    at = tl.arange(0, TEAMS.rows * LANES)
+    n, k = first_n + at % LANES // TEAMS.runs * TEAMS.rows + at // LANES, start + at % TEAMS.runs * RUN
+    inside = (expert >= 0) & (k < MATRIX.k) & ((n < MATRIX.n) | (MATRIX.n % (TEAMS.teams * TEAMS.rows) == 0))
+    run = w + expert.to(tl.int64) * MATRIX.stride_e + step_offset(UP, n, k // 128 * 128, MATRIX) + k % 128 // RUN * 16
     words = tl.load(run.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4), mask=inside[:, None], other=0)
 
-    n = first_n + tl.arange(0, LANES)[None, :] // L.runs * L.rows + tl.arange(0, L.rows)[:, None]
-    k = _inputs(start, L)[None, :]
-    inside = (expert >= 0) & (k < W.k) & ((n < W.n) | (W.n % (L.teams * L.rows) == 0))
-    scales = load_words(scale, expert, UP * W.n + n, k, inside, W)
+    n = first_n + tl.arange(0, LANES)[None, :] // TEAMS.runs * TEAMS.rows + tl.arange(0, TEAMS.rows)[:, None]
+    k = _inputs(start, TEAMS)[None, :]
+    inside = (expert >= 0) & (k < MATRIX.k) & ((n < MATRIX.n) | (MATRIX.n % (TEAMS.teams * TEAMS.rows) == 0))
+    scales = load_words(scale, expert, UP * MATRIX.n + n, k, inside, MATRIX)
     zeros = 8.0
     if zero is not None:
-        zeros = pick(load_words(zero, expert, UP * W.n + n, k, inside, W), zero, k, W).to(tl.float32)[:, :, None]
-    first, second = pick(scales, scale, k, W), pick(scales, scale, k + RUN // 2, W)
-    return words.reshape(L.rows, LANES, 4), first, second, zeros
+        zeros = pick(load_words(zero, expert, UP * MATRIX.n + n, k, inside, MATRIX), zero, k, MATRIX).to(tl.float32)[
+            :, :, None
+        ]
+    first, second = pick(scales, scale, k, MATRIX), pick(scales, scale, k + RUN // 2, MATRIX)
+    return words.reshape(TEAMS.rows, LANES, 4), first, second, zeros
 
 
 @triton.jit
-def _by_nibble(x: tl.tensor, k: tl.tensor, W: tl.constexpr) -> tl.tuple:
-    """For each of a word's eight nibbles, the inputs that meet it: [lanes, 4 words]."""
+def _by_nibble(x: tl.tensor, k: tl.tensor, MATRIX: tl.constexpr) -> tl.tuple:
+    """Returns, for each of a word's eight nibbles, the inputs that meet it: [lanes, 4 words]."""
     words = ()  # type: tuple
     for word in tl.static_range(4):
-        words = words + (tl.load(x + (k + 8 * word)[:, None] + tl.arange(0, 8), mask=(k < W.k)[:, None], other=0.0),)
-    values = _raised(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])).to(tl.float32), W)
+        words = words + (
+            tl.load(x + (k + 8 * word)[:, None] + tl.arange(0, 8), mask=(k < MATRIX.k)[:, None], other=0.0),
+        )
+    values = _raised(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])).to(tl.float32), MATRIX)
     even, odd = tl.split(values.reshape(k.shape[0], 8, 4).permute(0, 2, 1).reshape(k.shape[0], 4, 2, 2, 2))
     zero_four, two_six = tl.split(even)
     one_five, three_seven = tl.split(odd)
-    pairs = tl.split(zero_four), tl.split(one_five), tl.split(two_six), tl.split(three_seven)
-    return pairs[0][0], pairs[1][0], pairs[2][0], pairs[3][0], pairs[0][1], pairs[1][1], pairs[2][1], pairs[3][1]
+    zero, four = tl.split(zero_four)
+    one, five = tl.split(one_five)
+    two, six = tl.split(two_six)
+    three, seven = tl.split(three_seven)
+    return zero, one, two, three, four, five, six, seven
 
 
 @triton.jit
-def _sum_run(block: tl.tuple, row: tl.tuple, W: tl.constexpr) -> tl.tensor:
+def _sum_run(block: tl.tuple, row: tl.tuple, MATRIX: tl.constexpr) -> tl.tensor:
     words, first, second, zeros = block
     for at in tl.static_range(4):
-        low, high = nibbles(words, zeros, at, W)
+        low, high = nibbles(words, zeros, at, MATRIX)
         if at == 0:
             total = low * row[0][None]
         else:
             total += low * row[at][None]
         total += high * row[4 + at][None]
-    if W.scale_k >= RUN:
-        result = tl.sum(total, 2) * multiplier(first, W)
+    if MATRIX.scale_k >= RUN:
+        result = tl.sum(total, 2) * multiplier(first, MATRIX)
     else:
-        halves = tl.split(tl.sum(total.reshape(words.shape[0], words.shape[1], 2, 2), 3))
-        result = halves[0] * multiplier(first, W) + halves[1] * multiplier(second, W)
+        first_half, second_half = tl.split(tl.sum(total.reshape(words.shape[0], words.shape[1], 2, 2), 3))
+        result = first_half * multiplier(first, MATRIX) + second_half * multiplier(second, MATRIX)
     return result
 
 
 @triton.jit
-def _sum_lanes(total: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    return tl.trans(tl.sum(total.reshape(L.rows, L.teams, L.runs), 2)).reshape(L.teams * L.rows)
+def _sum_lanes(total: tl.tensor, TEAMS: tl.constexpr) -> tl.tensor:
+    return tl.trans(tl.sum(total.reshape(TEAMS.rows, TEAMS.teams, TEAMS.runs), 2)).reshape(TEAMS.teams * TEAMS.rows)
 
 
 @triton.jit
-def _raised(values: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return values if W.code == "int4" else values * _RAISED
+def _raised(values: tl.tensor, MATRIX: tl.constexpr) -> tl.tensor:
+    return values if MATRIX.code == "int4" else values * _RAISED
 
 
 @triton.jit
@@ -115,8 +122,8 @@ def _overall(scales: tl.tensor, expert: tl.tensor, PART: tl.constexpr, PARTS: tl
 
 
 @triton.jit
-def _lowered(values: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return values if W.code == "int4" else values * (1 / _RAISED)
+def _lowered(values: tl.tensor, MATRIX: tl.constexpr) -> tl.tensor:
+    return values if MATRIX.code == "int4" else values * (1 / _RAISED)
 
 
 @triton.jit
@@ -131,40 +138,41 @@ def packed_gate_up(
     expert_map: tl.tensor,
     h: tl.tensor,  # float32 [pairs, 8 nibbles, words], so that neighbouring lanes read neighbouring values
     x_stride: tl.tensor,
-    R: tl.constexpr,
-    W: tl.constexpr,
-    A: tl.constexpr,
-    L: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROUTING: tl.constexpr,
+    MATRIX: tl.constexpr,
+    ACT: tl.constexpr,
+    TEAMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    BLOCK_N: tl.constexpr = L.teams * L.rows
-    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
-    PARTS: tl.constexpr = 1 + A.is_gated
+    BLOCK_N: tl.constexpr = TEAMS.teams * TEAMS.rows
+    BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
+    PARTS: tl.constexpr = 1 + ACT.is_gated
     pair, first_n, matrix = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK_N, (w, w_scale, w_zero)
-    await_previous(OVERLAP)
-    admit_next(OVERLAP)  # only now, because the next kernel reads the ids before it waits
-    expert = local_expert(ids, expert_map, pair, True, R)
-    x += (pair // R.topk).to(tl.int64) * x_stride
-    overall = _overall(w_overall, expert, 0, PARTS), _overall(w_overall, expert, PARTS - 1, PARTS)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)  # only now, because the next kernel reads the ids before it waits
+    expert = local_expert(ids, expert_map, pair, True, ROUTING)
+    x += (pair // ROUTING.topk).to(tl.int64) * x_stride
+    gate_overall, up_overall = _overall(w_overall, expert, 0, PARTS), _overall(w_overall, expert, PARTS - 1, PARTS)
 
-    gate, up = _zeros(L), _zeros(L)
-    for start in range(0, W.k, L.runs * RUN):
-        gates = _load_block(matrix, expert, first_n, start, 0, W, L)
-        if A.is_gated:
-            ups = _load_block(matrix, expert, first_n, start, 1, W, L)
-        row = _by_nibble(x, _inputs(start, L), W)
-        gate += _sum_run(gates, row, W)
-        if A.is_gated:
-            up += _sum_run(ups, row, W)
+    gate, up = _zeros(TEAMS), _zeros(TEAMS)
+    for start in range(0, MATRIX.k, TEAMS.runs * RUN):
+        gates = _load_block(matrix, expert, first_n, start, 0, MATRIX, TEAMS)
+        if ACT.is_gated:
+            ups = _load_block(matrix, expert, first_n, start, 1, MATRIX, TEAMS)
+        row = _by_nibble(x, _inputs(start, TEAMS), MATRIX)
+        gate += _sum_run(gates, row, MATRIX)
+        if ACT.is_gated:
+            up += _sum_run(ups, row, MATRIX)
 
     n = first_n + tl.arange(0, BLOCK_N)
-    gate, up = _lowered(_sum_lanes(gate, L), W) * overall[0], _lowered(_sum_lanes(up, L), W) * overall[1]
+    gate = _lowered(_sum_lanes(gate, TEAMS), MATRIX) * gate_overall
+    up = _lowered(_sum_lanes(up, TEAMS), MATRIX) * up_overall
     if bias is not None:
-        gate += load_bias(bias, expert, n, 0, PARTS, W)
-        if A.is_gated:
-            up += load_bias(bias, expert, n, 1, 2, W)
-    h += pair.to(tl.int64) * W.n + n % 8 * (W.n // 8) + n // 8
-    tl.store(h, tl.where(expert >= 0, _raised(activate(gate, up, A), W), 0.0), mask=n < W.n)
+        gate += load_bias(bias, expert, n, 0, PARTS, MATRIX)
+        if ACT.is_gated:
+            up += load_bias(bias, expert, n, 1, 2, MATRIX)
+    h += pair.to(tl.int64) * MATRIX.n + n % 8 * (MATRIX.n // 8) + n // 8
+    tl.store(h, tl.where(expert >= 0, _raised(activate(gate, up, ACT), MATRIX), 0.0), mask=n < MATRIX.n)
 
 
 @triton.jit
@@ -175,23 +183,25 @@ def _down_step(
     factors: tl.tuple,
     first_n: tl.tensor,
     start: tl.tensor,
-    W: tl.constexpr,
-    L: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TEAMS: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> tl.tensor:
     """One step of inputs, for all of a token's experts. Their weights are asked for at once, before any wait."""
-    k = _inputs(start, L)
+    k = _inputs(start, TEAMS)
     blocks = ()  # type: tuple
     for slot in tl.static_range(len(experts)):
-        blocks = blocks + (_load_block(matrix, experts[slot], first_n, start, 0, W, L),)
-    await_previous(WAIT)
+        blocks = blocks + (_load_block(matrix, experts[slot], first_n, start, 0, MATRIX, TEAMS),)
+    pdl_wait(WAIT)
     h += (k // RUN * 4)[:, None] + tl.arange(0, 4)
-    total = _zeros(L)
+    total = _zeros(TEAMS)
     for slot in tl.static_range(len(experts)):
         row = ()  # type: tuple
         for nibble in tl.static_range(8):
-            row = row + (tl.load(h + slot * W.k + nibble * (W.k // 8), mask=(k < W.k)[:, None], other=0.0),)
-        total += _lowered(_sum_run(blocks[slot], row, W), W) * factors[slot]
+            row = row + (
+                tl.load(h + slot * MATRIX.k + nibble * (MATRIX.k // 8), mask=(k < MATRIX.k)[:, None], other=0.0),
+            )
+        total += _lowered(_sum_run(blocks[slot], row, MATRIX), MATRIX) * factors[slot]
     return total
 
 
@@ -208,28 +218,28 @@ def packed_down(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    R: tl.constexpr,
-    W: tl.constexpr,
-    L: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROUTING: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TEAMS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    BLOCK_N: tl.constexpr = L.teams * L.rows
-    BLOCKS: tl.constexpr = (W.n + BLOCK_N - 1) // BLOCK_N
+    BLOCK_N: tl.constexpr = TEAMS.teams * TEAMS.rows
+    BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
     token, first_n = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK_N
-    admit_next(OVERLAP)
-    experts, shares = token_choices(ids, expert_map, topk_weights, token, R)
+    pdl_launch_dependents(PDL)
+    experts, shares = token_choices(ids, expert_map, topk_weights, token, ROUTING)
     matrix = w, w_scale, w_zero
     factors = ()  # type: tuple
     for slot in tl.static_range(len(experts)):
         factors = factors + (shares[slot] * _overall(w_overall, experts[slot], 0, 1),)
 
-    h += token * R.topk * W.k
-    total = _down_step(h, matrix, experts, factors, first_n, 0, W, L, OVERLAP)
-    if W.k > L.runs * RUN:
-        for start in range(L.runs * RUN, W.k, L.runs * RUN):
-            total += _down_step(h, matrix, experts, factors, first_n, start, W, L, False)
-    n, result = first_n + tl.arange(0, BLOCK_N), _sum_lanes(total, L)
+    h += token * ROUTING.topk * MATRIX.k
+    total = _down_step(h, matrix, experts, factors, first_n, 0, MATRIX, TEAMS, PDL)
+    if MATRIX.k > TEAMS.runs * RUN:
+        for start in range(TEAMS.runs * RUN, MATRIX.k, TEAMS.runs * RUN):
+            total += _down_step(h, matrix, experts, factors, first_n, start, MATRIX, TEAMS, False)
+    n, result = first_n + tl.arange(0, BLOCK_N), _sum_lanes(total, TEAMS)
     if bias is not None:
         for slot in tl.static_range(len(experts)):
-            result += load_bias(bias, experts[slot], n, 0, 1, W) * shares[slot]
-    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < W.n)
+            result += load_bias(bias, experts[slot], n, 0, 1, MATRIX) * shares[slot]
+    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < MATRIX.n)

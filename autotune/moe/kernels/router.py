@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.device import Device
 from autotune.problem import ceil_power_of_two
 from autotune.runtime.launching import start
@@ -30,12 +30,12 @@ def _choose(
     BINS: tl.constexpr,
     SLOTS: tl.constexpr,
     RENORMALISE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One warp for each token. It compares integers, since a warp finds their largest in one instruction."""
     token, expert, slot = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, SLOTS)
-    admit_next(OVERLAP)
-    await_previous(OVERLAP)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     is_live = True if is_padding is None else tl.load(is_padding + token) == 0
     scores = tl.load(logits + token * EXPERTS + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
     scores = tl.where(scores == 0, 0.0, tl.where(scores == scores, scores, float("-inf")))  # no -0 and no NaN
@@ -58,7 +58,10 @@ def _choose(
 def choose_experts(
     logits: Tensor, topk: int, renormalise: bool, is_padding: Tensor | None, device: Device
 ) -> tuple[Tensor, Tensor]:
-    """The weights and ids for contiguous [tokens, experts]. A tie goes to the lower id, and padding gets the id -1."""
+    """Returns the weights and ids for contiguous [tokens, experts].
+
+    A tie goes to the lower id, and padding gets the id -1.
+    """
     (tokens, experts), overlap = logits.shape, device.arch.has_dependent_launch
     weights, ids = (logits.new_empty((tokens, topk), dtype=dtype) for dtype in (torch.float32, torch.int32))
     start(
@@ -73,7 +76,7 @@ def choose_experts(
         BINS=ceil_power_of_two(experts, 32),
         SLOTS=ceil_power_of_two(topk, 32),
         RENORMALISE=renormalise,
-        OVERLAP=overlap,
+        PDL=overlap,
         warps=1,
         overlap=overlap,
     )

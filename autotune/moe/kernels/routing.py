@@ -10,7 +10,7 @@ A smaller last tile must keep that so, which is why `MoEProblem.obstacle` is str
 import triton
 import triton.language as tl
 
-from autotune.compat.kernel_steps import admit_next, await_previous, prefetch
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait, prefetch
 from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, token_choices
 from autotune.moe.kernels.unpack import interlace
 
@@ -35,7 +35,7 @@ def _count(
     expert_map: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
-    R: tl.constexpr,
+    ROUTING: tl.constexpr,
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
@@ -46,7 +46,7 @@ def _count(
     first, end = _my_pairs(pairs, PROGRAMS)
     for start in range(first, end, SORT_BLOCK):
         pair = start + tl.arange(0, SORT_BLOCK)
-        expert = local_expert(ids, expert_map, pair, pair < end, R)
+        expert = local_expert(ids, expert_map, pair, pair < end, ROUTING)
         tl.atomic_add(counts + expert, 1, mask=expert >= 0, sem="relaxed")
 
 
@@ -58,7 +58,7 @@ def _place(
     order: tl.tensor,
     tiles: tl.tensor,
     pairs: tl.tensor,
-    R: tl.constexpr,
+    ROUTING: tl.constexpr,
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -79,7 +79,7 @@ def _place(
     first, end = _my_pairs(pairs, PROGRAMS)
     for start in range(first, end, SORT_BLOCK):
         pair = start + tl.arange(0, SORT_BLOCK)
-        expert = local_expert(ids, expert_map, pair, pair < end, R)
+        expert = local_expert(ids, expert_map, pair, pair < end, ROUTING)
         row = tl.atomic_add(cursors + expert, 1, mask=expert >= 0, sem="relaxed")
         tl.store(order + row, pair, mask=expert >= 0)
 
@@ -104,25 +104,25 @@ def _quantise(
     tokens: tl.tensor,
     x_stride: tl.tensor,
     HIDDEN: tl.constexpr,
-    Q: tl.constexpr,
+    QUANT: tl.constexpr,
 ) -> None:
-    GROUPS: tl.constexpr = (HIDDEN + Q.group - 1) // Q.group
+    GROUPS: tl.constexpr = (HIDDEN + QUANT.group - 1) // QUANT.group
     group = block * QUANTISE_GROUPS + tl.arange(0, QUANTISE_GROUPS)
     token = (group // GROUPS).to(tl.int64)
-    k = (group % GROUPS * Q.group)[:, None] + tl.arange(0, Q.group)[None, :]
+    k = (group % GROUPS * QUANT.group)[:, None] + tl.arange(0, QUANT.group)[None, :]
     inside = (token < tokens)[:, None] & (k < HIDDEN)
     values = tl.load(x + token[:, None] * x_stride + k, mask=inside, other=0.0).to(tl.float32)
-    if Q.static:
-        values = scale_statically(values, x_scale, Q)
-    elif Q.largest > 0:
-        values, scale = scale_to_range(values, Q)
+    if QUANT.static:
+        values = scale_statically(values, x_scale, QUANT)
+    elif QUANT.largest > 0:
+        values, scale = scale_to_range(values, QUANT)
         tl.store(x_scale + group, scale, mask=token < tokens)
     values = values.to(xq.dtype.element_ty)
-    if Q.largest > 0:
+    if QUANT.largest > 0:
         tl.store(xq + token[:, None] * HIDDEN + k, values, mask=inside)
     else:
-        places = xq + token[:, None] * (GROUPS * Q.group) + k
-        tl.store(places, interlace(values) if Q.interlaced else values, mask=(token < tokens)[:, None])
+        places = xq + token[:, None] * (GROUPS * QUANT.group) + k
+        tl.store(places, interlace(values) if QUANT.interlaced else values, mask=(token < tokens)[:, None])
 
 
 @triton.jit
@@ -133,16 +133,18 @@ def _prefetch_weights(
     pairs: tl.tensor,
     nth: tl.tensor,
     EXPERT_BYTES: tl.constexpr,
-    R: tl.constexpr,
+    ROUTING: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
-    """A piece of what the first tiles will read: the weights of the lowest experts that the first pairs chose."""
+    """Prefetches a piece of what the first tiles will read: the weights of the lowest experts that the first pairs
+    chose.
+    """
     PIECES: tl.constexpr = (EXPERT_BYTES + PREFETCH_BYTES - 1) // PREFETCH_BYTES
     pair = tl.arange(0, 256)
-    chosen = local_expert(ids, expert_map, pair, pair < pairs, R)
+    chosen = local_expert(ids, expert_map, pair, pair < pairs, ROUTING)
     is_chosen = tl.histogram(tl.maximum(chosen, 0), BINS, chosen >= 0) > 0
     expert = tl.sum((tl.cumsum(is_chosen.to(tl.int32), 0) <= nth // PIECES).to(tl.int32))
-    if expert < R.experts:
+    if expert < ROUTING.experts:
         start = nth % PIECES * PREFETCH_BYTES
         first = w.to(tl.pointer_type(tl.uint8)) + (expert.to(tl.int64) * EXPERT_BYTES + start)
         prefetch(first, tl.minimum(EXPERT_BYTES - start, PREFETCH_BYTES))
@@ -163,29 +165,31 @@ def count_and_quantise(
     x_stride: tl.tensor,
     EXPERT_BYTES: tl.constexpr,
     PREFETCHERS: tl.constexpr,
-    R: tl.constexpr,
-    Q: tl.constexpr,
+    ROUTING: tl.constexpr,
+    QUANT: tl.constexpr,
     HIDDEN: tl.constexpr,
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The first PROGRAMS programs count; a lone one finishes the sort too.
 
     Memory would idle meanwhile, so the next PREFETCHERS call weights into L2. The others quantise.
     """
-    admit_next(OVERLAP)
-    await_previous(OVERLAP)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     if tl.program_id(0) < PROGRAMS:
-        _count(ids, expert_map, counts, tokens * R.topk, R, BINS, PROGRAMS)
+        _count(ids, expert_map, counts, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS)
         if PROGRAMS == 1:
             tl.debug_barrier()
-            _place(ids, expert_map, counts, order, tiles, tokens * R.topk, R, BINS, PROGRAMS, BLOCK_M)
+            _place(ids, expert_map, counts, order, tiles, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS, BLOCK_M)
     elif PREFETCHERS > 0 and tl.program_id(0) < PROGRAMS + PREFETCHERS:
-        _prefetch_weights(w, ids, expert_map, tokens * R.topk, tl.program_id(0) - PROGRAMS, EXPERT_BYTES, R, BINS)
-    elif Q.group > 0:
-        _quantise(x, xq, x_scale, tl.program_id(0) - (PROGRAMS + PREFETCHERS), tokens, x_stride, HIDDEN, Q)
+        _prefetch_weights(
+            w, ids, expert_map, tokens * ROUTING.topk, tl.program_id(0) - PROGRAMS, EXPERT_BYTES, ROUTING, BINS
+        )
+    elif QUANT.group > 0:
+        _quantise(x, xq, x_scale, tl.program_id(0) - (PROGRAMS + PREFETCHERS), tokens, x_stride, HIDDEN, QUANT)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -196,15 +200,15 @@ def place(
     order: tl.tensor,
     tiles: tl.tensor,
     tokens: tl.tensor,
-    R: tl.constexpr,
+    ROUTING: tl.constexpr,
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    admit_next(OVERLAP)
-    await_previous(OVERLAP)
-    _place(ids, expert_map, counts, order, tiles, tokens * R.topk, R, BINS, PROGRAMS, BLOCK_M)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    _place(ids, expert_map, counts, order, tiles, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS, BLOCK_M)
 
 
 @triton.jit
@@ -215,18 +219,20 @@ def weighted_sum(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    R: tl.constexpr,
+    ROUTING: tl.constexpr,
     HIDDEN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (HIDDEN + SUM_BLOCK - 1) // SUM_BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     n = tl.program_id(0) % BLOCKS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
-    admit_next(OVERLAP)
-    experts, shares = token_choices(ids, expert_map, topk_weights, token, R)
-    await_previous(OVERLAP)
+    pdl_launch_dependents(PDL)
+    experts, shares = token_choices(ids, expert_map, topk_weights, token, ROUTING)
+    pdl_wait(PDL)
     total = tl.zeros((SUM_BLOCK,), tl.float32)
-    for slot in tl.static_range(tl.constexpr(R.topk)):
-        row = tl.load(y + (token * R.topk + slot) * HIDDEN + n, mask=(experts[slot] >= 0) & (n < HIDDEN), other=0.0)
+    for slot in tl.static_range(tl.constexpr(ROUTING.topk)):
+        row = tl.load(
+            y + (token * ROUTING.topk + slot) * HIDDEN + n, mask=(experts[slot] >= 0) & (n < HIDDEN), other=0.0
+        )
         total += row.to(tl.float32) * shares[slot]
     tl.store(out + token * out_stride + n, total.to(out.dtype.element_ty), mask=n < HIDDEN)

@@ -5,24 +5,29 @@ import triton.language as tl
 
 
 @triton.jit
-def local_expert(ids: tl.tensor, expert_map: tl.tensor, pair: tl.tensor, live: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """The index in this GPU's weights of each pair's expert, or -1 for a pair that contributes nothing."""
+def local_expert(
+    ids: tl.tensor, expert_map: tl.tensor, pair: tl.tensor, live: tl.tensor, ROUTING: tl.constexpr
+) -> tl.tensor:
+    """Returns the index in this GPU's weights of each pair's expert, or -1 for a pair that contributes nothing."""
     expert = tl.load(ids + pair, mask=live, other=-1)
     if expert_map is not None:
-        expert = tl.load(expert_map + expert, mask=(expert >= 0) & (expert < R.ids), other=-1)
-    return tl.where((expert >= 0) & (expert < R.experts), expert, -1).to(tl.int32)
+        expert = tl.load(expert_map + expert, mask=(expert >= 0) & (expert < ROUTING.ids), other=-1)
+    return tl.where((expert >= 0) & (expert < ROUTING.experts), expert, -1).to(tl.int32)
 
 
 @triton.jit
 def token_choices(
-    ids: tl.tensor, expert_map: tl.tensor, topk_weights: tl.tensor, token: tl.tensor, R: tl.constexpr
+    ids: tl.tensor, expert_map: tl.tensor, topk_weights: tl.tensor, token: tl.tensor, ROUTING: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
-    """A token's experts, and their shares of its output. With no expert the share is 0, even if NaN was given."""
+    """Returns a token's experts, and their shares of its output.
+
+    With no expert the share is 0, even if NaN was given.
+    """
     experts = ()  # type: tuple
     shares = ()  # type: tuple
-    for slot in tl.static_range(tl.constexpr(R.topk)):
-        expert = local_expert(ids, expert_map, token * R.topk + slot, True, R)
-        share = tl.load(topk_weights + token * R.topk + slot).to(tl.float32)
+    for slot in tl.static_range(tl.constexpr(ROUTING.topk)):
+        expert = local_expert(ids, expert_map, token * ROUTING.topk + slot, True, ROUTING)
+        share = tl.load(topk_weights + token * ROUTING.topk + slot).to(tl.float32)
         experts = experts + (expert,)
         shares = shares + (tl.where(expert >= 0, share, 0.0),)
     return experts, shares
@@ -35,7 +40,7 @@ def _at_most(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(values: tl.tensor) -> tl.tensor:
-    """In under half of the instructions of `tl.sigmoid`, whose power and quotient both guard against subnormals."""
+    """Takes under half of the instructions of `tl.sigmoid`, whose power and quotient both guard against subnormals."""
     root = tl.rsqrt(1 + tl.exp2(values * -1.4426950408889634))
     return root * root
 
@@ -47,49 +52,53 @@ def _bounded(values: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    """The kernels' step for each entry of `activations.KINDS`. Without a gate, the one set of rows is called `gate`."""
-    if A.limit > 0:
-        up = -_at_most(-_at_most(up, A.limit), A.limit)
-    if A.name != "swiglustep":
-        gate = _at_most(gate, A.limit)
-    if A.name == "silu":
+def activate(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """This is the kernels' step for each entry of `activations.KINDS`.
+
+    Without a gate, the one set of rows is called `gate`.
+    """
+    if ACT.limit > 0:
+        up = -_at_most(-_at_most(up, ACT.limit), ACT.limit)
+    if ACT.name != "swiglustep":
+        gate = _at_most(gate, ACT.limit)
+    if ACT.name == "silu":
         result = gate * _sigmoid(gate) * up
-    elif A.name == "gelu":
+    elif ACT.name == "gelu":
         result = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)) * up
-    elif A.name == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2 z)
+    elif ACT.name == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2 z)
         result = gate * _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
-    elif A.name == "relu2":
+    elif ACT.name == "relu2":
         result = gate * tl.where(gate < 0, 0.0, 1.0) * gate
-    elif A.name == "swigluoai":
-        result = gate * _sigmoid(gate * A.first) * (up + 1)
-    elif A.name == "swiglustep":
-        result = _at_most(gate * _sigmoid(gate), A.limit) * up
+    elif ACT.name == "swigluoai":
+        result = gate * _sigmoid(gate * ACT.first) * (up + 1)
+    elif ACT.name == "swiglustep":
+        result = _at_most(gate * _sigmoid(gate), ACT.limit) * up
     else:
-        tl.static_assert(A.name == "situ", "this activation has no step in the kernels")
-        result = _bounded(gate, A.first) * _sigmoid(gate) * _bounded(up, A.second)
+        tl.static_assert(ACT.name == "situ", "this activation has no step in the kernels")
+        result = _bounded(gate, ACT.first) * _sigmoid(gate) * _bounded(up, ACT.second)
     return result
 
 
 @triton.jit
 def load_bias(
-    bias: tl.tensor, expert: tl.tensor, n: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, W: tl.constexpr
+    bias: tl.tensor, expert: tl.tensor, n: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, MATRIX: tl.constexpr
 ) -> tl.tensor:
-    """For the outputs `n` of one part (gate or up) of an expert; zeros without an expert."""
-    bias += (expert.to(tl.int64) * PARTS + part) * W.n
-    return tl.load(bias + n, mask=(expert >= 0) & (n < W.n), other=0.0).to(tl.float32)
+    """Loads the bias for the outputs `n` of one part (gate or up) of an expert; zeros without an expert."""
+    bias += (expert.to(tl.int64) * PARTS + part) * MATRIX.n
+    return tl.load(bias + n, mask=(expert >= 0) & (n < MATRIX.n), other=0.0).to(tl.float32)
 
 
 @triton.jit
-def scale_to_range(values: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def scale_to_range(values: tl.tensor, QUANT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Stretch each row of [rows, group] over the fp8 range. Returns the rows and their scales."""
     peak = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20)
     # An exact division: 16-bit inputs often land on a tie, where the last bit decides the rounding.
-    stretch = tl.div_rn(tl.full(peak.shape, Q.largest, tl.float32), peak)
-    return values * stretch[:, None], peak * (1.0 / Q.largest)
+    stretch = tl.div_rn(tl.full(peak.shape, QUANT.largest, tl.float32), peak)
+    return values * stretch[:, None], peak * (1.0 / QUANT.largest)
 
 
 @triton.jit
-def scale_statically(values: tl.tensor, scale: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+def scale_statically(values: tl.tensor, scale: tl.tensor, QUANT: tl.constexpr) -> tl.tensor:
     values *= tl.div_rn(1.0, tl.load(scale).to(tl.float32))
-    return tl.where(values > Q.largest, Q.largest, tl.where(values < -Q.largest, -Q.largest, values))  # keeps NaN
+    # Unlike minimum and maximum, this clamp keeps a NaN.
+    return tl.where(values > QUANT.largest, QUANT.largest, tl.where(values < -QUANT.largest, -QUANT.largest, values))

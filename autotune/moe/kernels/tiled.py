@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import admit_next, await_previous
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.kernels import packed_tiled
 from autotune.moe.kernels.routing import DONE, EXPERT, FIRST, ROWS, TILE_FIELDS
 from autotune.moe.kernels.steps import activate, load_bias, scale_statically, scale_to_range
@@ -47,53 +47,72 @@ def _find_tile(
 
 
 @triton.jit
-def _load_rows(rows: tl.tensor, live: tl.tensor, start: tl.tensor, W: tl.constexpr, T: tl.constexpr) -> tl.tensor:
-    k = start + tl.arange(0, T.step_k)
+def _load_rows(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, MATRIX: tl.constexpr, TILING: tl.constexpr
+) -> tl.tensor:
+    k = start + tl.arange(0, TILING.step_k)
     inside = live[:, None]
-    if W.k % T.block_k != 0:
-        inside = inside & (k < W.k)[None, :]
+    if MATRIX.k % TILING.block_k != 0:
+        inside = inside & (k < MATRIX.k)[None, :]
     return tl.load(rows[:, None] + k[None, :], mask=inside, other=0.0)
 
 
 @triton.jit
-def _load_row_scales(scale: tl.tensor, row: tl.tensor, start: tl.tensor, W: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
-    if Q.group == 0:
+def _load_row_scales(
+    scale: tl.tensor, row: tl.tensor, start: tl.tensor, MATRIX: tl.constexpr, QUANT: tl.constexpr
+) -> tl.tensor:
+    if QUANT.group == 0:
         scales = 1.0
-    elif Q.static:
+    elif QUANT.static:
         scales = tl.load(scale + row * 0).to(tl.float32)
     else:
-        GROUPS: tl.constexpr = (W.k + Q.group - 1) // Q.group
-        scales = tl.load(scale + row * GROUPS + tl.minimum(start // Q.group, GROUPS - 1))
+        GROUPS: tl.constexpr = (MATRIX.k + QUANT.group - 1) // QUANT.group
+        scales = tl.load(scale + row * GROUPS + tl.minimum(start // QUANT.group, GROUPS - 1))
     return scales
 
 
 @triton.jit
 def _weight_rows(
-    n: tl.tensor, UP: tl.constexpr, FIRST_UP: tl.constexpr, STEP: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+    n: tl.tensor,
+    UP: tl.constexpr,
+    FIRST_UP: tl.constexpr,
+    STEP: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    """The row of each output of a block."""
-    if T.paired:
-        at = tl.arange(0, 2 * T.block_n)
-        rows = at % 2 * FIRST_UP + tl.minimum(n + at // 2, W.n - 1) * STEP
+    """Returns the row of each output of a block."""
+    if TILING.paired:
+        at = tl.arange(0, 2 * TILING.block_n)
+        rows = at % 2 * FIRST_UP + tl.minimum(n + at // 2, MATRIX.n - 1) * STEP
     else:
-        rows = UP * FIRST_UP + tl.minimum(n + tl.arange(0, T.block_n), W.n - 1) * STEP
+        rows = UP * FIRST_UP + tl.minimum(n + tl.arange(0, TILING.block_n), MATRIX.n - 1) * STEP
     return rows
 
 
 @triton.jit
 def _load_weights(
-    w: tl.tensor, expert: tl.tensor, n: tl.tensor, start: tl.tensor, UP: tl.constexpr, W: tl.constexpr, T: tl.constexpr
+    w: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    start: tl.tensor,
+    UP: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, step_k]. Rows past the last are not zero; their outputs are dropped."""
-    if T.tma and T.paired:
-        weights = w.load([expert, n, 0, start]).reshape(2 * T.block_n, T.step_k)
-    elif T.tma:
-        weights = w.load([expert, UP * W.n + n, start]).reshape(T.block_n, T.step_k)
+    """Returns [outputs, step_k]. Rows past the last are not zero; their outputs are dropped."""
+    if TILING.tma and TILING.paired:
+        weights = w.load([expert, n, 0, start]).reshape(2 * TILING.block_n, TILING.step_k)
+    elif TILING.tma:
+        weights = w.load([expert, UP * MATRIX.n + n, start]).reshape(TILING.block_n, TILING.step_k)
     else:
-        row = _weight_rows(n, UP, W.up_row, W.row_step, W, T)
-        k = start + tl.arange(0, T.step_k)
-        w += expert.to(tl.int64) * W.stride_e + row.to(tl.int64)[:, None] * W.stride_n + k[None, :] * W.stride_k
-        weights = tl.load(w) if W.k % T.block_k == 0 else tl.load(w, mask=(k < W.k)[None, :], other=0.0)
+        row = _weight_rows(n, UP, MATRIX.up_row, MATRIX.row_step, MATRIX, TILING)
+        k = start + tl.arange(0, TILING.step_k)
+        w += (
+            expert.to(tl.int64) * MATRIX.stride_e
+            + row.to(tl.int64)[:, None] * MATRIX.stride_n
+            + k[None, :] * MATRIX.stride_k
+        )
+        weights = tl.load(w) if MATRIX.k % TILING.block_k == 0 else tl.load(w, mask=(k < MATRIX.k)[None, :], other=0.0)
     return weights
 
 
@@ -108,39 +127,46 @@ def _accumulate(
     n: tl.tensor,
     start: tl.tensor,
     UP: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
-    if T.swap:
+    if TILING.swap:
         left, right = weights, tl.trans(rows)
     else:
         left, right = rows, tl.trans(weights)
     if w_scale is None:
         total = tl.dot(left, right, total)
     else:
-        ROW_AXIS: tl.constexpr = 1 if T.swap else 0
-        w_scale += expert.to(tl.int64) * W.scale_stride_e + tl.minimum(start, W.k - 1) // W.scale_k * W.scale_stride_k
-        if W.scale_n % T.block_n == 0 and (UP + T.paired) * W.scale_up % T.block_n == 0:  # a block has one scale
-            scale_row = (UP * W.scale_up + tl.minimum(n, W.n - 1)) // W.scale_n
-            scale = tl.load(w_scale + scale_row * W.scale_stride_n).to(tl.float32)
+        ROW_AXIS: tl.constexpr = 1 if TILING.swap else 0
+        w_scale += (
+            expert.to(tl.int64) * MATRIX.scale_stride_e
+            + tl.minimum(start, MATRIX.k - 1) // MATRIX.scale_k * MATRIX.scale_stride_k
+        )
+        if (
+            MATRIX.scale_n % TILING.block_n == 0 and (UP + TILING.paired) * MATRIX.scale_up % TILING.block_n == 0
+        ):  # a block has one scale
+            scale_row = (UP * MATRIX.scale_up + tl.minimum(n, MATRIX.n - 1)) // MATRIX.scale_n
+            scale = tl.load(w_scale + scale_row * MATRIX.scale_stride_n).to(tl.float32)
             scales = tl.expand_dims(row_scales * scale, 1 - ROW_AXIS)
-            if T.paired:
-                scale = tl.load(w_scale + (W.scale_up + n) // W.scale_n * W.scale_stride_n).to(tl.float32)
-                is_up = tl.expand_dims(tl.arange(0, 2 * T.block_n) % 2 == 1, ROW_AXIS)
+            if TILING.paired:
+                scale = tl.load(w_scale + (MATRIX.scale_up + n) // MATRIX.scale_n * MATRIX.scale_stride_n).to(
+                    tl.float32
+                )
+                is_up = tl.expand_dims(tl.arange(0, 2 * TILING.block_n) % 2 == 1, ROW_AXIS)
                 scales = tl.where(is_up, tl.expand_dims(row_scales * scale, 1 - ROW_AXIS), scales)
         else:
-            scale_row = _weight_rows(n, UP, W.scale_up, 1, W, T) // W.scale_n
-            scale = tl.load(w_scale + scale_row * W.scale_stride_n).to(tl.float32)
+            scale_row = _weight_rows(n, UP, MATRIX.scale_up, 1, MATRIX, TILING) // MATRIX.scale_n
+            scale = tl.load(w_scale + scale_row * MATRIX.scale_stride_n).to(tl.float32)
             scales = tl.expand_dims(row_scales, 1 - ROW_AXIS) * tl.expand_dims(scale, ROW_AXIS)
         total += tl.dot(left, right) * scales
     return total
 
 
 @triton.jit
-def _zeros(T: tl.constexpr) -> tl.tensor:
-    BLOCK_M: tl.constexpr = T.block_m
-    BLOCK_N: tl.constexpr = T.block_n * (1 + T.paired)
-    return tl.zeros((BLOCK_N, BLOCK_M) if T.swap else (BLOCK_M, BLOCK_N), tl.float32)
+def _zeros(TILING: tl.constexpr) -> tl.tensor:
+    BLOCK_M: tl.constexpr = TILING.block_m
+    BLOCK_N: tl.constexpr = TILING.block_n * (1 + TILING.paired)
+    return tl.zeros((BLOCK_N, BLOCK_M) if TILING.swap else (BLOCK_M, BLOCK_N), tl.float32)
 
 
 @triton.jit
@@ -148,15 +174,15 @@ def _gate_up_tile(
     inputs: tl.tuple,
     tile: tl.tuple,
     TOPK: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
-    QX: tl.constexpr,
-    QH: tl.constexpr,
-    A: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
+    X_QUANT: tl.constexpr,
+    H_QUANT: tl.constexpr,
+    ACT: tl.constexpr,
 ) -> None:
-    BLOCK_M: tl.constexpr = T.block_m
-    APART: tl.constexpr = A.is_gated and not T.paired  # up is a product of its own
-    x, x_stride, matrix, x_scale, bias, order, h, h_scale = inputs
+    BLOCK_M: tl.constexpr = TILING.block_m
+    APART: tl.constexpr = ACT.is_gated and not TILING.paired  # up is a product of its own
+    x, x_scale, x_stride, matrix, _overall, bias, order, h, h_scale = inputs
     w, w_scale, _ = matrix
     expert, first, count, n = tile
     row = first + tl.arange(0, BLOCK_M)
@@ -164,43 +190,43 @@ def _gate_up_tile(
     token = tl.load(order + row, mask=live, other=0) // TOPK
     x += token.to(tl.int64) * x_stride
 
-    gate, up = _zeros(T), _zeros(T)
-    for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
-        for step in tl.static_range(T.block_k // T.step_k):
-            k = block + step * T.step_k
-            rows = _load_rows(x, live, k, W, T)
-            scales = _load_row_scales(x_scale, token, k, W, QX)
-            gate_weights = _load_weights(w, expert, n, k, 0, W, T)
+    gate, up = _zeros(TILING), _zeros(TILING)
+    for block in tl.range(0, MATRIX.k, TILING.block_k, num_stages=TILING.stages):
+        for step in tl.static_range(TILING.block_k // TILING.step_k):
+            k = block + step * TILING.step_k
+            rows = _load_rows(x, live, k, MATRIX, TILING)
+            scales = _load_row_scales(x_scale, token, k, MATRIX, X_QUANT)
+            gate_weights = _load_weights(w, expert, n, k, 0, MATRIX, TILING)
             if APART:
-                up_weights = _load_weights(w, expert, n, k, 1, W, T)
-            gate = _accumulate(gate, rows, scales, gate_weights, w_scale, expert, n, k, 0, W, T)
+                up_weights = _load_weights(w, expert, n, k, 1, MATRIX, TILING)
+            gate = _accumulate(gate, rows, scales, gate_weights, w_scale, expert, n, k, 0, MATRIX, TILING)
             if APART:
-                up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, W, T)
+                up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, MATRIX, TILING)
 
-    if T.paired:
-        gate, up = tl.split((tl.trans(gate) if T.swap else gate).reshape(BLOCK_M, T.block_n, 2))
-    column = n + tl.arange(0, T.block_n)
+    if TILING.paired:
+        gate, up = tl.split((tl.trans(gate) if TILING.swap else gate).reshape(BLOCK_M, TILING.block_n, 2))
+    column = n + tl.arange(0, TILING.block_n)
     if bias is not None:
-        ROW_AXIS: tl.constexpr = 1 if T.swap and not T.paired else 0
-        gate += tl.expand_dims(load_bias(bias, expert, column, 0, 1 + A.is_gated, W), ROW_AXIS)
-        if A.is_gated:
-            up += tl.expand_dims(load_bias(bias, expert, column, 1, 2, W), ROW_AXIS)
-    values = activate(gate, up, A)
-    if T.swap and not T.paired:
+        ROW_AXIS: tl.constexpr = 1 if TILING.swap and not TILING.paired else 0
+        gate += tl.expand_dims(load_bias(bias, expert, column, 0, 1 + ACT.is_gated, MATRIX), ROW_AXIS)
+        if ACT.is_gated:
+            up += tl.expand_dims(load_bias(bias, expert, column, 1, 2, MATRIX), ROW_AXIS)
+    values = activate(gate, up, ACT)
+    if TILING.swap and not TILING.paired:
         values = tl.trans(values)
-    if QH.static:
-        values = scale_statically(values, h_scale, QH)
-    elif QH.group > 0:
-        GROUPS: tl.constexpr = (W.n + QH.group - 1) // QH.group
-        MINE: tl.constexpr = T.block_n // QH.group
-        values = tl.where((column < W.n)[None, :], values, 0.0)
-        values, scale = scale_to_range(values.reshape(BLOCK_M * MINE, QH.group), QH)
-        values = values.reshape(BLOCK_M, T.block_n)
-        group = n // QH.group + tl.arange(0, MINE)
+    if H_QUANT.static:
+        values = scale_statically(values, h_scale, H_QUANT)
+    elif H_QUANT.group > 0:
+        GROUPS: tl.constexpr = (MATRIX.n + H_QUANT.group - 1) // H_QUANT.group
+        MINE: tl.constexpr = TILING.block_n // H_QUANT.group
+        values = tl.where((column < MATRIX.n)[None, :], values, 0.0)
+        values, scale = scale_to_range(values.reshape(BLOCK_M * MINE, H_QUANT.group), H_QUANT)
+        values = values.reshape(BLOCK_M, TILING.block_n)
+        group = n // H_QUANT.group + tl.arange(0, MINE)
         inside = live[:, None] & (group < GROUPS)[None, :]
         tl.store(h_scale + row[:, None] * GROUPS + group[None, :], tl.reshape(scale, (BLOCK_M, MINE)), mask=inside)
-    h += row.to(tl.int64)[:, None] * W.n + column[None, :]
-    tl.store(h, values.to(h.dtype.element_ty), mask=live[:, None] & (column < W.n)[None, :])
+    h += row.to(tl.int64)[:, None] * MATRIX.n + column[None, :]
+    tl.store(h, values.to(h.dtype.element_ty), mask=live[:, None] & (column < MATRIX.n)[None, :])
 
 
 @triton.jit
@@ -208,16 +234,16 @@ def _any_gate_up_tile(
     inputs: tl.tuple,
     tile: tl.tuple,
     TOPK: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
-    QX: tl.constexpr,
-    QH: tl.constexpr,
-    A: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
+    X_QUANT: tl.constexpr,
+    H_QUANT: tl.constexpr,
+    ACT: tl.constexpr,
 ) -> None:
-    if W.code != "":
-        packed_tiled.gate_up_tile(inputs, tile, TOPK, W, T, A)
+    if MATRIX.code != "":
+        packed_tiled.gate_up_tile(inputs, tile, TOPK, MATRIX, TILING, ACT)
     else:
-        _gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, A)
+        _gate_up_tile(inputs, tile, TOPK, MATRIX, TILING, X_QUANT, H_QUANT, ACT)
 
 
 @triton.jit(do_not_specialize=["group"])
@@ -236,74 +262,71 @@ def gate_up(
     x_stride: tl.tensor,
     group: tl.tensor,
     TOPK: tl.constexpr,
-    W: tl.constexpr,
-    T: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
     TAIL: tl.constexpr,  # the tiling of a tile with so few rows, or None
-    QX: tl.constexpr,
-    QH: tl.constexpr,
-    A: tl.constexpr,
+    X_QUANT: tl.constexpr,
+    H_QUANT: tl.constexpr,
+    ACT: tl.constexpr,
 ) -> None:
-    await_previous(T.overlap)
-    admit_next(T.overlap)  # only now, because the next kernels read the sort's tables before they wait
-    entry, expert, first, count, block = _find_tile(tiles, group, (W.n_padded + T.block_n - 1) // T.block_n)
+    pdl_wait(TILING.overlap)
+    pdl_launch_dependents(TILING.overlap)  # only now, because the next kernels read the sort's tables before they wait
+    entry, expert, first, count, block = _find_tile(
+        tiles, group, (MATRIX.n_padded + TILING.block_n - 1) // TILING.block_n
+    )
     if count > 0:
-        inputs = (
-            x,
-            x_stride,
-            (w, w_scale, w_zero),
-            x_scale if w_overall is None else w_overall,
-            bias,
-            order,
-            h,
-            h_scale,
-        )
-        tile = (expert, first, count, block * T.block_n)
+        inputs = (x, x_scale, x_stride, (w, w_scale, w_zero), w_overall, bias, order, h, h_scale)
+        tile = (expert, first, count, block * TILING.block_n)
         if TAIL is not None and count <= TAIL.block_m:
-            _any_gate_up_tile(inputs, tile, TOPK, W, TAIL, QX, QH, A)
+            _any_gate_up_tile(inputs, tile, TOPK, MATRIX, TAIL, X_QUANT, H_QUANT, ACT)
         else:
-            _any_gate_up_tile(inputs, tile, TOPK, W, T, QX, QH, A)
-        if T.overlap:
+            _any_gate_up_tile(inputs, tile, TOPK, MATRIX, TILING, X_QUANT, H_QUANT, ACT)
+        if TILING.overlap:
             tl.debug_barrier()
             tl.atomic_add(entry + DONE, 1, sem="release")
 
 
 @triton.jit
-def _down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr, QH: tl.constexpr) -> None:
-    BLOCK_M: tl.constexpr = T.block_m
-    h, matrix, h_scale, bias, order, y = inputs
+def _down_tile(
+    inputs: tl.tuple, tile: tl.tuple, MATRIX: tl.constexpr, TILING: tl.constexpr, H_QUANT: tl.constexpr
+) -> None:
+    BLOCK_M: tl.constexpr = TILING.block_m
+    h, h_scale, matrix, _overall, bias, order, y = inputs
     w, w_scale, _ = matrix
     expert, first, count, first_n = tile
     live = tl.arange(0, BLOCK_M) < count
     row = first + tl.minimum(tl.arange(0, BLOCK_M), count - 1)
-    h += row.to(tl.int64) * W.k
-    y += tl.load(order + row).to(tl.int64) * W.n
+    h += row.to(tl.int64) * MATRIX.k
+    y += tl.load(order + row).to(tl.int64) * MATRIX.n
 
     # Flattened, the next block's weights are on their way while this one is written.
-    for nth in tl.range(0, T.span // T.block_n, num_stages=T.stages, flatten=True):
-        n = first_n + nth * T.block_n
-        total = _zeros(T)
-        for block in tl.range(0, W.k, T.block_k, num_stages=T.stages):
-            for step in tl.static_range(T.block_k // T.step_k):
-                k = block + step * T.step_k
-                rows = _load_rows(h, live, k, W, T)
-                scales = _load_row_scales(h_scale, row, k, W, QH)
-                weights = _load_weights(w, expert, n, k, 0, W, T)
-                total = _accumulate(total, rows, scales, weights, w_scale, expert, n, k, 0, W, T)
-        column = n + tl.arange(0, T.block_n)
+    for nth in tl.range(0, TILING.span // TILING.block_n, num_stages=TILING.stages, flatten=True):
+        n = first_n + nth * TILING.block_n
+        total = _zeros(TILING)
+        for block in tl.range(0, MATRIX.k, TILING.block_k, num_stages=TILING.stages):
+            for step in tl.static_range(TILING.block_k // TILING.step_k):
+                k = block + step * TILING.step_k
+                rows = _load_rows(h, live, k, MATRIX, TILING)
+                scales = _load_row_scales(h_scale, row, k, MATRIX, H_QUANT)
+                weights = _load_weights(w, expert, n, k, 0, MATRIX, TILING)
+                total = _accumulate(total, rows, scales, weights, w_scale, expert, n, k, 0, MATRIX, TILING)
+        column = n + tl.arange(0, TILING.block_n)
         if bias is not None:
-            total += tl.expand_dims(load_bias(bias, expert, column, 0, 1, W), 1 if T.swap else 0)
+            total += tl.expand_dims(load_bias(bias, expert, column, 0, 1, MATRIX), 1 if TILING.swap else 0)
         values = total.to(y.dtype.element_ty)
-        if T.swap:
+        if TILING.swap:
             values = tl.trans(values)
-        tl.store(y[:, None] + column[None, :], values, mask=live[:, None] & (column < W.n)[None, :])
+        tl.store(y[:, None] + column[None, :], values, mask=live[:, None] & (column < MATRIX.n)[None, :])
 
 
 @triton.jit
-def _any_down_tile(inputs: tl.tuple, tile: tl.tuple, W: tl.constexpr, T: tl.constexpr, QH: tl.constexpr) -> None:
-    if W.code != "":
-        packed_tiled.down_tile(inputs, tile, W, T)
+def _any_down_tile(
+    inputs: tl.tuple, tile: tl.tuple, MATRIX: tl.constexpr, TILING: tl.constexpr, H_QUANT: tl.constexpr
+) -> None:
+    if MATRIX.code != "":
+        packed_tiled.down_tile(inputs, tile, MATRIX, TILING)
     else:
-        _down_tile(inputs, tile, W, T, QH)
+        _down_tile(inputs, tile, MATRIX, TILING, H_QUANT)
 
 
 @triton.jit(do_not_specialize=["group", "producers"])
@@ -320,22 +343,22 @@ def down(
     y: tl.tensor,  # [pairs, hidden], in token order
     group: tl.tensor,
     producers: tl.tensor,  # the gate/up programs of one tile
-    W: tl.constexpr,
-    T: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TILING: tl.constexpr,
     TAIL: tl.constexpr,
-    QH: tl.constexpr,
+    H_QUANT: tl.constexpr,
 ) -> None:
-    admit_next(T.overlap)
-    entry, expert, first, count, block = _find_tile(tiles, group, (W.n + T.span - 1) // T.span)
+    pdl_launch_dependents(TILING.overlap)
+    entry, expert, first, count, block = _find_tile(tiles, group, (MATRIX.n + TILING.span - 1) // TILING.span)
     if count > 0:
-        if T.overlap:
+        if TILING.overlap:
             while tl.atomic_add(entry + DONE, 0, sem="acquire") < producers:
                 pass
-        inputs = (h, (w, w_scale, w_zero), h_scale if w_overall is None else w_overall, bias, order, y)
-        tile = (expert, first, count, block * T.span)
+        inputs = (h, h_scale, (w, w_scale, w_zero), w_overall, bias, order, y)
+        tile = (expert, first, count, block * TILING.span)
         if TAIL is not None and count <= TAIL.block_m:
-            _any_down_tile(inputs, tile, W, TAIL, QH)
+            _any_down_tile(inputs, tile, MATRIX, TAIL, H_QUANT)
         else:
-            _any_down_tile(inputs, tile, W, T, QH)
+            _any_down_tile(inputs, tile, MATRIX, TILING, H_QUANT)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        await_previous(T.overlap)  # whoever waits for this kernel takes the one before it for finished too
+        pdl_wait(TILING.overlap)  # whoever waits for this kernel takes the one before it for finished too

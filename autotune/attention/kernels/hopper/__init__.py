@@ -1,4 +1,4 @@
-"""Attention for Hopper, in Gluon. One program on each processor takes items from the schedule until none is left.
+"""Attention for Hopper, in Gluon. One program on each SM takes items from the schedule until none is left.
 
 Its warp groups have one job each. One copies queries, keys and values to shared memory (`loader.py`). The others
 multiply, and either share a tile by rows (`by_rows.py`) or, for MLA's wide values, by columns (`by_columns.py`).

@@ -1,11 +1,13 @@
 """What the warp groups share: the kernel's constants, its layouts, and the items of work that the loader hands out."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from autotune.attention.kernels.schedule import Item
 from autotune.compat.constants import Constants
 from autotune.compat.gluon import constexpr_function, gl, jit
 
-ITEM_FIELDS = gl.constexpr(10)  # that `find_item` gives; a request of -1 ends the work
+ITEM_FIELDS = gl.constexpr(len(Item._fields))
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,40 @@ class Pipeline(Constants):
     registers: int
 
 
+class Ring(NamedTuple):
+    channel: gl.tuple
+    tiles: gl.tuple  # for each piece of a head, its buffers in shared memory
+
+
+class Rings(NamedTuple):
+    items: gl.tuple
+    q: Ring
+    k: Ring
+    v: Ring
+
+
+class Cache(NamedTuple):
+    """The keys or the values, in global memory."""
+
+    base: gl.tensor
+    strides: gl.tuple
+    table: gl.tensor
+    table_stride: gl.tensor
+    pages: gl.tensor
+
+
+class Results(NamedTuple):
+    out: gl.tensor
+    lse: gl.tensor
+    part_out: gl.tensor
+    part_lse: gl.tensor
+    sinks: gl.tensor
+    sequences: gl.tensor
+    out_scale: gl.tensor
+    v_scale: gl.tensor
+    v_scale_stride: gl.tensor
+
+
 @constexpr_function
 def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
@@ -37,8 +73,13 @@ def tile_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
 
 
 @jit
-def key_tiles(item: gl.tuple, T: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Where the first begins, and their number. An item with no keys has one all the same, which is masked whole."""
-    begin, end = item[6], item[7]
-    origin = begin // T.align * T.align
-    return origin, gl.maximum((end - origin + T.block_n - 1) // T.block_n, 1)
+def key_tiles(item: Item, TILING: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Returns where the first tile begins, and their number. An item with no keys has one, which is masked whole."""
+    origin = item.begin // TILING.align * TILING.align
+    return origin, gl.maximum((item.end - origin + TILING.block_n - 1) // TILING.block_n, 1)
+
+
+@jit
+def with_end(item: Item, end: gl.tensor) -> Item:
+    request, kv_head, first_token, first_row, rows, first_position, begin, _, scratch, part = item
+    return Item(request, kv_head, first_token, first_row, rows, first_position, begin, end, scratch, part)

@@ -1,10 +1,10 @@
 """The steps that the multiplying warp groups share: scores, the online softmax, and writing a result."""
 
-from autotune.attention.kernels.hopper.items import sums_layout
-from autotune.attention.kernels.schedule import sight
+from autotune.attention.kernels.hopper.items import Cache, Results, sums_layout
+from autotune.attention.kernels.schedule import Item, visible_keys
 from autotune.attention.kernels.softmax import LOG2_E, head_scale, is_in_pool
+from autotune.compat.channels import GROUP_ROWS
 from autotune.compat.gluon import constexpr_function, gl, hopper, jit
-from autotune.runtime.channels import GROUP_ROWS
 
 
 @constexpr_function
@@ -39,22 +39,26 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 
 @jit
-def own_queries(tiles: gl.tuple, group: gl.tensor, T: gl.constexpr) -> gl.tuple:
-    """In shared memory, or held in registers.
-
-    In a loop, callers add `step >> 31`, which is 0, to the group. The compiler cannot tell, so it does not work out
-    each product's address ahead of the loop, for which there are too few registers.
+def opaque_zero(step: gl.tensor) -> gl.tensor:
+    """Returns 0, though the compiler cannot tell. An address that adds it is not computed ahead of the loop, which
+    would take more registers than there are.
     """
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(T.block_n), 2)
+    return step >> 31
+
+
+@jit
+def own_queries(tiles: gl.tuple, group: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
+    """Returns a warp group's queries, in shared memory or held in registers."""
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(TILING.block_n), 2)
     queries = ()  # type: tuple
     for at in gl.static_range(len(tiles)):
-        queries = queries + (tiles[at].index(group).load(LAYOUT) if T.holds_queries else tiles[at].index(group),)
+        queries = queries + (tiles[at].index(group).load(LAYOUT) if TILING.holds_queries else tiles[at].index(group),)
     return queries
 
 
 @jit
-def start_scores(queries: gl.tuple, keys: gl.tuple, stage: gl.tensor, T: gl.constexpr) -> gl.tensor:
-    scores = gl.zeros([GROUP_ROWS, T.block_n], gl.float32, sums_layout(T.block_n))
+def start_scores(queries: gl.tuple, keys: gl.tuple, stage: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    scores = gl.zeros([GROUP_ROWS, TILING.block_n], gl.float32, sums_layout(TILING.block_n))
     for at in gl.static_range(len(keys)):
         right = keys[at].index(stage).permute((1, 0))
         scores = hopper.warpgroup_mma(queries[at], right, scores, use_acc=at > 0, is_async=True)
@@ -63,7 +67,7 @@ def start_scores(queries: gl.tuple, keys: gl.tuple, stage: gl.tensor, T: gl.cons
 
 @jit
 def as_operand(weights: gl.tensor, tiles: gl.shared_memory_descriptor) -> gl.tensor:
-    """The left one, for a product with these values. No thread's share changes."""
+    """Returns the weights as the left operand of an MMA with these values. No thread's share changes."""
     layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(tiles.shape[2]), 2)
     return gl.convert_layout(weights.to(tiles.dtype), layout, assert_trivial=True)
 
@@ -87,41 +91,47 @@ def await_sums(started: gl.tuple, weights: gl.tensor) -> gl.tuple:
 
 @jit
 def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """[rows, the four threads that share a row]. They add theirs up only at an item's end."""
+    """Returns [rows, the four threads that share a row]. They add theirs up only at an item's end."""
     return gl.sum(gl.sum(gl.reshape(weights, [GROUP_ROWS, weights.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @jit
-def begin_softmax(item: gl.tuple, GROUP: gl.constexpr, given: gl.tuple, H: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """What stays the same through an item, and then its rows' maxima and sums."""
+def begin_softmax(
+    item: Item, GROUP: gl.constexpr, given: gl.tuple, HEADS: gl.constexpr, TILING: gl.constexpr
+) -> gl.tuple:
+    """Returns what stays the same through an item, and then its rows' maxima and sums."""
     scale, k_scale, k_scale_stride, cap = given
-    scale = head_scale(scale, k_scale, k_scale_stride, item[1])
-    row = item[3] + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(T.block_n))
-    fixed = sight(item, row, H, T) + ((cap if T.capped else scale) * LOG2_E, -2 * LOG2_E * scale / cap)
-    zeros = gl.zeros([GROUP_ROWS, T.block_n], gl.float32, sums_layout(T.block_n))
-    return fixed, (gl.full([GROUP_ROWS], -float("inf"), gl.float32, by_row(T.block_n)), _thread_sums(zeros))
+    scale = head_scale(scale, k_scale, k_scale_stride, item.kv_head)
+    row = item.first_row + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(TILING.block_n))
+    fixed = visible_keys(item, row, HEADS, TILING) + (
+        (cap if TILING.capped else scale) * LOG2_E,
+        -2 * LOG2_E * scale / cap,
+    )
+    zeros = gl.zeros([GROUP_ROWS, TILING.block_n], gl.float32, sums_layout(TILING.block_n))
+    return fixed, (gl.full([GROUP_ROWS], -float("inf"), gl.float32, by_row(TILING.block_n)), _thread_sums(zeros))
 
 
 @jit
-def chosen_keys(source: gl.tuple, item: gl.tuple, start: gl.tensor, T: gl.constexpr) -> gl.tensor:
-    """Which entries of a sparse table name a key."""
-    _, _, table, table_stride, pages = source
-    at = start + gl.arange(0, T.block_n, gl.SliceLayout(0, sums_layout(T.block_n)))
-    return is_in_pool(gl.load(table + item[0].to(gl.int64) * table_stride + at, mask=at < item[7], other=-1), pages)
+def chosen_keys(source: Cache, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """Tells which entries of a sparse table name a key."""
+    at = start + gl.arange(0, TILING.block_n, gl.SliceLayout(0, sums_layout(TILING.block_n)))
+    inside = at < item.end
+    entries = source.table + item.request.to(gl.int64) * source.table_stride + at
+    return is_in_pool(gl.load(entries, mask=inside, other=-1), source.pages)
 
 
 @jit
-def softmax(scores: gl.tensor, start: gl.tensor, fixed: gl.tuple, state: gl.tuple, T: gl.constexpr) -> gl.tuple:
-    """A tile's weights, what the earlier sums must be multiplied by, and the new state."""
+def softmax(scores: gl.tensor, start: gl.tensor, fixed: gl.tuple, state: gl.tuple, TILING: gl.constexpr) -> gl.tuple:
+    """Returns a tile's weights, what the earlier sums must be multiplied by, and the new state."""
     row_begin, row_end, clear_begin, clear_end, to_base_2, to_tanh = fixed
     row_max, row_sum = state
-    if T.capped:
+    if TILING.capped:
         scores = 2 / (1 + gl.exp2(scores * to_tanh)) - 1
     # A key's place is a constant and a part that is one for each thread. Kept apart, they take no registers.
-    key = gl.arange(0, T.block_n, gl.SliceLayout(0, sums_layout(T.block_n)))[None, :]
+    key = gl.arange(0, TILING.block_n, gl.SliceLayout(0, sums_layout(TILING.block_n)))[None, :]
     if start < clear_begin:
         scores = gl.where((key & ~6) >= (row_begin - start)[:, None] - (key & 6), scores, -float("inf"))
-    if start + T.block_n > clear_end:
+    if start + TILING.block_n > clear_end:
         scores = gl.where((key & ~6) < (row_end - start)[:, None] - (key & 6), scores, -float("inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * to_base_2)
     shift = gl.where(new_max == -float("inf"), 0.0, new_max)
@@ -131,36 +141,39 @@ def softmax(scores: gl.tensor, start: gl.tensor, fixed: gl.tuple, state: gl.tupl
 
 
 @jit
-def _places(item: gl.tuple, row: gl.tensor, H: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """Of these rows of an item's tile: in the result, in scratch, and whether they exist."""
-    _, kv_head, first_token, first_row, rows, _, _, _, scratch, _ = item
-    own = first_row + row
-    whole = ((first_token + own // H.group) * H.kv_heads + kv_head) * H.group + own % H.group
-    return whole.to(gl.int64), ((scratch * T.block_m + row) * H.kv_heads + kv_head).to(gl.int64), own < rows
+def _places(item: Item, row: gl.tensor, HEADS: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+    """Returns where these rows of an item's tile lie in the result and in scratch, and whether they exist."""
+    own = item.first_row + row
+    whole = ((item.first_token + own // HEADS.group) * HEADS.kv_heads + item.kv_head) * HEADS.group + own % HEADS.group
+    return (
+        whole.to(gl.int64),
+        ((item.scratch * TILING.block_m + row) * HEADS.kv_heads + item.kv_head).to(gl.int64),
+        own < item.rows,
+    )
 
 
 @jit
 def end_softmax(
-    item: gl.tuple, GROUP: gl.constexpr, state: gl.tuple, results: gl.tuple, H: gl.constexpr, T: gl.constexpr
+    item: Item, GROUP: gl.constexpr, state: gl.tuple, results: Results, HEADS: gl.constexpr, TILING: gl.constexpr
 ) -> gl.tensor:
     """Writes the log-sum-exp, and returns what the sums must be multiplied by."""
-    _, lse, _, part_lse, sinks, sequences, out_scale, v_scale, v_scale_stride = results
-    row_max, total = state[0], gl.convert_layout(gl.sum(state[1], 1), by_row(T.block_n), assert_trivial=True)
-    row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(T.block_n))
-    whole, part, live = _places(item, row, H, T)
-    factor = head_scale(out_scale, v_scale, v_scale_stride, item[1])
-    if sinks is not None:
-        has_sink = live & (item[0] < sequences) & (item[9] == 0)
-        sink = gl.load(sinks + whole % (H.kv_heads * H.group), mask=has_sink, other=0.0).to(gl.float32)
+    row_max, row_sum = state
+    total = gl.convert_layout(gl.sum(row_sum, 1), by_row(TILING.block_n), assert_trivial=True)
+    row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(TILING.block_n))
+    whole, part, live = _places(item, row, HEADS, TILING)
+    factor = head_scale(results.out_scale, results.v_scale, results.v_scale_stride, item.kv_head)
+    if results.sinks is not None:
+        has_sink = live & (item.request < results.sequences) & (item.part == 0)
+        sink = gl.load(results.sinks + whole % (HEADS.kv_heads * HEADS.group), mask=has_sink, other=0.0).to(gl.float32)
         sink = gl.where(has_sink, sink * LOG2_E, -float("inf"))
         new_max = gl.maximum(row_max, sink)
         shift = gl.where(new_max == -float("inf"), 0.0, new_max)
         rescale = gl.exp2(row_max - shift)
         row_max, total, factor = new_max, total * rescale + gl.exp2(sink - shift), factor * rescale
-    if item[8] >= 0:
-        gl.store(part_lse + part, row_max + gl.log2(total), mask=live)
-    elif lse is not None:
-        gl.store(lse + whole, (row_max + gl.log2(total)) / LOG2_E, mask=live)
+    if item.scratch >= 0:
+        gl.store(results.part_lse + part, row_max + gl.log2(total), mask=live)
+    elif results.lse is not None:
+        gl.store(results.lse + whole, (row_max + gl.log2(total)) / LOG2_E, mask=live)
     return gl.where(total == 0, 0.0, factor / total)
 
 
@@ -168,34 +181,36 @@ def end_softmax(
 def _store(
     out: gl.tensor,
     values: gl.tensor,
-    item: gl.tuple,
+    item: Item,
     GROUP: gl.constexpr,
-    WHICH: gl.constexpr,
+    IS_PART: gl.constexpr,
     PIECE: gl.constexpr,
-    H: gl.constexpr,
-    T: gl.constexpr,
+    HEADS: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:
-    places = _places(item, GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, values.type.layout)), H, T)
-    column = gl.arange(0, PIECE[2], gl.SliceLayout(0, values.type.layout))[None, :]
-    inside = places[2][:, None] & (column < PIECE[1])
-    gl.store(out + places[WHICH][:, None] * H.value_dim + (PIECE[0] + column), values, mask=inside)
+    row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, values.type.layout))
+    whole, part, live = _places(item, row, HEADS, TILING)
+    column = gl.arange(0, PIECE.block, gl.SliceLayout(0, values.type.layout))[None, :]
+    inside = live[:, None] & (column < PIECE.width)
+    gl.store(
+        out + (part if IS_PART else whole)[:, None] * HEADS.value_dim + (PIECE.first + column), values, mask=inside
+    )
 
 
 @jit
 def store_sums(
-    item: gl.tuple,
+    item: Item,
     GROUP: gl.constexpr,
     sums: gl.tuple,
     FIRST: gl.constexpr,
-    results: gl.tuple,
-    H: gl.constexpr,
-    T: gl.constexpr,
+    results: Results,
+    HEADS: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:
     """`sums` are the pieces of a value from `FIRST` on."""
-    out, part_out = results[0], results[2]
     for at in gl.static_range(len(sums)):
-        if item[8] < 0:
-            values = gl.convert_layout(sums[at].to(out.dtype.element_ty), _store_layout(sums[at].shape[1]))
-            _store(out, values, item, GROUP, 0, H.value_pieces[FIRST + at], H, T)
+        if item.scratch < 0:
+            values = gl.convert_layout(sums[at].to(results.out.dtype.element_ty), _store_layout(sums[at].shape[1]))
+            _store(results.out, values, item, GROUP, False, HEADS.value_pieces[FIRST + at], HEADS, TILING)
         else:
-            _store(part_out, sums[at], item, GROUP, 1, H.value_pieces[FIRST + at], H, T)
+            _store(results.part_out, sums[at], item, GROUP, True, HEADS.value_pieces[FIRST + at], HEADS, TILING)

@@ -1,7 +1,5 @@
 """SGLang's own MoE layer on any of its runners, built as a server of one GPU builds it, for `autotune compare`."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any

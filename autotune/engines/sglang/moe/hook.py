@@ -1,7 +1,5 @@
 """Our MoE kernel beside SGLang's Triton runner. Both use the weights as loaded, so each step can go to either."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple

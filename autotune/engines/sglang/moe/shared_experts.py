@@ -3,8 +3,6 @@
 That changes the file that it asks for. Each of its model classes decides for itself, so this goes by family.
 """
 
-from __future__ import annotations
-
 from autotune.device import Device
 from autotune.models.files import Model, size
 from autotune.models.quantisation import has_plain_shared_experts

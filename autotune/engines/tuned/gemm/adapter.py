@@ -1,7 +1,5 @@
 """Calls an engine's dense kernel and its loader. The engines' modules are alike, and neither has a hook for tuning."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A dense kernel's file. No variable names a folder for it, so it counts only inside the engine's package."""
 
-from __future__ import annotations
-
 import filecmp
 import shlex
 from collections.abc import Sequence

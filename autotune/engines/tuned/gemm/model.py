@@ -1,7 +1,5 @@
 """A model's dense block-fp8 layers, fused and divided as the engines do it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autotune.attention.flags import DecodeFlags
@@ -30,10 +28,8 @@ class _Layers:
         return share(what, total, self._split.tp)
 
     def _latent_attention(self) -> Iterator[Linear]:
-        heads, queries = (
-            self._share("the number of heads", self._size("num_attention_heads")),
-            self._size("q_lora_rank"),
-        )
+        heads = self._share("the number of heads", self._size("num_attention_heads"))
+        queries = self._size("q_lora_rank")
         latent, rope, plain, values = map(
             self._size, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
         )

@@ -1,7 +1,5 @@
 """The shape of a dense block-fp8 layer, and its config, for each engine."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec

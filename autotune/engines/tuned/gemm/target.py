@@ -1,7 +1,5 @@
 """A dense block-fp8 layer as a target: its inputs and its reference."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path

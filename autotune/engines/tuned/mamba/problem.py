@@ -1,7 +1,5 @@
 """The shape of a state update, and its config."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The state update as a target: its inputs, as a server lays them out, and its reference."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
@@ -47,7 +45,7 @@ class MambaTarget(TunedTarget):
         return p.heads * p.head_dim * p.state * DTYPES[p.cache_dtype].itemsize
 
     def memory_bytes(self, size: int) -> int:
-        """The checked cache, its first values, the other draws' cache, and the smaller ones that they outgrew."""
+        """Counts the checked cache, its first values, the other draws' cache, and the smaller ones before them."""
         return (5 * cdiv(size, self.problem.heads) + 4 * _CHUNK) * self._slot_bytes + UNCACHED_BYTES
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:

@@ -1,7 +1,5 @@
 """vLLM's Mamba state update, called as its Mamba2 layer calls it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """An engine's own Triton MoE kernel as a back end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The config classes of the engines' MoE kernels."""
 
-from __future__ import annotations
-
 from dataclasses import make_dataclass
 from typing import Any
 

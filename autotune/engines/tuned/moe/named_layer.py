@@ -1,7 +1,5 @@
 """Works out the layer that the name of an engine's MoE file stands for."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autotune.engines.tuned.moe.names import MoEName

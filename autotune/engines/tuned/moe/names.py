@@ -1,7 +1,5 @@
 """The names of the engines' MoE config files."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from autotune.engines.sglang.engine import SGLANG

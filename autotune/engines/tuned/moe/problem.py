@@ -1,7 +1,5 @@
 """An MoE layer as an engine's Triton kernel runs it. Each engine has a subclass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """SGLang's Triton MoE kernel: its config, its files, and what it cannot run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path

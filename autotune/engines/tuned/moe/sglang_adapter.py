@@ -1,7 +1,5 @@
 """SGLang's Triton MoE runner, in the context of a server of one GPU with default settings."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -72,7 +70,10 @@ class _Idle:
 
 
 def _skip_cuda_kernels() -> None:
-    """For the compile pool, which wants only the Triton kernels. SGLang builds its others with nvcc, at first use."""
+    """This is for the compile pool, which wants only the Triton kernels.
+
+    SGLang builds its others with nvcc, at first use.
+    """
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang.") and "load_jit" in vars(module):
             vars(module)["load_jit"] = lambda *args, **kwargs: _Idle()

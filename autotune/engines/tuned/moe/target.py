@@ -1,7 +1,5 @@
 """An engine's own Triton MoE kernel as a target."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

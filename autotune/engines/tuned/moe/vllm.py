@@ -1,7 +1,5 @@
 """vLLM's Triton MoE kernel: its config, its files, and what it cannot run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial

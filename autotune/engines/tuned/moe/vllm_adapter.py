@@ -1,7 +1,5 @@
 """vLLM's Triton MoE back end, called as its serving path calls it: quantise the input, then apply."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

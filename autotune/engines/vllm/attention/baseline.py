@@ -1,7 +1,5 @@
 """vLLM's attention and MLA decode on any of its back ends, with the metadata that each builds for a step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,7 +119,7 @@ class Layer(BaselineLayer):
     problem: AttentionProblem
 
     def _loaded(self, args: AttentionArguments) -> tuple[Any, Any, Tensor]:
-        """The settings, the layer, and our keys and values in the layout that its back end prefers."""
+        """Returns the settings, the layer, and our keys and values in the layout that its back end prefers."""
         # The layer is built once. A ragged batch of a later bucket may have some more tokens, or a request for each.
         room = 1 if args.cu_seqlens_q is None else 2
         config = start(self.problem, tokens=room * args.q.shape[:-2].numel(), requests=room * len(args.q))

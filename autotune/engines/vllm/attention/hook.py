@@ -1,7 +1,5 @@
 """Our attention kernels beside vLLM's. They read the same cache and metadata, so each step can go to either."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 

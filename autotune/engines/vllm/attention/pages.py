@@ -1,7 +1,5 @@
 """The tokens in a page of vLLM's cache. It gives all layers pages of the same bytes, recurrent layers too."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autotune.attention.flags import DecodeFlags

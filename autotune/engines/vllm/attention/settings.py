@@ -1,7 +1,5 @@
 """Reads what the hooks of all kinds of attention need from a server's settings and tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ The layer is built again on vLLM's Triton back end, with ours for all steps. No 
 layer by layer, so this hook wraps the layer's constructor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from inspect import signature

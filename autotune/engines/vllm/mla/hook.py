@@ -1,7 +1,5 @@
 """Our MLA decode beside vLLM's. Its dense back ends all share one cache and one block table."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

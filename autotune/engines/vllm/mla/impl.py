@@ -1,7 +1,5 @@
 """What the hooks for dense and for sparse MLA share: their place in a back end, and the form of a step."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """vLLM's MoE layer with its router, on any of its back ends. Some route by themselves, so all are timed so."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 from unittest.mock import patch
@@ -65,7 +63,10 @@ def _checkpoint(p: MoEProblem, flag: str) -> Any:
 
 
 def _parallel(p: MoEProblem) -> Any:
-    """That of a GPU which holds as many experts as the problem does. The first GPUs hold any that are left over."""
+    """Returns the parallel config of a GPU which holds as many experts as the problem does.
+
+    The first GPUs hold any that are left over.
+    """
     gpus = cdiv(p.routed_experts, p.experts)
     gpus -= cdiv(p.routed_experts, gpus) != p.experts
     rank = 0 if gpus * p.experts >= p.routed_experts else gpus - 1
@@ -138,7 +139,7 @@ def with_one_global_scale(args: MoEArguments) -> MoEArguments:
 @dataclass(frozen=True)
 class Layer(BaselineMoE):
     def _built(self, args: MoEArguments) -> tuple[Any, Tensor]:
-        """The layer with our weights in it, and its id for each of our experts."""
+        """Returns the layer with our weights in it, and its id for each of our experts."""
         p, config = self.problem, lone_layer.start(args.x.dtype, tokens=len(args.x))
         runner = build(p, config, value := self.flag.rpartition(" ")[2] or "auto")
         layer = runner.routed_experts

@@ -1,7 +1,5 @@
 """Our MoE kernel inside one of vLLM's classes of experts. Both read the same weights, so a step can go to either."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod

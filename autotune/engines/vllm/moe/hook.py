@@ -1,7 +1,5 @@
 """Lets vLLM choose its own method for an MoE layer, and then puts our kernel into that method where it wins."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar

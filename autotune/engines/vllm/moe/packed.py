@@ -1,7 +1,5 @@
 """Our kernel in place of vLLM's for 4-bit experts. All of its back ends repack them, so ours takes a whole layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar, NamedTuple

@@ -1,7 +1,5 @@
 """Reads one of vLLM's MoE layers as a problem of ours, or says why it cannot be one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from enum import Enum
 from typing import Any

@@ -1,7 +1,5 @@
 """Our choice of experts in place of vLLM's softmax router, in those steps of our MoE kernel where it was faster."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar

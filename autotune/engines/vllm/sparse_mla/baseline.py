@@ -1,7 +1,5 @@
 """vLLM's sparse MLA on any of its back ends. Each, and ours too, begins from what the indexer wrote."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +22,9 @@ __all__ = ["Layer", "candidates"]
 
 
 def _as_requests(args: AttentionArguments, page_size: int) -> tuple[AttentionArguments, Tensor]:
-    """The batch with a block table of the pages that each request chose from, and the indices as places in that."""
+    """Returns the batch with a block table of the pages that each request chose from, and the indices as places in
+    that.
+    """
     assert args.block_table is not None
     tokens, indices = len(args.q), args.block_table.view(len(args.q) if len(args.q) <= MOST_DECODES else 1, -1)
     table, places = indices.new_zeros((len(indices), cdiv(CAPACITY, page_size))), torch.full_like(indices, -1)
@@ -45,7 +45,7 @@ class Layer(BaselineLayer):
     problem: SparseMLAProblem
 
     def _loaded(self, args: AttentionArguments) -> tuple[Any, Any]:
-        """The first batch is the largest."""
+        """Returns the first batch is the largest."""
         config = start(self.problem, tokens=len(args.q))
         config.cache_config.num_gpu_blocks = len(args.k)
         config.attention_config.backend = None if self.name == OURS else AttentionBackendEnum[self.name]

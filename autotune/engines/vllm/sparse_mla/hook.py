@@ -1,7 +1,5 @@
 """Our sparse MLA beside vLLM's. Both read one cache and the indexer's choice, so each step can go to either."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

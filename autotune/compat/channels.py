@@ -4,6 +4,8 @@ A channel is a ring of buffers, each with a barrier that says it is full and one
 the steps that have gone through it, which gives a step's buffer and its barriers' phase.
 """
 
+from typing import NamedTuple
+
 from autotune.compat.gluon import async_copy, gl, jit, mbarrier, tma_load
 
 GROUP_ROWS = gl.constexpr(64)  # of one matrix instruction
@@ -13,67 +15,72 @@ ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the threads of
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
+class Channel(NamedTuple):
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
 @jit
-def open_channel(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+def open_channel(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Channel:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), WRITERS)
         mbarrier.init(empty.index(stage), READERS)
-    return full, empty
+    return Channel(full, empty)
 
 
 @jit
-def stage_of(channel: gl.tuple, step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) % channel[0].shape[0]).to(gl.int32)
+def stage_of(channel: Channel, step: gl.tensor) -> gl.tensor:
+    return (step.to(gl.uint32) % channel.full.shape[0]).to(gl.int32)
 
 
 @jit
-def _phase(channel: gl.tuple, step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) // channel[0].shape[0] & 1).to(gl.int32)
+def _phase(channel: Channel, step: gl.tensor) -> gl.tensor:
+    return (step.to(gl.uint32) // channel.full.shape[0] & 1).to(gl.int32)
 
 
 @jit
-def await_empty(channel: gl.tuple, step: gl.tensor) -> None:
-    mbarrier.wait(channel[1].index(stage_of(channel, step)), _phase(channel, step) ^ 1)
+def await_empty(channel: Channel, step: gl.tensor) -> None:
+    mbarrier.wait(channel.empty.index(stage_of(channel, step)), _phase(channel, step) ^ 1)
 
 
 @jit
-def await_full(channel: gl.tuple, step: gl.tensor) -> None:
-    mbarrier.wait(channel[0].index(stage_of(channel, step)), _phase(channel, step))
+def await_full(channel: Channel, step: gl.tensor) -> None:
+    mbarrier.wait(channel.full.index(stage_of(channel, step)), _phase(channel, step))
 
 
 @jit
-def mark_full(channel: gl.tuple, step: gl.tensor) -> None:
-    mbarrier.arrive(channel[0].index(stage_of(channel, step)))
+def mark_full(channel: Channel, step: gl.tensor) -> None:
+    mbarrier.arrive(channel.full.index(stage_of(channel, step)))
 
 
 @jit
-def mark_empty(channel: gl.tuple, step: gl.tensor) -> None:
-    mbarrier.arrive(channel[1].index(stage_of(channel, step)))
+def mark_empty(channel: Channel, step: gl.tensor) -> None:
+    mbarrier.arrive(channel.empty.index(stage_of(channel, step)))
 
 
 @jit
-def mark_full_once_copied(channel: gl.tuple, step: gl.tensor) -> None:
-    async_copy.mbarrier_arrive(channel[0].index(stage_of(channel, step)), increment_count=False)
+def mark_full_once_copied(channel: Channel, step: gl.tensor) -> None:
+    async_copy.mbarrier_arrive(channel.full.index(stage_of(channel, step)), increment_count=False)
 
 
 @jit
-def expect_bytes(channel: gl.tuple, step: gl.tensor, BYTES: gl.constexpr) -> None:
+def expect_bytes(channel: Channel, step: gl.tensor, BYTES: gl.constexpr) -> None:
     """Counts as one writer, which is done when `copy_block` has brought so many."""
-    mbarrier.expect(channel[0].index(stage_of(channel, step)), BYTES)
+    mbarrier.expect(channel.full.index(stage_of(channel, step)), BYTES)
 
 
 @jit
 def copy_block(
-    channel: gl.tuple, step: gl.tensor, source: gl.tensor, corner: gl.tuple, into: gl.shared_memory_descriptor
+    channel: Channel, step: gl.tensor, source: gl.tensor, corner: gl.tuple, into: gl.shared_memory_descriptor
 ) -> None:
-    tma_load(source, corner, channel[0].index(stage_of(channel, step)), into)
+    tma_load(source, corner, channel.full.index(stage_of(channel, step)), into)
 
 
 @jit
 def open_items(STAGES: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
-    """A channel for items of work, each a few numbers."""
+    """Returns a channel for items of work, each a few numbers."""
     return open_channel(STAGES, 1, READERS), gl.allocate_shared_memory(gl.int32, [STAGES, _ITEM_ROOM], PLAIN)
 
 
