@@ -18,3 +18,8 @@ def test_a_users_kernel_is_tuned_from_a_script_and_served_to_the_next_process(ho
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     (script := tmp_path / "unguarded.py").write_text(EXAMPLE.read_text().replace('__name__ == "__main__"', "True"))
     assert 'Put that under `if __name__ == "__main__":`' in python(script).stderr
+
+
+def test_the_attention_example_matches_pytorch():
+    ran = python(ROOT / "examples/paged_attention.py", TRITON_INTERPRET=str(int(DEVICE.is_interpreter)))
+    assert ran.stdout.splitlines() == ["prefill: [60, 8, 64]", "decode: [2, 8, 64]", "It matches PyTorch."], ran.stderr
