@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from autotune.moe.arguments import MoEArguments, Scales
 from autotune.moe.checks import check_step, check_weights, named_tensors
 from autotune.moe.formats import ALIASES, FORMATS, INT4_NAMES, WeightFormat
 from autotune.moe.formats.checkpoints import CONVERTERS
-from autotune.moe.formats.packed import PACKED, Packed, require_absent
+from autotune.moe.formats.packed import PACKED, Packed, require_absent, with_padding
 from autotune.moe.op import checked_layer, like_x
 from autotune.moe.problem import MoEProblem
 from autotune.problem import suggest
@@ -48,6 +48,7 @@ class _Call(NamedTuple):
 
 
 _HELD = _Call._fields[_Call._fields.index("w1_scale") :]  # the module's buffers
+_GATES_FIRST = "_gates_first"  # ends the name of a buffer whose rows are no longer in the caller's order
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -71,6 +72,10 @@ class Experts(torch.nn.Module):
     The other arguments are those of `fused_moe`.
     """
 
+    _buffer_names: Sequence[str] = _HELD  # in the order of a call's fields
+    _hidden_padding = 0
+
+    @torch.no_grad()
     def __init__(
         self,
         w1: Tensor,
@@ -103,18 +108,41 @@ class Experts(torch.nn.Module):
         args = args._replace(activation=activation, swiglu_limit=swiglu_limit, w1_bias=w1_bias, w2_bias=w2_bias)
         args, fields = check_weights(args, weight_format, block_shape, INTERPRETER)  # the device is known at a call
         require_together(**named_tensors(args))
+        if isinstance(weight_format, Packed):
+            hidden = fields["hidden"]
+            args, fields = with_padding(args, fields, bool(interleaved))
+            self._hidden_padding = fields["hidden"] - hidden
+        in_callers_order = named_tensors(args)
         if interleaved:
             args = _gates_first(args, fields)
+        moved = {name for name, tensor in named_tensors(args).items() if tensor is not in_callers_order[name]}
         if isinstance(weight_format, Packed):
             args = weight_format.for_kernel(
                 args, 2 - fields["ungated"], fields["group_size"], repack, bool(interleaved)
             )
             interleaved = interleaved and not repack
+            moved &= {"w1_bias"}  # Repacked scales have a shape that no checkpoint's fit.
         tensors = named_tensors(args)
-        for name in _HELD:
-            self.register_buffer(name, tensors.get(name))
-        self.dtype, self.weight_on_input = weight_format.name, bool(weight_on_input)
+        self._buffer_names = [name + _GATES_FIRST * (name in moved) for name in _HELD]
+        for name, buffer_name in zip(_HELD, self._buffer_names, strict=True):
+            self.register_buffer(buffer_name, tensors.get(name))
+        self.dtype = weight_format.name
+        self.weight_on_input = bool(weight_on_input)
         self._form = json.dumps({**fields, "interleaved": bool(interleaved)})  # a custom op takes only plain values
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
+        for name, buffer_name in zip(_HELD, self._buffer_names, strict=True):
+            if name != buffer_name and prefix + name in state_dict:
+                raise InputError(
+                    f"{prefix}{name} cannot be loaded, since interleaved Experts hold it with the gate's rows first, "
+                    f"as {buffer_name}. Build new Experts from the checkpoint's tensors."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *others, **named)
+
+    def prepared(self) -> tuple[str, dict[str, Tensor]]:
+        """Returns what `mix_prepared` takes, for an engine that holds the tensors itself."""
+        held = {name: self._buffers[each] for name, each in zip(_HELD, self._buffer_names, strict=True)}
+        return self._form, {name: tensor for name, tensor in held.items() if tensor is not None}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in json.loads(self._form).items() if value)
@@ -162,8 +190,30 @@ class Experts(torch.nn.Module):
         config: serving.GivenConfig,
         out: Tensor | None,
     ) -> Tensor:
-        held: list[Any] = [self._buffers[name] for name in _HELD]
-        return _run(_Call(x, topk_weights, topk_ids, expert_map, self._form, *held), config, out)[0]
+        held: list[Any] = [self._buffers[name] for name in self._buffer_names]
+        if not self._hidden_padding:
+            return _run(_Call(x, topk_weights, topk_ids, expert_map, self._form, *held), config, out)[0]
+        hidden = self._buffers["w1"].shape[-1] * 2 - self._hidden_padding  # type: ignore[union-attr]
+        require("x", x, ("tokens", hidden), HALVES)
+        if out is not None:
+            require_output(out, x.shape, x.dtype, x.device)
+        padded = torch.nn.functional.pad(x, (0, self._hidden_padding))
+        result = _run(_Call(padded, topk_weights, topk_ids, expert_map, self._form, *held), config, None)[0]
+        return result[:, :hidden].contiguous() if out is None else out.copy_(result[:, :hidden])
+
+
+def mix_prepared(
+    form: str,
+    held: Mapping[str, Tensor],
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Runs the layer on tensors that `Experts.prepared` gave, wherever they lie now."""
+    tensors: list[Any] = [held.get(name) for name in _HELD]
+    _run(_Call(x, topk_weights, topk_ids, expert_map, form, *tensors), None, out)
 
 
 def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Experts:

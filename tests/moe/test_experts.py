@@ -1,5 +1,7 @@
 """`autotune.Experts`: each format and layout, and what it refuses."""
 
+import copy
+
 import pytest
 import torch
 
@@ -12,9 +14,10 @@ from autotune.moe.inputs import make_inputs
 from autotune.moe.reference import reference
 from autotune.moe.target import MoETarget
 from autotune.target import Case
-from tests.moe.layouts import as_awq, as_gptq
+from tests.engines.checkpoints import E2M1
+from tests.moe.layouts import as_awq, as_gptq, codes_of
 from tests.moe.test_kernels import DIRECT, FANCY, LARGE
-from tests.support import site
+from tests.support import HERE, site
 
 LAYERS = {
     "bf16": MoEProblem(3, 64, 96, 2, activation="swigluoai", bias=True),
@@ -177,3 +180,46 @@ def test_a_wrong_step_is_named_and_so_is_the_way_to_run_4_bits():
         Experts(**given)(**step | {"x": args.x[:, :32]})
     with pytest.raises(InputError, match=r"autotune\.Experts"):
         autotune.fused_moe(w1=args.w1, w2=args.w2, **step)
+
+
+@pytest.mark.parametrize("is_strict", [True, False])
+def test_interleaved_experts_load_their_own_state_and_refuse_a_checkpoints(is_strict):
+    problem, args, given, step = layer(MoEProblem(2, 64, 32, 2, "fp16", bias=True))
+    stored = given | {name: interleave(given[name]) for name in ("w1", "w1_bias")}
+    tensors = {name: stored[name] for name in ("w1", "w2", "w1_bias", "w2_bias")}
+    blank = Experts(**{name: torch.zeros_like(each) for name, each in tensors.items()}, interleaved=True)
+    with pytest.raises(InputError, match="w1_bias cannot be loaded"):
+        blank.load_state_dict(tensors, strict=is_strict)
+    assert not blank.w1.any()
+    blank.load_state_dict(Experts(**stored, interleaved=True).state_dict())
+    assert_right(blank(**step), problem, args)
+
+
+@pytest.mark.parametrize("dtype", ["mxfp4", "fp16"])
+def test_experts_that_were_built_from_parameters_can_be_copied(dtype):
+    problem, args, given, step = layer(MoEProblem(2, 64, 32, 2, dtype, bias=True))
+    given |= {name: interleave(given[name]) for name in ("w1", "w1_scale", "w1_bias") if name in given}
+    given |= {name: torch.nn.Parameter(given[name]) for name in ("w1_bias", "w2_bias")}
+    with torch.no_grad():
+        assert_right(copy.deepcopy(Experts(**given, interleaved=True))(**step), problem, args)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize(("hidden", "width", "interleaved"), [(64, 48, False), (80, 16, False), (48, 48, True)])
+def test_nvfp4_runs_at_any_multiple_of_its_groups(hidden, width, interleaved, tokens):
+    torch.manual_seed(0)
+    given, plain = {}, {}
+    for name, (rows, columns) in {"w1": (2 * width, hidden), "w2": (hidden, width)}.items():
+        w, scale = torch.randint(256, (3, rows, columns // 2)).byte(), torch.randint(1, 5, (3, rows, columns // 16))
+        bias = torch.randn(3, rows)
+        plain[name] = E2M1[codes_of(w).long()] * scale.repeat_interleave(16, 2) / 64, bias
+        parts = {name: w, f"{name}_scale": scale.float(), f"{name}_bias": bias}
+        given |= {key: interleave(each) if interleaved and name == "w1" else each for key, each in parts.items()}
+        given[f"{name}_scale"] = given[f"{name}_scale"].to(torch.float8_e4m3fn)
+        given[f"{name}_global_scale"] = torch.full((3,), 1 / 64)
+    x, ids, shares = torch.randn(tokens, hidden).half(), torch.randint(3, (tokens, 2)), torch.rand(tokens, 2)
+    gate, up = (torch.einsum("tkrh,th->tkr", plain["w1"][0][ids], x.float()) + plain["w1"][1][ids]).chunk(2, -1)
+    rows = torch.einsum("tkhr,tkr->tkh", plain["w2"][0][ids], torch.nn.functional.silu(gate) * up) + plain["w2"][1][ids]
+    experts = Experts(**given, dtype="nvfp4", interleaved=interleaved).to(HERE)
+    result = experts(x.to(HERE), shares.to(HERE), ids.to(HERE))
+    correctness.check(result, autotune.Expected((rows * shares[..., None]).sum(1).to(HERE), 0.002))

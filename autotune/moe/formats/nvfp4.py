@@ -31,10 +31,7 @@ class NVFP4(Packed):
         return Scales(scales.groups, overall.float().reshape(shape[0], -1).expand(-1, parts))
 
     def _rebased(self, scales: Scales, parts: int) -> Scales:
-        """Returns the kernels take a scale for 2^-7 of itself, and its NaN for a number.
-
-        So one NaN spoils the expert.
-        """
+        """The kernels read a scale as 2^-7 of itself, and its NaN as a number. So one NaN spoils the expert."""
         assert scales.overall is not None
         bits = scales.groups.view(torch.uint8) & _NAN
         has_nan = bits.unflatten(1, (parts, -1)).amax((2, 3)) == _NAN

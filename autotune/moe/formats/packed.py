@@ -20,7 +20,7 @@ from autotune.moe.shape import MoELayer, MoEShape
 from autotune.problem import cdiv
 from autotune.target import Site
 
-WIDTH_UNIT = 32  # both of an expert's sizes are multiples of this
+WIDTH_UNIT = 32  # In the kernels, both of an expert's sizes are multiples of this.
 PACKED = torch.uint8, torch.int8, torch.int32  # as checkpoints hold the same bytes
 _BAND = 8  # rows
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -102,9 +102,10 @@ class Packed(WeightFormat):
             if given is not None:
                 raise InputError(f"{name} is for fp8, but {self.name} has 16-bit activations and groups. Drop it.")
         (experts, rows, _), hidden = args.w1.shape, args.w2.shape[1]
-        if hidden % WIDTH_UNIT or rows % (parts * WIDTH_UNIT):
+        unit = self.group or WIDTH_UNIT
+        if hidden % unit or rows % (parts * unit):
             raise InputError(
-                f"w1 has {rows} rows of {hidden} weights. An expert's two sizes must be multiples of {WIDTH_UNIT}: "
+                f"w1 has {rows} rows of {hidden} weights. An expert's two sizes must be multiples of {unit}: "
                 "pad them with zeros."
             )
         first = self.checked("w1", args.w1_scale, (experts, rows, hidden), parts)
@@ -168,6 +169,33 @@ class Packed(WeightFormat):
         if scale.overall is not None:
             values.view(len(experts), scale.overall.shape[1], -1).mul_(scale.overall[experts, :, None])
         return values.flatten(2)
+
+
+def with_padding(args: MoEArguments, fields: dict[str, Any], interleaved: bool) -> tuple[MoEArguments, dict[str, Any]]:
+    """Pads checked weights with zeros, where a format's groups allow sizes that the kernels do not."""
+    more_hidden, more_inner = (-fields[size] % WIDTH_UNIT for size in ("hidden", "intermediate"))
+    if not (more_hidden or more_inner):
+        return args, fields
+    parts, group = 2 - fields["ungated"], fields["group_size"]
+
+    def padded(values: Tensor, runs: int, more_rows: int, more_columns: int) -> Tensor:
+        """The rows come in `runs`, and each is padded at its end."""
+        by_run = values.view(torch.uint8) if values.element_size() == 1 else values
+        by_run = torch.nn.functional.pad(by_run.unflatten(1, (runs, -1)), (0, more_columns, 0, more_rows))
+        return by_run.flatten(1, 2).view(values.dtype)
+
+    runs = 1 if interleaved else parts
+    changes: dict[str, Any] = {}
+    for name, rows, more_columns in (
+        ("w1", (runs, more_inner * parts // runs), more_hidden),
+        ("w2", (1, more_hidden), more_inner),
+    ):
+        scales, bias = getattr(args, f"{name}_scale"), getattr(args, f"{name}_bias")
+        changes[name] = padded(getattr(args, name), *rows, more_columns // 2)
+        changes[f"{name}_scale"] = scales._replace(groups=padded(scales.groups, *rows, more_columns // group))
+        changes[f"{name}_bias"] = None if bias is None else padded(bias[..., None], *rows, 0)[..., 0]
+    sizes = {"hidden": fields["hidden"] + more_hidden, "intermediate": fields["intermediate"] + more_inner}
+    return args._replace(**changes), fields | sizes
 
 
 def require_absent(name: str, dtype: str, **given: Tensor | None) -> None:
