@@ -72,10 +72,10 @@ class _Inspector:
         return False
 
     def obstacle(self, name: str) -> str | None:
-        from autotune.engines.plugin import obstacle_of
+        from autotune.engines.plugin import Plugin, Switch, obstacle_of
 
         engine = ENGINES[name]
-        hooks = (hook for integration in engine.integrations for hook in integration.hooks)
+        hooks = Plugin(engine, Switch(is_measured=True)).hooks()
         changes = (
             f"{engine.title} keeps {hook.what}, because {why}" for hook in hooks if (why := first_changed(hook.needs))
         )

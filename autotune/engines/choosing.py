@@ -38,7 +38,7 @@ class Choice:
         self.gap = ""  # why there is no comparison
         self._engine = engine
         self._device = device
-        self._is_forced = is_forced
+        self.is_forced = is_forced
         self._is_announced = False
         self._configs = Loader(problem, device, quiet=True)
         self._comparison: Comparison | None = None
@@ -68,7 +68,7 @@ class Choice:
         return sorted(ends)
 
     def _verdict(self, size: int, kind: str | None) -> Verdict | None:
-        return "wins" if self._is_forced else self._compared(size, kind, OURS, self.default)
+        return "wins" if self.is_forced else self._compared(size, kind, OURS, self.default)
 
     def _compared(self, size: int, kind: str | None, backend: str, rival: str) -> Verdict | None:
         """A compared bucket holds only for the config of ours that it was timed with."""
@@ -121,7 +121,7 @@ class Choice:
 
     def _account(self, largest: int, takes_whole: bool | None) -> str:
         theirs = f"{self._engine.title}'s {self.default}"
-        if self._is_forced:
+        if self.is_forced:
             return f"runs on our kernel, as was asked, in place of {theirs}."
         if self.gap:
             return f"stays on {theirs}, because {self.gap}. {_TO_COMPARE}"

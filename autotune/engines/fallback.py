@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
 
 import torch
 
@@ -44,6 +46,19 @@ def require_none(obstacles: Mapping[str, object]) -> None:
     """Raises the first of these reasons that applies."""
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         raise InputError(reason)
+
+
+def require_known(record: Any, known: str) -> None:
+    """Raises if one of an engine's dataclasses has a field that is set, and that is not among these words.
+
+    Such a field asks for a feature that no test of ours covers.
+    """
+    names = known.split()
+    for field in fields(record):
+        value = getattr(record, field.name)
+        is_unset = value is None or (isinstance(value, bool | int | float | str) and value == field.default)
+        if field.name not in names and not is_unset:
+            raise InputError(f"it sets {field.name}, which we do not know")
 
 
 @contextmanager

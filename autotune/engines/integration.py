@@ -42,6 +42,7 @@ class Library(Host):
     """A host that answers a plan's questions from its integrations."""
 
     integrations: ClassVar[Sequence[Integration]]
+    common_hooks: ClassVar[Sequence[Hook]] = ()  # These belong to no one operation.
 
     def integration_of(self, op: str) -> Integration | None:
         return next((each for each in self.integrations if op in each.ops), None)

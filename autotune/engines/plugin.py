@@ -62,7 +62,7 @@ class Plugin:
     def hooks(self) -> list[Hook]:
         """Returns the hooks of the operations that the switch covers."""
         covered = (each for each in self.engine.integrations if any(map(self.switch.covers, each.ops)))
-        return [hook for integration in covered for hook in integration.hooks]
+        return [*(hook for integration in covered for hook in integration.hooks), *self.engine.common_hooks]
 
     def install(self, hook: Hook) -> str | None:
         """Installs the hook, unless this process has it already. Returns why it could not."""

@@ -34,6 +34,50 @@ def compressed_nvfp4(name, shape):
     return {**stored, name.replace("weight", "input_global_scale"): one}, plain
 
 
+def mxfp4(name, shape):
+    w, factor, spread = _random(shape[:1], shape[1], 32)
+    return {name: w, f"{name}_scale": (120 + factor).byte()}, E2M1[codes_of(w).long()] * spread(factor / 64)
+
+
+def compressed_mxfp4(name, shape):
+    stored, plain = mxfp4(name, shape)
+    return {f"{name}_packed": stored.pop(name), **stored}, plain
+
+
+def compressed_int4(name, shape):
+    w, factor, spread = _random(shape[:1], shape[1], 32)
+    stored = {f"{name}_packed": w.view(torch.int32), f"{name}_scale": (factor / 64).half()}
+    return {**stored, f"{name}_shape": torch.tensor(shape)}, (codes_of(w).float() - 8) * spread(factor / 64)
+
+
+def unquantised(name, shape):
+    w = (0.1 * torch.randn(shape)).half()
+    return {name: w}, w.float()
+
+
+def _fp8(shape, scales):
+    return (30 * torch.randn(shape)).to(torch.float8_e4m3fn), torch.empty(scales).uniform_(0.001, 0.004)
+
+
+def block_fp8(name, shape):
+    w, scale = _fp8(shape, [size // 128 for size in shape])
+    return {name: w, f"{name}_scale_inv": scale}, w.float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+
+def channel_fp8(name, shape):
+    w, scale = _fp8(shape, (shape[0], 1))
+    return {name: w, f"{name}_scale": scale}, w.float() * scale
+
+
+def static_fp8(name, shape):
+    w, scale = _fp8(shape, ())[0], torch.tensor(0.002)  # With unlike scales, vLLM would round gate or up again.
+    return {
+        name: w,
+        f"{name}_scale": scale,
+        name.replace("weight", "input_scale"): torch.tensor(0.1),
+    }, w.float() * scale
+
+
 def _int4(convert, has_zeros, name, shape):
     w, factor, spread = _random(shape[:1], shape[1], 32)
     zero = torch.randint(6, 10, factor.shape, dtype=torch.uint8) if has_zeros else torch.full_like(factor, 8).byte()

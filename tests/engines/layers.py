@@ -39,12 +39,14 @@ def launched_sizes(monkeypatch):
 
     sizes, launch = [], op.launch
     monkeypatch.setattr("autotune.runtime.launch_cache._current_gpu", lambda tensor: None)
-    monkeypatch.setattr(op, "launch", lambda p, args, *rest: (sizes.append(len(args.x)), launch(p, args, *rest))[1])
+    monkeypatch.setattr(
+        op, "launch", lambda p, args, *rest, **named: (sizes.append(len(args.x)), launch(p, args, *rest, **named))[1]
+    )
     return sizes
 
 
 def hooks_of(engine):
-    return [hook for integration in engine.integrations for hook in integration.hooks]
+    return plugin.Plugin(engine, plugin.Switch(is_measured=True)).hooks()
 
 
 def each_need(engine):

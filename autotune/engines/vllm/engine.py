@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
 from autotune.engines.vllm import attention, mla, moe, sparse_mla
+from autotune.engines.vllm.needs import CENSUS
 from autotune.planning.server import Server
 
 # vLLM names these AMD GPUs by their device id, so several of torch's names are one of its own.
@@ -39,6 +40,7 @@ class Vllm(Engine):
         mla.INTEGRATION,
         sparse_mla.INTEGRATION,
     )
+    common_hooks = (CENSUS,)
 
     def device_slug(self, device_name: str) -> str:
         slug = re.sub(r"[\s/]+", "_", device_name)

@@ -1,9 +1,19 @@
-"""What `registries.py` needs of vLLM, and so what each hook that uses it does."""
+"""What the hooks of several operations need of vLLM."""
 
+from autotune.engines.integration import Hook
 from autotune.engines.interfaces import Need
 
 REGISTRIES = (
     Need("vllm.model_executor.custom_op:PluggableLayer", members="register_oot"),
     Need("vllm.v1.attention.backends.registry:register_backend"),
     Need("vllm.v1.attention.backends.registry:AttentionBackendEnum", members="get_path get_class"),
+)
+CENSUS = Hook(
+    "silent about the layers that we cannot take",
+    f"{__package__}.census",
+    [
+        Need(
+            "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model", "vllm_config model_config prefix"
+        )
+    ],
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from hashlib import sha256
 from pkgutil import resolve_name
 from typing import Any
 
@@ -61,6 +62,11 @@ def __getattr__(name: str) -> type:
     return globals()[name]
 
 
-def compile_apart(plugin: Plugin) -> None:
-    """Another back end may compile to another graph. vLLM caches graphs by its variables, and trusts that cache."""
-    envs.environment_variables[plugin.engine.switch] = lambda: __version__
+def compile_apart(plugin: Plugin, layer_name: str, replaced: str) -> None:
+    """Notes that ours took this layer whole, so that its graph differs from the one that `replaced` compiles to.
+
+    vLLM caches compiled graphs by the values of its variables, and trusts that cache.
+    """
+    before = envs.environment_variables.get(plugin.engine.switch, lambda: __version__)()
+    key = sha256(f"{before} {layer_name} {replaced}".encode()).hexdigest()
+    envs.environment_variables[plugin.engine.switch] = lambda: key

@@ -4,24 +4,18 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 
 stand_in_for_cuda()
 
-from functools import partial, wraps
-from itertools import product
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm import envs
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import LoadConfig
-from vllm.model_executor import custom_op
-from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.v1.attention import selector
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
@@ -29,18 +23,15 @@ from autotune import (
     DecodeProblem,
     MLAProblem,
     MoEProblem,
-    MoETarget,
     SparseMLAProblem,
     SparseMLATarget,
     VarlenProblem,
-    lookup,
 )
 from autotune.engines import plugin
 from autotune.engines.baseline import baseline_of
-from autotune.engines.baseline_moe import load_experts
 from autotune.engines.choosing import Choice
 from autotune.engines.plugin import Switch
-from autotune.engines.vllm import lone_layer, registries
+from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.attention import baseline as attention
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
@@ -58,19 +49,17 @@ from autotune.runtime import serving
 from autotune.runtime.launching import LENT
 from autotune.store.comparisons import OURS, ROUTED
 from autotune.target import Case
-from tests.engines import checkpoints
 from tests.engines.layers import (
     assert_only_its_hooks_go_off,
     checked,
     each_need,
-    forget_plugin,
     hooks_of,
     install,
     launched_sizes,
 )
+from tests.engines.vllm.served import ALL_SIZES, SMALL, Layer, plugin_is_taken_out_again, said  # noqa: F401
 from tests.support import DEVICE, site, store_choice
 
-SMALL = MoEProblem(4, 256, 128, 2)
 EACH_KIND = [
     SMALL,
     DecodeProblem(2, 1, 64, page_size=64, queries=2),
@@ -91,19 +80,6 @@ OTHERS = [
     DecodeProblem(2, 1, 64, page_size=64, kv_dtype="fp8"),
     pytest.param(SparseMLAProblem(16, topk=128, kv_dtype="fp8"), marks=pytest.mark.gpu),
 ]
-ALL_SIZES = SMALL.buckets_up_to(8192)
-
-
-@pytest.fixture(autouse=True)
-def plugin_is_taken_out_again(monkeypatch):
-    monkeypatch.setattr(Attention, "__init__", vars(Attention)["__init__"])
-    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    for table in (custom_op.op_registry_oot, registry._ATTN_OVERRIDES, registries._original_paths, registries._mixins):
-        table.clear()
-    selector._cached_get_attn_backend.cache_clear()
-    forget_plugin(monkeypatch)
-    if DEVICE.is_interpreter:  # there vLLM cannot cut a prompt for MLA, so a step must hold a whole one
-        monkeypatch.setattr(lone_layer, "CAPACITY", 4096)
 
 
 @pytest.mark.parametrize("problem", EACH_KIND, ids=str)
@@ -193,34 +169,6 @@ def test_a_step_is_declined_once_and_only_for_the_layers_with_those_choices(home
 def test_a_layer_that_the_plugin_leaves_alone_is_not_timed_as_ours(monkeypatch):
     monkeypatch.setattr("autotune.engines.vllm.moe.problem._ACTIVATIONS", {})
     assert "because its activation is silu" in checked(VLLM, SMALL, OURS).cause
-
-
-class Layer:
-    """An MoE layer of a server that was started with AUTOTUNE_VLLM=1."""
-
-    def __init__(self, flag="auto", problem=SMALL, graphed=0, is_forced=False):
-        install(VLLM, Switch(forced=frozenset({"moe"})) if is_forced else Switch(is_measured=True))
-        self._target, self._site, self.config = MoETarget(problem), site(), lone_layer.start(torch.bfloat16)
-        self.config.compilation_config.max_cudagraph_capture_size = graphed
-        runner = layers.build(problem, self.config, flag)
-        self.experts, self.router = runner.routed_experts, runner.router
-        load_experts(self.experts, make_inputs(problem, Case(1, "uniform"), self._site), problem)
-        self.experts._ensure_moe_quant_config_init()
-        self.kernel = self.experts.quant_method.moe_kernel
-
-    def check(self, size, kind="uniform", on_input=False):
-        args, layer = self._target.inputs(Case(size, kind), self._site), self.experts
-        shares = args.topk_weights / 4 if on_input else args.topk_weights
-        apply = partial(self.kernel.apply, activation=layer.activation, global_num_experts=4, expert_map=None)
-        result = apply(
-            args.x, layer.w13_weight, layer.w2_weight, shares, args.topk_ids, apply_router_weight_on_input=on_input
-        )
-        args = args._replace(x=args.x / 4) if on_input else args
-        correctness.check(result, self._target.reference(args, lookup(self._target.problem, size)))
-
-
-def said(caplog):
-    return [text for text in caplog.messages if text.startswith("autotune:") and "no tuned config" not in text]
 
 
 @pytest.mark.parametrize(
@@ -442,44 +390,6 @@ def test_from_a_back_end_whose_metadata_we_cannot_read_ours_takes_the_whole_laye
     assert layer.attn_backend.get_name() == ("TRITON_ATTN" if ours_us < 10 else "FLEX_ATTENTION")
     if ours_us < 10:
         assert layer.impl.autotune_steps.plugin.switch.forced == {"decode", "varlen"}
-
-
-FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-COMPRESSED = {"format": "nvfp4-pack-quantized", "config_groups": {"all": {"targets": ["Linear"], "weights": FP4}}}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
-
-
-@pytest.mark.parametrize(
-    ("method", "described", "quantiser", "width"),
-    [
-        ("compressed-tensors", COMPRESSED, checkpoints.compressed_nvfp4, 112),  # which is padded
-        ("auto_awq", AWQ, checkpoints.awq, 128),
-        ("auto_gptq", GPTQ, checkpoints.gptq, 128),
-        ("moe_wna16", {**GPTQ, "sym": False}, partial(checkpoints.gptq, has_zeros=True), 128),
-    ],
-    ids=["compressed-nvfp4", "awq", "gptq", "wna16"],
-)
-def test_4_bit_checkpoints_come_through_vllms_loader_and_are_held_once(
-    method, described, quantiser, width, monkeypatch
-):
-    install(VLLM, Switch(forced=frozenset({"moe"})))
-    monkeypatch.setattr(layers, "_checkpoint", lambda *layer: get_quantization_config(method).from_config(described))
-    problem, stored, exact = MoEProblem(2, 256, width, 2, "fp16"), {}, {}
-    layer = layers.build(problem, lone_layer.start(torch.float16), "auto").routed_experts
-    for expert, name in product(range(2), ("gate", "up", "down")):
-        shape = (256, width) if name == "down" else (width, 256)
-        parts, exact[expert, name] = quantiser(f"{expert}.{name}_proj.weight", shape)
-        stored |= {name: values.contiguous() for name, values in parts.items() if "input" not in name}
-    assert list(layer.load_weights(stored.items()))
-    layer.quant_method.process_weights_after_loading(layer)
-    assert sum(each.numel() for each in layer.parameters()) == 0
-
-    args = MoETarget(problem).inputs(Case(5, "uniform"), site())
-    args.w1.copy_(torch.stack([torch.cat([exact[at, "gate"], exact[at, "up"]]) for at in range(2)]))
-    args.w2.copy_(torch.stack([exact[at, "down"] for at in range(2)]))
-    result = layer.forward_modular(args.x, args.topk_weights, args.topk_ids)
-    correctness.check(result, MoETarget(problem).reference(args, None))
 
 
 def with_random_weights(make, is_hybrid=False):

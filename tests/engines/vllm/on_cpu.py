@@ -47,6 +47,12 @@ def plain_experts(
     output.copy_(torch.einsum("tkr,tkhr->th", rows, w2[topk_ids.long()].float()))
 
 
+def plain_fp8(values, scale=None, use_per_token_if_dynamic=False):
+    if scale is None:
+        scale = values.float().abs().amax(1 if use_per_token_if_dynamic else (0, 1), keepdim=True) / 448
+    return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
 def plain_router(weights, ids, rows, logits, renormalize):
     shares, chosen = (each[:, : ids.shape[1]] for each in logits.float().softmax(1).sort(descending=True, stable=True))
     return weights.copy_(shares / shares.sum(1, keepdim=True) if renormalize else shares), ids.copy_(chosen)
@@ -75,6 +81,7 @@ def stand_in_for_cuda():
     os.environ.update(ENVIRONMENT)
     if HAS_GPU:
         return
+    from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts, TritonWNA16Experts
@@ -110,6 +117,7 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
+    _custom_ops.scaled_fp8_quant = plain_fp8
     router_factory.CPURouter = as_on_a_gpu(router_factory.CPURouter)
     fused_topk_router.vllm_topk_softmax = plain_router
     # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.

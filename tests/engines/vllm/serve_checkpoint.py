@@ -1,5 +1,6 @@
 """Runs a whole vLLM engine with the plugin: python serve_checkpoint.py FOLDER. Writes FOLDER/served.json.
 
+If FOLDER/before exists, the engine starts with that checkpoint and then reloads its weights from FOLDER.
 Without a GPU it is vLLM's CPU worker, with every Triton kernel, vLLM's too, on the interpreter.
 """
 
@@ -43,7 +44,7 @@ def main(folder):
     elif "tuple_return" not in inspect.signature(split_module).parameters:  # vLLM's compiler needs a newer torch
         options = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     llm = LLM(
-        str(folder),
+        str(folder / "before" if (folder / "before").exists() else folder),
         skip_tokenizer_init=True,
         max_model_len=64,
         kv_cache_memory_bytes=1 << 22,
@@ -51,6 +52,10 @@ def main(folder):
         **{**LIMITS, **options, **job["options"]},
     )
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True, detokenize=False)
+    if (folder / "before").exists():
+        llm.generate([{"prompt_token_ids": job["prompts"][0]}], sampling, use_tqdm=False)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        llm.reset_prefix_cache()
     answers = []
     for result in llm.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], sampling, use_tqdm=False):
         (output,) = result.outputs

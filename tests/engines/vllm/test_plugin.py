@@ -1,8 +1,12 @@
-"""The plugin's entry point. `layer_checks.py` has what needs vLLM's own classes."""
+"""The plugin's entry point. `layer_checks.py` and `safety_checks.py` have what needs vLLM's own classes."""
+
+import json
+import subprocess
+import sys
 
 import pytest
 
-from tests.support import package_folder, passes_apart, python
+from tests.support import ROOT, package_folder, passes_apart, python, user_environment
 
 REGISTER = "import sys; from autotune.engines.{}.plugin import register; register(); print('torch' in sys.modules)"
 
@@ -15,6 +19,18 @@ def test_switched_off_it_says_nothing_and_imports_nothing_heavy(engine):
 
 @pytest.mark.extra
 @pytest.mark.slow
-def test_in_vllms_own_layers():
+@pytest.mark.parametrize("checks", ["layer", "safety"])
+def test_in_vllms_own_layers(checks):
     package_folder("vllm")
-    passes_apart("engines/vllm/layer_checks.py")
+    passes_apart(f"engines/vllm/{checks}_checks.py")
+
+
+@pytest.mark.extra
+@pytest.mark.slow
+def test_two_ranks_with_unlike_folders_decide_alike(tmp_path):
+    package_folder("vllm")
+    command = [sys.executable, ROOT / "tests/engines/vllm/two_ranks.py", tmp_path]
+    options = {"env": user_environment(TRITON_INTERPRET="1"), "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
+    first, second = (json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks)
+    assert first == second == {"both win": True, "one has no comparison": False, "one has no plugin": False}

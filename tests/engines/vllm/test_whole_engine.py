@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from autotune import DecodeProblem, VarlenProblem
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
 from tests.support import DEVICE, ROOT, package_folder, python, store, store_choice
@@ -96,11 +97,6 @@ def test_speculative_steps_under_cuda_graphs(tmp_path):
     assert "queries 3" in assert_served_like(model, tmp_path, kernels, 0.01, speculative_config=drafts)
 
 
-def block_fp8(name, shape):
-    w, scale = (30 * torch.randn(shape)).to(torch.float8_e4m3fn), torch.empty(1, 1).uniform_(0.001, 0.004)
-    return {name: w, f"{name}_scale_inv": scale}, w.float() * scale
-
-
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 
@@ -108,7 +104,13 @@ NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 @pytest.mark.parametrize(
     ("family", "quantiser", "described", "plain_modules", "tolerance"),
     [
-        ("qwen3_moe", block_fp8, FP8, "modules_to_not_convert", 0.15),  # we round the activations to fp8 too
+        (
+            "qwen3_moe",
+            checkpoints.block_fp8,
+            FP8,
+            "modules_to_not_convert",
+            0.15,
+        ),  # we round the activations to fp8 too
         ("qwen3_moe", checkpoints.modelopt, NVFP4, "ignore", 0.01),
         ("gpt_oss", checkpoints.gpt_oss, {"quant_method": "mxfp4"}, "modules_to_not_convert", 0.08),  # only in bf16
     ],
@@ -121,3 +123,29 @@ def test_quantised_experts_match_their_dequantised_weights(
     exact = checkpoints.quantise_experts(model, tmp_path, quantiser, lambda plain: {**described, plain_modules: plain})
     dtype = "bfloat16" if family == "gpt_oss" else "float16"
     assert_served_like(exact, tmp_path, {"moe"}, tolerance, switch="moe", dtype=dtype)
+
+
+@pytest.mark.parametrize("mode", ["direct", pytest.param("layerwise", marks=pytest.mark.gpu)])
+def test_a_4_bit_model_answers_with_its_reloaded_weights(mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    for seed, folder in enumerate((tmp_path / "before", tmp_path)):
+        model = checkpoint("qwen3_moe", folder, hidden_size=128, moe_intermediate_size=112, num_hidden_layers=1)
+        torch.manual_seed(seed)  # Only the experts differ.
+        exact = checkpoints.quantise_experts(
+            model, folder, checkpoints.modelopt, lambda plain: {**NVFP4, "ignore": plain}
+        )
+    assert_served_like(exact, tmp_path, {"moe"}, 0.01, switch="moe", dtype="float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window_layers", [["sliding_attention", "full_attention"], ["sliding_attention"] * 2], ids=str)
+def test_gpt_oss_whose_decode_sizes_are_split_between_vllm_and_us(window_layers, tmp_path, home):
+    model = checkpoint("gpt_oss", tmp_path, hidden_size=128, layer_types=window_layers)
+    described = lambda plain: {"quant_method": "mxfp4", "modules_to_not_convert": plain}  # noqa: E731
+    exact = checkpoints.quantise_experts(model, tmp_path, checkpoints.gpt_oss, described)
+    for window in (7, None):
+        shape = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16, "window": window}
+        store_choice(home, DecodeProblem(**shape), "FLASH_ATTN", {1: 5, 2: 20, 4: 20})
+        store_choice(home, VarlenProblem(**shape, causal=True), "FLASH_ATTN", {64: 5})
+    log = assert_served_like(exact, tmp_path, {"moe", "decode", "varlen"}, 0.08, switch="1,moe", dtype="bfloat16")
+    assert "runs on our kernel at 1 requests, and on vLLM's FLASH_ATTN elsewhere" in log

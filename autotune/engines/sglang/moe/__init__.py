@@ -32,7 +32,10 @@ _NEEDS = (
         "per_channel_quant w13_scale w2_scale w13_zp w2_zp a13_scale a2_scale block_shape w2_block_shape "
         "fuse_swiglu_interleaved",
     ),
-    Need(f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput", members="hidden_states topk_output"),
+    Need(
+        f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput",
+        members="hidden_states hidden_states_scale topk_output",
+    ),
     Need(f"{_MOE}.token_dispatcher.standard:StandardCombineInput", members="hidden_states"),
 )
 

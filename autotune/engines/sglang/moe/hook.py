@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_context, get_exec, get_schedule
 
-from autotune.engines.fallback import require_none
+from autotune.engines.fallback import require_known, require_none
 from autotune.engines.plugin import Plugin
 from autotune.engines.sglang.moe.activations import activation_of
 from autotune.engines.steps import Part, Steps
@@ -20,6 +21,16 @@ from autotune.runtime.warmup import warm_sizes
 
 SAME_LAYOUT = ("TRITON",)
 _USUAL_STEP = 8192
+# The fields that we follow, or that concern only the code around the runner. Any other must be unset.
+_KNOWN_SETTINGS = """
+    num_experts num_local_experts hidden_size intermediate_size_per_partition layer_id top_k num_fused_shared_experts
+    params_dtype routing_method_type runner_backend activation is_gated inplace routed_scaling_factor gemm1_alpha
+    gemm1_clamp_limit swiglu_limit gate_up_interleaved layer silu_mul_keep_fp32
+"""
+_KNOWN_WEIGHTS = """
+    w13_weight w2_weight b13 b2 use_fp8_w8a8 per_channel_quant w13_scale w2_scale a13_scale a2_scale block_shape
+    w2_block_shape
+"""
 
 
 class RunnerStep(NamedTuple):
@@ -41,7 +52,9 @@ def _require_plain(step: RunnerStep, default: str) -> None:
     require_none(
         {
             f"its back end is {default}, which holds the weights its own way": default not in SAME_LAYOUT,
-            "its tokens arrive by all-to-all": not isinstance(step.dispatched, StandardDispatchOutput),
+            "its tokens arrive by all-to-all": type(step.dispatched) is not StandardDispatchOutput,
+            f"it is a {type(step.runner).__name__}": type(step.runner) is not MoeRunner,
+            f"its weights are a {type(weights).__name__}": type(weights) is not TritonMoeQuantInfo,
             "it has LoRA adapters": step.runner.lora_enabled,
             "with our kernel a token's bits may depend on its batch, and that is ruled out": is_deterministic,
             "it leaves the sum to its caller": config.no_combine or fuses_reduction,
@@ -56,6 +69,8 @@ def _require_plain(step: RunnerStep, default: str) -> None:
             "its GEMMs have unlike blocks of scales": weights.w2_block_shape not in (None, weights.block_shape),
         }
     )
+    require_known(config, _KNOWN_SETTINGS)
+    require_known(weights, _KNOWN_WEIGHTS)
 
 
 def _expert_map(step: RunnerStep) -> torch.Tensor | None:
@@ -105,7 +120,9 @@ class RunnerSteps(Steps[None, RunnerStep]):
 
     def run(self, step: RunnerStep) -> Any:
         x = step.dispatched.hidden_states
-        if not self.choices[None].is_ours(len(x)):
+        # A step may differ from the layer's first: adapters can come later, and rows can arrive quantised.
+        is_plain = not step.runner.lora_enabled and step.dispatched.hidden_states_scale is None
+        if not (is_plain and self.choices[None].is_ours(len(x))):
             return None
         out = x if step.runner.config.inplace else None
         return StandardCombineInput(hidden_states=fused_moe(**self._arguments(step), out=out))

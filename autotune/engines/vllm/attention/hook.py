@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
 
 from autotune.attention.op import decode_attention, varlen_attention
-from autotune.attention.problem import DecodeProblem, VarlenProblem
+from autotune.attention.problem import MOST_QUERIES, DecodeProblem, VarlenProblem
 from autotune.engines.fallback import require_none
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
@@ -82,13 +82,13 @@ class AttentionSteps(Steps[int, AttentionStep]):
         super().__init__(plugin)
         self._config = config
         self._replaced = replaced
-        self._decode_queries: Sequence[int] = ()  # the counts of queries that make an even batch a decode step
+        self._graphed_queries: set[int] = set()  # the counts of queries that make an even batch a decode step
 
     def parts(self, step: AttentionStep) -> Mapping[int, Part]:
         default = self._replaced or step.layer.attn_backend.get_name()
         parts = parts_of(self.plugin, step.layer, self._config, step.kv_cache.shape[2], default)
         if settings.has_true_counts(self._config):
-            self._decode_queries = settings.decode_queries(self._config)
+            self._graphed_queries = settings.graphed_queries(self._config)
         return parts
 
     def key_if_ours(self, batch: Any) -> int | None:
@@ -97,10 +97,13 @@ class AttentionSteps(Steps[int, AttentionStep]):
             return None
         requests = len(batch.seq_lens)
         queries = batch.max_query_len
-        if queries in self._decode_queries and batch.num_actual_tokens == requests * queries:
+        choice = self.choices.get(RAGGED)
+        if queries in self._graphed_queries and batch.num_actual_tokens == requests * queries:
+            # Such a step may be captured, so nothing here may depend on the lengths, which change at each replay.
+            if queries > MOST_QUERIES and choice and choice.is_forced:
+                return RAGGED
             choice = self.choices.get(queries)
             return queries if choice and choice.is_ours(requests) else None
-        choice = self.choices.get(RAGGED)
         kind = VarlenProblem.kind_of(requests, batch.num_actual_tokens, queries, batch.max_seq_len)
         return RAGGED if choice and choice.is_ours(queries, kind) else None
 

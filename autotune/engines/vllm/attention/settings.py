@@ -7,15 +7,20 @@ from torch import Tensor
 
 from autotune.attention.problem import MOST_QUERIES
 from autotune.engines.fallback import require_none
+from autotune.engines.vllm.obstacles import require_usual_server
 from autotune.runtime.checks import HALVES
 
 CACHES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+# The last two prepare their queries in their own way, and then call the back end as their base class does.
+_LAYER_CLASSES = ("Attention", "MLAAttention", "DeepseekV32Attention", "_MistralMLA")
 
 
 def require_usual(layer: Any, config: Any, caches: tuple[str, ...] = CACHES) -> None:
     """Raises for what keeps any kind of attention from us."""
+    require_usual_server(config)
     require_none(
         {
+            f"it is a {type(layer).__name__}": type(layer).__name__ not in _LAYER_CLASSES,
             "you named its back end": config.attention_config.backend or config.attention_config.backend_per_kind,
             f"it is {layer.act_dtype}": layer.act_dtype not in HALVES,
             f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype not in caches,
@@ -38,9 +43,14 @@ def widened(q: Tensor, layer: Any, scale: float) -> tuple[Tensor, float]:
     return (q.to(layer.act_dtype), scale * layer._q_scale_float) if q.element_size() == 1 else (q, scale)
 
 
+def graphed_queries(config: Any) -> set[int]:
+    """Returns the numbers of queries that each request can have in a step whose attention vLLM captures."""
+    return {1, *config.get_decode_cudagraph_query_lens(1 + config.num_speculative_tokens)}
+
+
 def decode_queries(config: Any) -> list[int]:
-    """Returns the numbers of queries that a request can have in this server's decode steps."""
-    return [count for count in sorted({1, 1 + config.num_speculative_tokens}) if count <= MOST_QUERIES]
+    """Returns those of them that our decode kernels take."""
+    return sorted(count for count in graphed_queries(config) if count <= MOST_QUERIES)
 
 
 def has_true_counts(config: Any) -> bool:

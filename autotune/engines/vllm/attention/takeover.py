@@ -18,12 +18,15 @@ from autotune.engines.choosing import takes_layer
 from autotune.engines.fallback import falling_back, require_none
 from autotune.engines.plugin import Plugin, Switch
 from autotune.engines.vllm import registries
+from autotune.engines.vllm.agreement import all_agree
 from autotune.engines.vllm.attention.hook import AttentionSteps, parts_of
+from autotune.engines.vllm.obstacles import require_free_layout
 
 _BOTH = frozenset(("decode", "varlen"))
 
 
 def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
+    require_free_layout(config)
     is_forced = plugin.switch.forced >= _BOTH
     apart = f"{default} cannot share a layer with us"
     require_none(
@@ -31,6 +34,7 @@ def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
             f"{apart}, and only a part of it was asked for": not (is_forced or plugin.switch.is_measured),
             f"{apart}, and a hybrid model's pages are sized only later": not is_forced
             and config.model_config.is_hybrid,
+            f"{apart}, and its cache is shared with other servers": config.kv_transfer_config is not None,
         }
     )
     deciding = plugin if is_forced else replace(plugin, switch=Switch(is_measured=True))
@@ -38,23 +42,31 @@ def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
     return is_forced or takes_layer(list(parts.values()))
 
 
+def _take(plugin: Plugin, build: Callable[..., None], layer: Any, args: Any, named: dict[str, Any]) -> None:
+    triton = AttentionBackendEnum.TRITON_ATTN.get_class()
+    if hasattr(layer.impl, "autotune_steps") or not hasattr(triton.get_impl_cls(), "autotune_plugin"):
+        return  # Either the layer takes turns with ours already, or the hook that runs our kernel is off.
+    given_backend = signature(build).bind(*args, **named).arguments.get("attn_backend")
+    require_none({f"the model gives it {type(layer.impl).__name__}": given_backend})
+    config = get_current_vllm_config()
+    default = layer.attn_backend.get_name()
+    if not _wins_whole(plugin, layer, config, default):
+        return
+    require_none({"another rank does not take ours for it": not all_agree(layer.layer_name, True)})
+    del config.compilation_config.static_forward_context[layer.layer_name]
+    build(*args, **{**named, "attn_backend": triton})
+    layer.impl.autotune_steps = AttentionSteps(replace(plugin, switch=Switch(forced=_BOTH)), config, default)
+    registries.compile_apart(plugin, layer.layer_name, default)
+
+
 def install(plugin: Plugin) -> None:
     def build_layer(build: Callable[..., None], layer: Any, args: Any, named: dict[str, Any]) -> None:
         build(*args, **named)
+        layer.autotune_is_met = True  # The census need not name it.
         with falling_back(AttentionSteps.title, "vLLM"):
-            triton = AttentionBackendEnum.TRITON_ATTN.get_class()
-            if hasattr(layer.impl, "autotune_steps") or not hasattr(triton.get_impl_cls(), "autotune_plugin"):
-                return  # Either the layer takes turns with ours already, or the hook that runs our kernel is off.
-            given_backend = signature(build).bind(*args, **named).arguments.get("attn_backend")
-            require_none({f"the model gives it {type(layer.impl).__name__}": given_backend})
-            config = get_current_vllm_config()
-            default = layer.attn_backend.get_name()
-            if _wins_whole(plugin, layer, config, default):
-                del config.compilation_config.static_forward_context[layer.layer_name]
-                build(*args, **{**named, "attn_backend": triton})
-                layer.impl.autotune_steps = AttentionSteps(
-                    replace(plugin, switch=Switch(forced=_BOTH)), config, default
-                )
-                registries.compile_apart(plugin)
+            try:
+                _take(plugin, build, layer, args, named)
+            finally:
+                all_agree(layer.layer_name, False)  # If this rank has not voted, the others need not wait for it.
 
     wrapt.wrap_function_wrapper(Attention, "__init__", build_layer)

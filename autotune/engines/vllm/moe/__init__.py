@@ -38,8 +38,12 @@ _EXPERTS_NEED = (
         f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
         members="maybe_roundup_sizes is_monolithic skip_forward_padding topk_indices_dtype get_fused_moe_quant_config",
     ),
-    Need("vllm.v1.worker.workspace:current_workspace_manager"),
-    Need("vllm.v1.worker.workspace:WorkspaceManager", members="get_simultaneous"),
+    Need(
+        f"{_MOE}.oracle.base:make_moe_kernel",
+        "moe_quant_config moe_config experts_cls routing_tables prepare_finalize_kwargs experts_kwargs experts_log",
+    ),
+    Need(f"{_MOE}.modular_kernel:FusedMoEExpertsModular", members="moe_problem_size finalize_weight_and_reduce_impl"),
+    Need("vllm.model_executor.utils:replace_parameter", "layer param_name new_tensor"),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
 )
 _ROUTER_NEEDS = (

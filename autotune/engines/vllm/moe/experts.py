@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import _quantize_input
 
@@ -33,6 +34,27 @@ def graph_scratch_bytes(part: Part, moe_config: Any) -> int:
     return most_scratch_bytes(problem, tokens) if part.choice.ever_wins(tokens) else 0
 
 
+def gathers_rows(moe_config: Any) -> bool:
+    """Tells whether the layer's rows travel between GPUs before its experts run."""
+    return moe_config.dp_size > 1 or moe_config.pcp_size > 1 or moe_config.is_sequence_parallel
+
+
+def router_weights(step: Mapping[str, Any]) -> Tensor:
+    """If the weights go on the input, vLLM has multiplied the rows by them already."""
+    return torch.ones_like(step["topk_weights"]) if step["apply_router_weight_on_input"] else step["topk_weights"]
+
+
+def _in_16_bits(step: Mapping[str, Any]) -> Tensor:
+    """Rows that travelled between GPUs arrive as vLLM quantised them, with a scale for each group, row or step."""
+    rows, scales = step["hidden_states"], step["a1q_scale"]
+    if scales is None:
+        return rows
+    scales = scales.reshape(-1, scales.shape[-1] if scales.ndim else 1, 1)
+    widened = rows.to(step["output"].dtype)
+    widened.unflatten(1, (scales.shape[1], -1)).mul_(scales)
+    return widened
+
+
 class ExpertSteps(Steps[None, ExpertStep]):
     title = "An MoE layer"
 
@@ -52,12 +74,9 @@ class ExpertSteps(Steps[None, ExpertStep]):
 
     def _arguments(self, step: ExpertStep) -> dict[str, Any]:
         experts, given = step
-        router_weights = given["topk_weights"]
-        if given["apply_router_weight_on_input"]:  # vLLM has then multiplied the rows by them already.
-            router_weights = torch.ones_like(router_weights)
         return {
-            "x": given["hidden_states"],
-            "topk_weights": router_weights,
+            "x": _in_16_bits(given),
+            "topk_weights": router_weights(given),
             **{name: given[name] for name in ("w1", "w2", "topk_ids", "a2_scale", "expert_map")},
             **{name: getattr(experts, name) for name in ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias")},
             "block_shape": experts.block_shape,
@@ -80,7 +99,12 @@ class _TakingTurns:
 
     autotune_steps: ClassVar[ExpertSteps]
     scratch_bytes: ClassVar[int]
-    expects_unquantized_inputs = True  # Ours quantises them in the launch that sorts.
+
+    @property
+    def expects_unquantized_inputs(self: Any) -> bool:
+        """Ours quantises the rows in the launch that sorts. But rows that travel do so as they would without us."""
+        theirs: Any = super()
+        return theirs.expects_unquantized_inputs if gathers_rows(self.moe_config) else True
 
     def workspace_shapes(self: Any, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
         """vLLM sizes its workspace by the largest step, and then locks it. So that step speaks for the smaller ones."""
@@ -103,8 +127,8 @@ class _TakingTurns:
             experts, rows, hidden = step["w1"].shape
             sizes = len(x), rows, hidden, step["topk_ids"].shape[1], step["global_num_experts"], experts
             shapes = theirs.workspace_shapes(*sizes, step["expert_tokens_meta"], step["activation"])
-            step["workspace13"], step["workspace2"] = map(x.new_empty, shapes[:2])
-        if not isinstance(self, TritonExperts):  # That class quantises the rows itself.
+            step["workspace13"], step["workspace2"] = map(step["output"].new_empty, shapes[:2])
+        if step["a1q_scale"] is None and not isinstance(self, TritonExperts):  # That class quantises the rows itself.
             step["hidden_states"], step["a1q_scale"] = _quantize_input(x, self.quant_config, False)
         return theirs.apply(**step)
 

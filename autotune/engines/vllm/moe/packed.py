@@ -1,140 +1,112 @@
-"""Our kernel in place of vLLM's for 4-bit experts. All of its back ends repack them, so ours takes a whole layer."""
+"""Our kernel as the experts of one of vLLM's 4-bit methods. All of its back ends repack, so ours takes a whole layer.
 
-from collections.abc import Callable, Sequence
+The method still makes the parameters and loads them, and our repacked weights go back into those parameters. vLLM's own
+kernel object then dispatches each step. So reloading and the exchange between GPUs work as with any of its back ends.
+"""
+
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.v1.worker.workspace import current_workspace_manager
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.utils import replace_parameter
 
 from autotune import device as devices
-from autotune.engines.fallback import require_none
-from autotune.engines.plugin import Plugin
-from autotune.engines.steps import Part, starts
-from autotune.engines.vllm.moe.experts import graph_scratch_bytes
-from autotune.models.quantisation import ExpertFormat
-from autotune.moe.experts import Experts, experts_of
-from autotune.moe.formats.checkpoints import zeros_by_row
+from autotune.engines.steps import Part
+from autotune.engines.vllm.moe import layouts
+from autotune.engines.vllm.moe.experts import graph_scratch_bytes, router_weights
+from autotune.moe.experts import Experts, experts_of, mix_prepared
 from autotune.moe.inputs import make_inputs
 from autotune.moe.problem import MoEProblem
 from autotune.runtime.launching import Lending
 from autotune.runtime.warmup import warm_sizes
 from autotune.target import Case, Site
 
-Named = dict[str, Any]
+
+def _is_settled(*asked: Any) -> bool:
+    """vLLM asks its own classes what they support, to choose among them. Ours has been chosen already."""
+    return True
 
 
-class Layout(NamedTuple):
-    """How one of vLLM's methods holds a checkpoint before it repacks it."""
-
-    dtype: str  # as `Experts` takes it
-    names: Named  # for each suffix of an argument of `Experts`, what follows "w13_" or "w2_" in a parameter's name
-    integers: Callable[[Any], tuple[int, int, bool]] | None = None  # a method's bits, group, and if it has zeros
-
-
-def _compressed(method: Any) -> tuple[int, int, bool]:
-    return method.num_bits, method.group_size, not method.symmetric
-
-
-def _auto(has_zeros: Callable[[Any], bool]) -> Callable[[Any], tuple[int, int, bool]]:
-    def integers(method: Any) -> tuple[int, int, bool]:
-        given = method.quant_config
-        require_none({"its checkpoint has desc_act": getattr(given, "desc_act", False)})
-        return given.weight_bits, given.group_size, has_zeros(given)
-
-    return integers
-
-
-_PLAIN = {"": "weight", "_scale": "weight_scale"}
-_COMPRESSED = {"": "weight_packed", "_scale": "weight_scale"}
-_AUTO = {"": "qweight", "_scale": "scales", "_zero": "qzeros"}
-# By exact name, since a subclass may add a step that we would drop.
-LAYOUTS = {
-    "GptOssMxfp4MoEMethod": Layout("mxfp4", _PLAIN),
-    "Mxfp4MoEMethod": Layout("mxfp4", _PLAIN),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
-    "CompressedTensorsW4A8Mxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
-    "ModelOptNvFp4FusedMoE": Layout("nvfp4", {**_PLAIN, "_global_scale": "weight_scale_2"}),
-    "CompressedTensorsW4A4Nvfp4MoEMethod": Layout("nvfp4", {**_COMPRESSED, "_global_scale": "weight_global_scale"}),
-    "CompressedTensorsWNA16MoEMethod": Layout("int4", {**_COMPRESSED, "_zero": "weight_zero_point"}, _compressed),
-    "MoeWNA16Method": Layout("int4", _AUTO, _auto(lambda given: given.has_zp)),
-    "AutoGPTQMoEMethod": Layout("gptq", _AUTO, _auto(lambda given: not given.is_sym)),
-    "AutoAWQMoEMethod": Layout("awq", _AUTO, _auto(lambda given: given.zero_point)),
-}
-
-
-def is_interleaved(layer: Any) -> bool:
-    """Only gpt-oss has this activation, and vLLM's back ends for it know its constants by heart."""
-    return bool(layer.activation.value == "swigluoai")
-
-
-def format_of(layer: Any, method: Any) -> ExpertFormat:
-    layout = LAYOUTS[type(method).__name__]
-    require_none({"its experts move between GPUs (EPLB)": layer.moe_parallel_config.enable_eplb})
-    if layout.integers is None:
-        require_none({"its scales are compressed": getattr(method, "csf_scales", False)})
-        return ExpertFormat(layout.dtype)
-    bits, group, has_zeros = layout.integers(method)
-    require_none({f"its weights have {bits} bits": bits != 4, "its weights have no groups": group < 1})
-    return ExpertFormat("int4", group_size=group, zero_points=bool(has_zeros))
-
-
-def _arguments(layer: Any, layout: Layout, problem: MoEProblem) -> Named:
-    found = {}
-    for ours, theirs in (("w1", "w13"), ("w2", "w2")):
-        for suffix, name in {**layout.names, "_bias": "bias"}.items():
-            if not {"_zero": problem.zero_points, "_bias": problem.bias}.get(suffix, True):
-                continue
-            values = getattr(layer, f"{theirs}_{name}").data
-            if name == "weight_global_scale":  # compressed-tensors divides by it
-                values = 1 / values
-            elif suffix == "_zero" and layout.dtype == "int4":
-                values = zeros_by_row(values)
-            elif suffix == "_scale" and layout.dtype == "nvfp4":  # only dummy weights have signs there
-                values.view(torch.uint8).bitwise_and_(0x7F)
-            found[ours + suffix] = values
-    return found
-
-
-class Replacing(FusedMoEMethodBase):
-    """Stands before one of vLLM's methods, which still makes the parameters and loads a checkpoint into them."""
-
+class PackedExperts(FusedMoEExpertsModular):
     autotune_part: ClassVar[Part]
-    is_interleaved: ClassVar[bool]
     scratch_bytes: ClassVar[int]
+    expects_unquantized_inputs = True
+    _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = staticmethod(_is_settled)
+    _supports_activation = _supports_parallel_config = staticmethod(_is_settled)
+
+    def __init__(self, moe_config: Any, quant_config: Any, layer: Any, form: str, names: dict[str, str]) -> None:
+        super().__init__(moe_config, quant_config)
+        self._layer = layer
+        self._form = form
+        self._names = names
+
+    @staticmethod
+    def activation_format() -> Any:
+        return FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, ...]:
+        return len(w1), len(a1), 0, a1.shape[1], topk_ids.shape[1]
+
+    def workspace_shapes(self, M: int, N: int, K: int, *others: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (self.scratch_bytes // 2,), (M, K)  # The workspace holds 16-bit values.
+
+    def apply(self, **step: Any) -> None:
+        # The parameters are looked up at each step, since a reload puts other objects under their names for a while.
+        held = {ours: self._layer._parameters[theirs] for ours, theirs in self._names.items()}
+        rows = step["hidden_states"], router_weights(step), step["topk_ids"], step["expert_map"]
+        with Lending(step["workspace2"]):
+            mix_prepared(self._form, held, *rows, step["output"])
+
+
+class _Method(FusedMoEMethodBase):
+    """A mixin for one of vLLM's 4-bit methods. It overrides only what depends on the back end."""
+
+    experts_cls: type[PackedExperts]
     is_monolithic = skip_forward_padding = has_unpadded_output = supports_pre_processed_weights = False
-    topk_indices_dtype = torch.int32
 
-    def maybe_roundup_sizes(self: Any, *sizes: Any, **named: Any) -> tuple[int, int]:
-        return self.autotune_part.choice.problem.hidden, self.autotune_part.choice.problem.intermediate
+    def maybe_roundup_sizes(self: Any, hidden: int, intermediate: int, *others: Any) -> tuple[int, int]:
+        """Only gpt-oss's loader needs padding: it gives each GPU whole groups."""
+        problem = self.experts_cls.autotune_part.choice.problem
+        return hidden, problem.intermediate if layouts.is_interleaved(self.moe) else intermediate
 
-    def create_weights(self, layer: Any, *sizes: Any, **named: Any) -> None:
-        super().create_weights(layer, *sizes, **named)
-        for parameter in layer.parameters(recurse=False):
-            if parameter.ndim == 3:  # a loader leaves a shard's padding as it finds it
-                parameter.data.view(torch.uint8).zero_()
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return FUSED_MOE_UNQUANTIZED_CONFIG  # This tells vLLM to leave the rows in 16 bits.
 
     def process_weights_after_loading(self: Any, layer: Any) -> None:
-        layout, problem = LAYOUTS[type(self).__name__], self.autotune_part.choice.problem
-        layer.autotune_experts = Experts(
-            **_arguments(layer, layout, problem),
+        layout = layouts.LAYOUTS[type(self).__name__]
+        problem = self.experts_cls.autotune_part.choice.problem
+        form, repacked = Experts(
+            **layouts.loaded_arguments(layer, layout, problem),
             dtype=layout.dtype,
             activation=problem.activation_function,
-            interleaved=self.is_interleaved,
-            weight_on_input=layer.apply_router_weight_on_input,
+            interleaved=layouts.is_interleaved(self.moe),
+        ).prepared()
+        names = {ours: theirs for ours, theirs in layouts.parameter_names(layout).items() if ours in repacked}
+        for ours, theirs in names.items():
+            replace_parameter(layer, theirs, repacked[ours])
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        self.moe_kernel = make_moe_kernel(
+            self.moe_quant_config,
+            self.moe,
+            self.experts_cls,
+            layer._expert_routing_tables(),
+            experts_kwargs={"layer": layer, "form": form, "names": names},
         )
-        for name, parameter in layer.named_parameters(recurse=False):
-            if name.startswith(("w13_", "w2_")):  # our module now holds all that is needed of them
-                parameter.data = parameter.new_empty(0)
-
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        return None
+        self._weight_names = names["w1"], names["w2"]
 
     def apply(
-        self,
+        self: Any,
         layer: Any,
         x: Tensor,
         topk_weights: Tensor,
@@ -142,31 +114,37 @@ class Replacing(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Any,
     ) -> Tensor:
-        size = self.scratch_bytes
-        with Lending(current_workspace_manager().get_simultaneous(((size,), torch.uint8))[0] if size else None):
-            return layer.autotune_experts(x, topk_weights, topk_ids, layer.expert_map)
+        return self.moe_kernel.apply(
+            x,
+            *(layer._parameters[name] for name in self._weight_names),
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
 
 
 @cache
-def _replacing(theirs: type, part: Part, is_interleaved: bool, scratch_bytes: int) -> type:
+def _with_our_back_end(theirs: type) -> type:
     """The subclass keeps vLLM's name, by which its loader knows how to load."""
-    members = {"autotune_part": part, "is_interleaved": is_interleaved, "scratch_bytes": scratch_bytes}
-    return type(theirs.__name__, (Replacing, theirs), members)
+    return type(theirs.__name__, (_Method, theirs), {})
 
 
-def take(plugin: Plugin, method: Any, part: Part, moe_config: Any) -> None:
-    """Ours is first run on blank weights. Once the parameters have our sizes, there is no way back to vLLM's."""
-    problem = part.choice.problem
-    assert isinstance(problem, MoEProblem)
-    interleaved = is_interleaved(moe_config)
+def warm_up(problem: MoEProblem, moe_config: Any, sizes: Sequence[int]) -> None:
+    """Runs ours on blank weights. Once the parameters have our sizes, there is no way back to vLLM's back end."""
+    device = devices.select()
+    shapes = make_inputs(problem, Case(1, "uniform"), Site(device, torch.device("meta")))
+    args = tree_map_only(Tensor, lambda meta: torch.zeros_like(meta, device=device.torch_name), shapes)
+    step = {name: getattr(args, name) for name in ("x", "topk_weights", "topk_ids", "expert_map")}
+    warm_sizes(experts_of(problem, args, interleaved=layouts.is_interleaved(moe_config)), sizes, step)
 
-    def warm_up(sizes: Sequence[int]) -> None:
-        device = devices.select()
-        shapes = make_inputs(problem, Case(1, "uniform"), Site(device, torch.device("meta")))
-        args = tree_map_only(Tensor, lambda meta: torch.zeros_like(meta, device=device.torch_name), shapes)
-        step = {name: getattr(args, name) for name in ("x", "topk_weights", "topk_ids", "expert_map")}
-        warm_sizes(experts_of(problem, args, interleaved=interleaved), sizes, step)
 
-    if starts(plugin, part, warm_up):
-        theirs: type = type(method)
-        method.__class__ = _replacing(theirs, part, interleaved, graph_scratch_bytes(part, moe_config))
+def take(method: Any, part: Part, moe_config: Any) -> None:
+    theirs: type = type(method)
+    members = {"autotune_part": part, "scratch_bytes": graph_scratch_bytes(part, moe_config)}
+    method.__class__ = _with_our_back_end(theirs)
+    method.experts_cls = type("AutotunedPackedExperts", (PackedExperts,), members)

@@ -7,8 +7,8 @@ from typing import Any
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from autotune import device as devices
-from autotune.engines.fallback import require_none
-from autotune.engines.vllm.moe import packed
+from autotune.engines.fallback import require_known, require_none
+from autotune.engines.vllm.moe import layouts
 from autotune.errors import InputError
 from autotune.models.quantisation import ExpertFormat
 from autotune.moe.activations import Activation
@@ -24,6 +24,16 @@ _ACTIVATIONS = {
     "swigluoai_uninterleave": "swigluoai",
 }
 
+# The fields of vLLM's `FusedMoEConfig` that we follow, or that concern only the code around the experts.
+_KNOWN_FIELDS = """
+    num_experts experts_per_token hidden_dim intermediate_size num_local_experts num_logical_experts activation device
+    routing_method moe_parallel_config in_dtype router_logits_dtype hidden_dim_unpadded intermediate_size_per_partition
+    intermediate_size_per_partition_unpadded tp_shard_with_padding moe_backend max_num_tokens max_capture_size has_bias
+    swiglu_limit swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta has_hash_routing
+    require_decomposed_backend require_routing_replay_capture shared_expert_prefix skip_final_all_reduce
+    elastic_ep_max_dp_size qat_activation_key
+"""
+
 
 def _fp8(block_shape: Any, is_by_channel: bool, has_static_scales: bool) -> ExpertFormat:
     if block_shape:
@@ -32,7 +42,7 @@ def _fp8(block_shape: Any, is_by_channel: bool, has_static_scales: bool) -> Expe
 
 
 # vLLM's methods for fp8, by exact name, since a subclass may add a step that we would drop.
-_FP8_METHODS: dict[str, Callable[[Any], ExpertFormat]] = {
+FP8_METHODS: dict[str, Callable[[Any], ExpertFormat]] = {
     "Fp8MoEMethod": lambda method: _fp8(
         method.moe_block_shape, False, method.quant_config.activation_scheme == "static"
     ),
@@ -52,7 +62,7 @@ def backend_of(method: Any) -> str:
 
 
 def _activation(layer: Any, is_packed: bool) -> Activation:
-    if is_packed and packed.is_interleaved(layer):
+    if is_packed and layouts.is_interleaved(layer):
         return Activation("swigluoai")
     name = _ACTIVATIONS.get(layer.activation.value)
     if name is None:
@@ -69,10 +79,10 @@ def _format(layer: Any, method: Any) -> ExpertFormat:
     name = type(method).__name__
     if name == "UnquantizedFusedMoEMethod":
         return ExpertFormat(HALVES[layer.in_dtype])
-    if name in _FP8_METHODS:
-        return _FP8_METHODS[name](method)
-    if name in packed.LAYOUTS:
-        return packed.format_of(layer, method)
+    if name in FP8_METHODS:
+        return FP8_METHODS[name](method)
+    if name in layouts.LAYOUTS:
+        return layouts.format_of(layer, method)
     raise InputError(f"we lack the format of its weights ({name})")
 
 
@@ -86,6 +96,7 @@ def problem_of(layer: Any, method: Any) -> MoEProblem:
             "its tokens arrive by all-to-all": parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels,
         }
     )
+    require_known(layer, _KNOWN_FIELDS)
     weights = _format(layer, method)
     is_packed = FORMATS[weights.dtype].is_packed
     share = MoELayer(
@@ -100,6 +111,7 @@ def problem_of(layer: Any, method: Any) -> MoEProblem:
         **_activation(layer, is_packed).fields(),  # type: ignore[arg-type]
     )
     problem = MOE.problem_of(FORMATS[weights.dtype].on_shard(share) if is_packed else share)
+    require_none({f"its hidden size of {layer.hidden_dim} would need padding": problem.hidden != layer.hidden_dim})
     if refusal := problem.format.refusal(devices.select()):
         raise InputError(refusal)
     return problem

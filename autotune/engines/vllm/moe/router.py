@@ -91,10 +91,8 @@ class _Runner:
     def __init__(self: Any, *args: Any, **named: Any) -> None:
         super().__init__(*args, **named)
         with falling_back(RouterSteps.title, "vLLM"):
-            method = self.routed_experts.quant_method
-            # The MoE hook leaves its part on the method if it replaces that, and else on the class of the experts.
-            owners: tuple[Any, Any] = method, getattr(method, "experts_cls", None)
-            part = next((each.autotune_part for each in owners if hasattr(each, "autotune_part")), None)
+            experts = getattr(self.routed_experts.quant_method, "experts_cls", None)
+            part = getattr(experts, "autotune_part", None)  # The MoE hook leaves it there.
             is_softmax = type(self.router) is FusedTopKRouter and self.router.scoring_func == "softmax"
             if part is not None and is_softmax:
                 choice = _RouterChoice(self.autotune_plugin.engine, part.choice)
