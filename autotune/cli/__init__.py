@@ -70,7 +70,8 @@ def _with_sizes_joined(words: list[str]) -> list[str]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as good as Ctrl-C
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # A caller may have us, and `run`'s program, ignore it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is as good as Ctrl-C.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a path need not be text, nor a terminal UTF-8

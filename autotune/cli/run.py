@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,7 @@ def run(
         "PYTHONPATH": os.pathsep.join(filter(None, (str(startup), os.environ.get("PYTHONPATH")))),
         modes.RUN: "retune" if retune else "tune" if tune else "serve",
         modes.ONLINE: "1" if tune or retune else None,
+        modes.STARTED: time.time_ns(),
         modes.OUT: folder,
         modes.JOBS: jobs,
         modes.TIMEOUT: timeout,

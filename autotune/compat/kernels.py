@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from triton.runtime import JITFunction
@@ -38,8 +39,12 @@ def innermost(kernel: Any) -> Any:
 
 
 def definition(function: Callable[..., Any]) -> ast.FunctionDef:
-    """Without its decorators."""
-    source = inspect.getsource(function)
+    """Returns the function's syntax tree, without its decorators. Do not change it: it is cached."""
+    return _parsed(inspect.getsource(function))
+
+
+@cache
+def _parsed(source: str) -> ast.FunctionDef:
     tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     found = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     found.decorator_list = []

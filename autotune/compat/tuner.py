@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from triton import knobs
+from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from autotune.compat.kernels import innermost
 from autotune.device import interpreting
@@ -17,18 +19,19 @@ Hook = Callable[..., Any] | None
 
 
 class Hooks(NamedTuple):
-    """Those that the user gave, and what Triton's own `pre_hook` would zero in their absence."""
+    """The hooks that the user gave, and the tensors that Triton's own would zero and set back in their absence."""
 
     pre_hook: Hook = None
     post_hook: Hook = None
     do_bench: Hook = None
     zeroed: Sequence[str] = ()
+    restored: Sequence[str] = ()
 
 
 def tritons_run(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The launch as it would have been without `autotune run`."""
+    """Launches as Triton's own tuner would."""
     _give_clock(tuner)
-    return tuner.tritons_run(*args, **kwargs)
+    return getattr(Autotuner, "tritons_run", Autotuner.run)(tuner, *args, **kwargs)
 
 
 def hooks_of(tuner: Any) -> Hooks:
@@ -37,7 +40,20 @@ def hooks_of(tuner: Any) -> Hooks:
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
         do_bench=tuner._do_bench,
         zeroed=() if tuner.user_defined_pre_hook else tuner.reset_to_zero,
+        restored=() if tuner.user_defined_post_hook else tuner.restore_value,
     )
+
+
+def has_own_hooks(tuner: Any) -> bool:
+    """Tells whether the program's code runs while configs are timed. Triton makes its own `do_bench` for `rep`."""
+    has_do_bench = tuner._do_bench is not None and not getattr(tuner._do_bench, "__module__", "").startswith("triton.")
+    return bool(has_do_bench or tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Tells whether a launch failed before it began, because its config does not compile or fit."""
+    is_assertion = isinstance(error, InterpreterError) and "AssertionError" in str(error)
+    return is_assertion or isinstance(error, CompilationError | OutOfResources | PTXASError)
 
 
 def pruned(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -78,10 +94,10 @@ def is_verbose() -> bool:
     return bool(knobs.autotuning.print)
 
 
-def publish(tuner: Any, key: tuple[Any, ...], times_ms: Mapping[Any, float], seconds: float) -> None:
-    """Leaves what Triton's tuner does after it has timed, and tells its listener."""
+def publish(tuner: Any, key: tuple[Any, ...], times_ms: Mapping[Any, float], seconds: float | None) -> None:
+    """Leaves what Triton's tuner does after it has timed, and tells its listener. A stored winner took no seconds."""
     tuner.configs_timings = {config: [time] * 3 for config, time in times_ms.items()}
-    tuner.bench_time = seconds
+    tuner.bench_time = seconds or 0.0
     if (listener := getattr(knobs.autotuning, "listener", None)) is not None:
         listener(
             fn=innermost(tuner),
@@ -89,5 +105,5 @@ def publish(tuner: Any, key: tuple[Any, ...], times_ms: Mapping[Any, float], sec
             best_config=tuner.cache[key],
             configs_timings=tuner.configs_timings,
             duration=seconds,
-            cache_hit=False,
+            cache_hit=seconds is None,
         )

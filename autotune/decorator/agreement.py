@@ -19,6 +19,7 @@ TOLERANCES = {
     torch.float8_e5m2: 0.26,
     torch.float8_e5m2fnuz: 0.26,
 }
+_MOST_FILLS = 3
 _TF32 = 4e-3  # in which Triton multiplies float32 matrices
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -54,6 +55,20 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
 
 
+def _usual(sizes: Tensor) -> Tensor:
+    """Returns each row's median size, where NaN stands for none. It is NaN if the row is only of repeated values.
+
+    A mask's fill says nothing of how far a sum may be off. It shows as a crowd of nearly equal sizes around the median.
+    """
+    first = median = sizes.nanmedian(-1, keepdim=True).values
+    crowd = sizes.isfinite().sum(-1, keepdim=True) / 8
+    for _ in range(_MOST_FILLS):
+        is_near = (sizes - median).abs() <= median / 32
+        sizes = sizes.masked_fill(is_near & (is_near.sum(-1, keepdim=True) > crowd), torch.nan)
+        median = sizes.nanmedian(-1, keepdim=True).values
+    return torch.minimum(first, median)
+
+
 def unlike_values(found: Tensor, wanted: Tensor, written: Tensor, tolerance: float) -> str | None:
     """Each element may be off by a share of its size plus that of a usual one, since sums cancel."""
     if not found.numel():
@@ -67,8 +82,9 @@ def unlike_values(found: Tensor, wanted: Tensor, written: Tensor, tolerance: flo
     wrong = differs[rows] & ((ours != theirs) | (is_bitwise and not tolerance)) & ~(ours.isnan() & theirs.isnan())
     if tolerance:
         sizes = theirs.abs().nan_to_num(0, 0)
-        usual = sizes.masked_fill((sizes == 0) | ~_rows(written)[rows], torch.nan).nanmedian(-1, keepdim=True).values
-        usual = usual.fmax(usual.nanmedian()).nan_to_num(0)
+        counted = sizes.masked_fill((sizes == 0) | ~_rows(written)[rows], torch.nan)
+        usual = _usual(counted).fmax(_usual(counted.view(1, -1)))
+        usual = torch.where(usual.isnan(), sizes, usual)
         wrong &= ~((ours - theirs).abs() <= tolerance * (sizes + 2 * usual))
     if not (count := int(wrong.sum())):
         return None

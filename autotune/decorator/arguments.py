@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 GUARD_BYTES = 1 << 16  # after each copy, so that a write beyond its end shows, and harms nothing
+_LARGEST_TABLE_BYTES = 1 << 20
 _ADDRESSES = range(1 << 44, 1 << 48)  # where Linux and the GPUs' drivers put memory, and few counts reach
 
 
@@ -32,7 +34,7 @@ class View:
 
 
 def mapped(name: str, value: Any, kind: type, change: Callable[[str, Any], Any]) -> Any:
-    """With each leaf of this kind changed: also those in tuples, TMA descriptors and reinterpreted tensors."""
+    """Changes each leaf of this kind: also those in tuples, TMA descriptors and reinterpreted tensors."""
     if isinstance(value, kind):
         return change(name, value)
     if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
@@ -53,7 +55,7 @@ def tensors_in(named: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """All the memory that it is a view of. A kernel gets only an address, and may reach beyond the view."""
+    """Returns all the memory that it is a view of. A kernel gets only an address, and may reach beyond the view."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -62,7 +64,7 @@ def _require_copyable(name: str, tensor: Tensor) -> None:
         raise UncopyableError(f"{name} cannot be copied, since it is no plain tensor")
     if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel():
         low, high = map(int, tensor.view(torch.int64).aminmax())
-        if low >= 0 and high in _ADDRESSES:
+        if low > -_ADDRESSES.start and high in _ADDRESSES:  # A table may have -1, or the like, for none.
             raise UncopyableError(f"{name} holds addresses, and the memory behind those cannot be copied")
 
 
@@ -75,7 +77,7 @@ class Arguments:
 
     @classmethod
     def of(cls, named: Mapping[str, Any]) -> tuple[Arguments, list[Tensor]]:
-        """Also the caller's own memories, as bytes."""
+        """Also returns the caller's own memories, as bytes."""
         memories: dict[tuple[torch.device, int], Tensor] = {}
         views: dict[str, View] = {}
 
@@ -95,7 +97,7 @@ class Arguments:
         return cls(apart, views, [len(each) for each in found], places), found
 
     def copies(self, memories: Sequence[Tensor] | None) -> list[Tensor]:
-        """Of these memories, each with its guard. Without any, meta tensors of their sizes."""
+        """Copies these memories, each with its guard. Without any, it makes meta tensors of their sizes."""
         copies = []
         for at, (size, place) in enumerate(zip(self.sizes, self.places, strict=True)):
             device = "meta" if memories is None else "cpu" if place == "pinned" else place
@@ -110,3 +112,26 @@ class Arguments:
         return {
             name: mapped(name, value, View, lambda _, view: view.on(memories)) for name, value in self.named.items()
         }
+
+
+class Snapshot:
+    """Tells whether the program has changed a call's arguments: its descriptors, and tensors as small as tables are."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._named = named
+        self._forms = self._forms_now()
+        small = {name: each for name, each in tensors_in(named).items() if each.nbytes <= _LARGEST_TABLE_BYTES}
+        self._tables = {name: (each, each.clone()) for name, each in small.items()}
+
+    def _forms_now(self) -> dict[str, str]:
+        described = {name: each for name, each in self._named.items() if isinstance(getattr(each, "base", 0), Tensor)}
+        return {name: repr(vars(each) | {"base": id(each.base)}) for name, each in described.items()}
+
+    def first_changed(self) -> str | None:
+        forms = (name for name, form in self._forms_now().items() if form != self._forms[name])
+        tables = (name for name, pair in self._tables.items() if not torch.equal(*map(_raw, pair)))
+        return next(chain(forms, tables), None)
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)

@@ -11,7 +11,7 @@ from autotune import device as devices
 from autotune.compat.kernels import innermost
 from autotune.compat.tuner import pruned
 from autotune.decorator.arguments import tensors_in
-from autotune.decorator.identity import spelled, spelled_config
+from autotune.decorator.identity import Identity, spelled, spelled_config
 from autotune.device import Device
 
 
@@ -20,15 +20,21 @@ class Call:
     tuner: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]  # with `grid` and `warmup`
+    refused: Sequence[Any] = ()  # stored configs that did not compile for this call
 
     @cached_property
     def named(self) -> dict[str, Any]:
-        given = {**dict(zip(self.tuner.arg_names, self.args, strict=False)), **self.kwargs}
-        return {name: value for name, value in given.items() if name not in ("grid", "warmup")}
+        """Returns the kernel's own arguments. One that is given by position may be named `grid` too."""
+        by_name = {name: value for name, value in self.kwargs.items() if name not in ("grid", "warmup")}
+        return {**dict(zip(self.tuner.arg_names, self.args, strict=False)), **by_name}
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self.tuner)
 
     @cached_property
     def configs(self) -> list[Any]:
-        """Those that the kernel's own pruning leaves."""
+        """Returns the configs that the kernel's own pruning leaves."""
         return pruned(self.tuner, self.args, self.kwargs) if len(self.tuner.configs) > 1 else self.tuner.configs
 
     @cached_property
@@ -42,7 +48,7 @@ class Call:
         return {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def key(self, rounded: Callable[[str, Any], Any], is_strict: bool = True) -> dict[str, Any]:
-        """Triton's key by name: the listed values, and then the tensors' dtypes."""
+        """Returns Triton's key by name: the listed values, and then the tensors' dtypes."""
         values = {name: rounded(name, self.named[name]) for name in self.tuner.keys if name in self.named}
         types = {name: each.dtype for name, each in tensors_in(self.named).items()}
         types |= {name: each.dtype for name, each in self.named.items() if hasattr(each, "data_ptr")}

@@ -51,11 +51,11 @@ class CallWorker:
             self._judges = {folder: Judge(*Job.load(folder), self._device, folder)}
         return self._judges[folder]
 
-    def enter(self, sample: Candidate, folder: Path) -> Failure | None:
-        """Whether the job has arrived whole."""
+    def enter(self, sample: Candidate, fingerprint: str, folder: Path) -> Failure | None:
+        """Says why the job has not arrived as the program has it."""
         try:
-            self._judge(folder)
-            sample.opened()
+            if self._judge(folder).job.fingerprint(sample.opened()) != fingerprint:
+                return Failure("launch_error", "the program has changed a constant since its module was imported")
         except Exception as error:
             return Failure("launch_error", summary(error))
         return None

@@ -33,6 +33,7 @@ class Contest:
         self.outcomes: list[Outcome] = []
         self.finals: list[Outcome] = []
         self.right: Judged | None = None  # the first of the group that counts as right
+        self.is_tied = False  # Then that group is only the safest guess, and no other is called wrong.
 
     @property
     def ran(self) -> list[Judged]:
@@ -54,32 +55,41 @@ class Contest:
             self.collect(0.2)
 
     def try_some(self, numbers: Sequence[int], voters: int, most: int) -> None:
-        """A random few, until so many have run. A search would crowd around a config that is fast because it errs."""
+        """Tries a random few, until so many have run. A search would crowd around a config that is fast but wrong."""
         left = random.Random(0).sample(list(numbers), min(most, len(numbers)))
         while left and (lacking := voters - len(self.ran)) > 0:
             self.try_all(left[:lacking])
             del left[:lacking]
 
     def vote(self) -> None:
-        """The largest group is right, unless another is as large. Against a reference, any that has passed may be."""
-        sizes = Counter(each.group for each in self.ran if each.group is not None)
-        firsts = {each.group: each for each in reversed(self.ran)}
-        ranked = sorted(sizes, key=lambda at: (self._has_reference * firsts[at].rewritten, sizes[at]), reverse=True)
-        is_tied = len(ranked) > 1 and sizes[ranked[0]] == sizes[ranked[1]]
-        if ranked and (self._has_reference or not is_tied):
-            self.right = firsts[ranked[0]]
+        """The largest group is right. Against a reference, any that has passed may be.
+
+        Speed never decides between groups, since a config that skips work is always the fastest. Of those that tie, the
+        ones that skip stores are set aside, and then the first listed config's is taken.
+        """
+        sizes: Counter[int | None] = Counter(each.group for each in self.ran if each.group is not None)
+        firsts = {each.group: each for each in sorted(self.ran, key=number_of, reverse=True) if each.group in sizes}
+
+        def standing(first: Judged) -> tuple[int, ...]:
+            evidence = (bool(first.written), first.rewritten) if self._has_reference else ()
+            return *evidence, sizes[first.group], first.stores, -number_of(first)
+
+        if firsts:
+            self.right = max(firsts.values(), key=standing)
+            self.is_tied = not self._has_reference and list(sizes.values()).count(sizes[self.right.group]) > 1
             self.outcomes = [self._settled(each) for each in self.outcomes]
 
     def _settled(self, outcome: Outcome) -> Outcome:
         right = self.right
-        if right is None or not isinstance(outcome, Judged) or outcome.group == right.group:
+        if right is None or self.is_tied or not isinstance(outcome, Judged) or outcome.group == right.group:
             return outcome
         cause = outcome.differences.get(right.group) or right.differences.get(outcome.group)  # type: ignore[arg-type]
         return replace(outcome, timings={}, failure=Failure("wrong_result", cause or "its result differs"))
 
     def select(self, is_timed_again: bool) -> Outcome | None:
         """The search's best is biased by luck, so those close to it are timed again, beside the first config."""
-        ranked: list[Outcome] = sorted(self.ran, key=lambda each: (time_us(each), number_of(each)))
+        agreeing = (each for each in self.ran if self.right and each.group == self.right.group)
+        ranked: list[Outcome] = sorted(agreeing, key=lambda each: (time_us(each), number_of(each)))
         while ranked:
             close = [each for each in ranked[:_FINALISTS] if time_us(each) <= _CLOSE * time_us(ranked[0])]
             entrants = close + [each for each in ranked[len(close) :] if number_of(each) == 0]

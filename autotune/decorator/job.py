@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autotune.compat.kernels import innermost
 from autotune.compat.tuner import Hooks
 from autotune.decorator.arguments import Arguments
+from autotune.decorator.uses import UnstorableError, kernel_texts, names_used
 from autotune.problem import Config
+from autotune.store.winners import digest
 from autotune.workers.parcel import Parcel, pack_whole
 
 BUCKET = 1  # a call has no sizes to choose from, but trials are recorded by bucket
@@ -29,11 +33,14 @@ class Launch:
     meta: Mapping[str, Any]
     grid: tuple[int, ...]
     pre_hook: Callable[..., Any] | None
+    positional: int = 0  # how many of the first arguments the program gave by position
 
     def __call__(self, kernel: Any, named: Mapping[str, Any]) -> None:
         if self.pre_hook:
             self.pre_hook(self.hook_arguments(named))
-        kernel.run(grid=self.grid, warmup=False, **{**named, **self.meta})
+        values = {**named, **self.meta}
+        by_position = [values.pop(name) for name in list(named)[: self.positional]]
+        kernel.run(*by_position, grid=self.grid, warmup=False, **values)
 
     def hook_arguments(self, named: Mapping[str, Any]) -> dict[str, Any]:
         return {**named, "grid": self.grid, "warmup": False, **self.meta}
@@ -62,6 +69,14 @@ class Job:
     tolerances: Mapping[str, float]  # for each tensor that is checked
     hooks: Hooks = field(default_factory=Hooks)
     expected: Expected | None = None
+
+    def fingerprint(self, sample: Launch) -> str:
+        """Digests what the kernel and its hooks use. A worker imports modules afresh, and may see other constants."""
+        texts = kernel_texts(innermost(self.kernel).fn, with_closure=True)
+        for hook in (self.hooks.pre_hook, self.hooks.post_hook, sample.pre_hook):
+            with suppress(UnstorableError):
+                texts += names_used(hook)
+        return digest(texts)
 
     def save(self, folder: Path, memories: Sequence[Tensor]) -> None:
         """What compiling needs is kept apart, so that the compilers import none of the hooks' modules."""

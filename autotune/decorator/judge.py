@@ -3,13 +3,14 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from autotune.decorator.agreement import Output, Outputs, difference, unlike_values
-from autotune.decorator.job import BUCKET, Candidate, Job
+from autotune.decorator.job import BUCKET, Candidate, Job, Launch
 from autotune.decorator.sandbox import Sandbox
 from autotune.device import Device
 from autotune.errors import summary
@@ -32,14 +33,16 @@ class Judged(Outcome):
     differences: Mapping[int, str] = field(default_factory=dict)  # from the groups before its own
     written: int = 0  # elements
     rewritten: int = 0
+    stores: int = 0  # as `written`, with the zeros that were stored over zeros
 
 
 class Judge:
     """In a worker, the job's folder holds each group's result, for the next worker if this one dies."""
 
     def __init__(self, job: Job, memories: Sequence[Tensor], device: Device, folder: Path | None = None) -> None:
-        self._job, self._folder = job, folder
-        self._sandbox = Sandbox(job, memories, device, is_apart=folder is not None)
+        self.job = job
+        self._folder = folder
+        self._sandbox = Sandbox(job, memories, device)
         self._groups: list[Outputs] = []
         while folder and (file := folder / f"group-{len(self._groups)}").exists():
             self._groups.append({name: Output(*parts) for name, parts in torch.load(file).items()})
@@ -48,23 +51,40 @@ class Judge:
         return outputs.get(name) or Output.untouched(self._sandbox.before(name))
 
     def _expected(self, outputs: Outputs) -> Mapping[str, Tensor]:
-        if (expected := self._job.expected) is None or isinstance(expected, Mapping):
+        if (expected := self.job.expected) is None or isinstance(expected, Mapping):
             return expected or {}
-        names = [name for name in self._job.arguments.views if name in outputs]
-        if len(names) != len(expected):
+        views = self.job.arguments.views
+        distinct = {view: name for name, view in reversed(list(views.items())) if name in self._sandbox.tolerances}
+        names = [name for name, view in views.items() if distinct.get(view) == name]  # An alias counts once.
+        written = {name for name in names if name in outputs}
+        if len(written) > len(expected):
             raise WrongResultError(
-                f"it writes to {len(names)} tensors, and the reference gives {len(expected)}; a dict would name them"
+                f"it writes to {len(written)} tensors, and the reference gives {len(expected)}; a dict would name them"
             )
-        return dict(zip(names, expected, strict=True))
+        # An output that holds its result already, as zeros may, shows no write. Any tensor that matches stands for it.
+        ways = [
+            dict(zip(way, expected, strict=True)) for way in combinations(names, len(expected)) if written <= {*way}
+        ]
+        if not ways:
+            raise WrongResultError(f"it has {len(names)} tensors, and the reference gives {len(expected)}")
+        return next((way for way in ways if len(ways) == 1 or not self._mismatch(outputs, way)), ways[-1])
 
-    def _require_expected(self, outputs: Outputs) -> None:
-        for name, wanted in self._expected(outputs).items():
+    def _mismatch(self, outputs: Outputs, expected: Mapping[str, Tensor]) -> str | None:
+        for name, wanted in expected.items():
             found = self._output(outputs, name).values
             if wanted.numel() != found.numel():
-                raise WrongResultError(f"{name} has shape {list(found.shape)}, and the reference {list(wanted.shape)}")
+                return f"{name} has shape {list(found.shape)}, and the reference {list(wanted.shape)}"
             wanted, everywhere = wanted.reshape(found.shape).to(found.device), torch.ones_like(found, dtype=torch.bool)
             if unlike := unlike_values(found, wanted, everywhere, self._sandbox.tolerances[name]):
-                raise WrongResultError(f"{name} differs from the reference in {unlike}")
+                return f"{name} differs from the reference in {unlike}"
+        return None
+
+    def observed(self, launch: Launch) -> Outputs:
+        """Launches once, and raises if the result is not the reference's."""
+        outputs = self._sandbox.observe(launch)
+        if mismatch := self._mismatch(outputs, self._expected(outputs)):
+            raise WrongResultError(mismatch)
+        return outputs
 
     def _difference(self, outputs: Outputs, others: Outputs) -> str | None:
         known = self._expected(outputs)
@@ -92,21 +112,22 @@ class Judge:
     def measure(self, candidate: Candidate) -> Outcome:
         started = time.monotonic()
         try:
-            outputs = self._sandbox.observe(launch := candidate.opened())
-            self._require_expected(outputs)
+            outputs = self.observed(launch := candidate.opened())
             timing = Timing(self._sandbox.time_us(launch))
             group, differences = self._group(outputs)
         except Exception as error:
             is_wrong = isinstance(error, WrongResultError)
             failure = Failure("wrong_result", str(error)) if is_wrong else Failure(launch_status(error), summary(error))
             return Outcome(candidate, failure=failure, measure_s=time.monotonic() - started)
+        written = sum(int(output.written.sum()) for output in outputs.values())
         return Judged(
             config=candidate,
             timings={BUCKET: timing},
             measure_s=time.monotonic() - started,
             group=group,
             differences=differences,
-            written=sum(int(output.written.sum()) for output in outputs.values()),
+            written=written,
+            stores=written + self._sandbox.zeros_stored,
             rewritten=sum(int(output.rewritten.sum()) for output in outputs.values()),
         )
 

@@ -1,9 +1,11 @@
 """The variables through which `autotune run` and the user steer tuned kernels. Importing this costs nothing."""
 
 import os
+import time
 
 RUN = "AUTOTUNE_RUN"  # "serve", "tune" or "retune"
 OUT = "AUTOTUNE_RUN_OUT"
+STARTED = "AUTOTUNE_RUN_STARTED"  # in nanoseconds; it also names the run
 ONLINE = "AUTOTUNE_ONLINE"
 JOBS = "AUTOTUNE_JOBS"
 TIMEOUT = "AUTOTUNE_TIMEOUT"
@@ -16,3 +18,12 @@ def mode() -> str:
 
 def is_online() -> bool:
     return os.environ.get(ONLINE, "").strip().lower() not in ("0", "false", "off", "no")
+
+
+_imported = time.time_ns()
+
+
+def run_started() -> int:
+    """Returns when `autotune run` started the program, or else when this process began to use us."""
+    given = os.environ.get(STARTED, "")
+    return int(given) if given.isdecimal() else _imported

@@ -6,17 +6,16 @@ import atexit
 import inspect
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from autotune.decorator import modes
+from autotune.decorator.call_folder import call_folder
 from autotune.decorator.children import CallCompiler, CallWorker
 from autotune.decorator.job import Candidate, Job
 from autotune.decorator.judge import Judge
@@ -140,9 +139,10 @@ def for_workers(candidate: Candidate) -> Candidate:
 def supervised(
     job: Job, memories: Sequence[Tensor], device: Device, sample: Candidate, count: int, timeout_s: float | None
 ) -> Iterator[Pipeline]:
-    """For so many candidates. `sample` is one of them, as `for_workers` gives it."""
+    """Yields the workers for `count` candidates. `sample` is one of them."""
     for name in ("pre_hook", "post_hook", "do_bench"):
         _require_stateless(name, getattr(job.hooks, name))
+    packed = for_workers(sample)
     if (size := sum(job.arguments.sizes)) > _MOST_SENT_BYTES:
         raise UnsendableError(f"its tensors have {size / 1e9:.0f} GB")
     timeout_s = timeout_s or parse_seconds(modes.TIMEOUT, os.environ.get(modes.TIMEOUT) or None)
@@ -150,14 +150,15 @@ def supervised(
     children = _Children.ready(device)
     try:
         children.grow(compilers)
-        with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
+        with call_folder() as folder:
             try:
-                job.save(Path(folder), memories)
+                fingerprint = job.fingerprint(sample.opened())
+                job.save(folder, memories)
             except Exception as error:
                 raise UnsendableError(f"the call cannot be sent to a worker ({summary(error)})") from None
             timeouts = Timeouts(measure_s=timeout_s) if timeout_s else Timeouts()
-            pipeline = Pipeline(children.worker, children.compilers, timeouts, (Path(folder),))
-            if failure := Pipeline(children.worker, [], Timeouts(), (Path(folder),)).call("enter", sample):
+            pipeline = Pipeline(children.worker, children.compilers, timeouts, (folder,))
+            if failure := Pipeline(children.worker, [], Timeouts(), (folder,)).call("enter", packed, fingerprint):
                 raise UnsendableError(f"a worker could not take the call ({failure.cause})")
             yield pipeline
             pipeline.call("leave")

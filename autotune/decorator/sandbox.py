@@ -22,10 +22,10 @@ _MOST_SAMPLES = 15
 
 
 class Sandbox:
-    """With `is_apart` this is a worker, which may die. So it can risk NaN in what may be an input."""
-
-    def __init__(self, job: Job, memories: Sequence[Tensor], device: Device, is_apart: bool) -> None:
-        self._job, self._device, self._is_apart = job, device, is_apart
+    def __init__(self, job: Job, memories: Sequence[Tensor], device: Device) -> None:
+        self._job = job
+        self._device = device
+        self.zeros_stored = 0  # by the last observed launch, over zeros
         self._before, self._memories = job.arguments.copies(memories), job.arguments.copies(memories)
         self._named = job.arguments.on(self._memories)
         self._dirty: Sequence[int] = ()  # the memories that the last checked launch changed
@@ -78,17 +78,21 @@ class Sandbox:
             raise
 
     def _overwritten(self, launch: Launch, name: str) -> Tensor:
-        """The elements that get a value whatever they held."""
+        """Returns the elements that a launch writes to, when each holds a neighbour of its value.
+
+        The tensor may be an input too, even of indices, so it must not get values that the kernel does not expect.
+        """
         self._restore()
         self._prepare(launch)
-        self._read(name, self._memories).fill_(torch.nan)
+        held = bits(self._read(name, self._memories))
+        held.copy_(marked := held ^ 1)
         self._launch(launch)
-        found = ~self._read(name, self._memories).isnan()
+        found = held != marked
         self._finish(launch)
         return found
 
     def observe(self, launch: Launch) -> dict[str, Output]:
-        """The checked tensors that one launch writes. A `post_hook` may undo that, so it comes after the look."""
+        """Returns the checked tensors that one launch writes. A `post_hook` may undo that, so it comes last."""
         self._restore()
         self._prepare(launch)
         self._launch(launch)
@@ -103,11 +107,14 @@ class Sandbox:
         if overrun:
             name = next(name for name, view in self._views.items() if view.memory in overrun)
             raise WrongResultError(f"it writes beyond the end of {name}")
-        for name in list(outputs or (self.tolerances if self._is_apart else ())):
+        self.zeros_stored = 0
+        for name in list(outputs or self.tolerances):
             output = outputs.get(name) or Output.untouched(self.before(name))
-            if output.values.dtype in TOLERANCES and name not in self._beside:
-                kept = ~output.written & (bits(output.values) != 0)  # zeros may be the caller's promise
-                if kept.any() and (rewritten := kept & self._overwritten(launch, name)).any():
+            if output.values.dtype in TOLERANCES and name not in self._beside and not output.written.all():
+                same = ~output.written & self._overwritten(launch, name)
+                rewritten = same & (bits(output.values) != 0)  # Zeros may be the caller's promise, and need no store.
+                self.zeros_stored += int((same & ~rewritten).sum())
+                if rewritten.any():
                     outputs[name] = Output(output.values, output.written | rewritten, rewritten)
         return outputs
 
@@ -142,12 +149,17 @@ class Sandbox:
         self._finish(launch)
 
     def time_us(self, launch: Launch) -> float:
-        """Of a launch that was observed, with L2 cleared before each call, or else by the user's `do_bench`."""
+        """Times a launch that was observed, with L2 cleared before each call, or else by the user's `do_bench`."""
         self._restore()
         if do_bench := self._job.hooks.do_bench or (wall_clock if self._device.is_interpreter else None):
-            # It times whatever we do, so only integers are set back: a count that grows may lead out of bounds.
-            counts = {view.memory for view in self._views.values() if view.dtype not in TOLERANCES}
-            call = partial(self._whole_call, launch, [at for at in self._dirty if at in counts])
+            # It times whatever we do. So we set back only what the program asks for, and integers, since a count that
+            # grows may lead out of bounds.
+            needed = {
+                view.memory
+                for name, view in self._views.items()
+                if view.dtype not in TOLERANCES or name in self._job.hooks.restored
+            }
+            call = partial(self._whole_call, launch, [at for at in self._dirty if at in needed])
             return max(1e-6, 1e3 * first_time(do_bench(call, quantiles=(0.5, 0.2, 0.8))))
         first = self._samples_us(launch, 2)
         return median(first + self._samples_us(launch, min(_MOST_SAMPLES, math.ceil(_SAMPLING_US / (min(first) + 1)))))

@@ -1,10 +1,13 @@
 """`autotune.autotune`, and the `run` that takes the place of Triton's."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,16 +15,33 @@ import wrapt
 
 from autotune.compat import dynamo, kernel_steps  # noqa: F401 (the latter mends the interpreter)
 from autotune.compat.kernels import innermost, is_interpreted
-from autotune.compat.tuner import Autotuner, publish, tritons_run
+from autotune.compat.tuner import Autotuner, has_own_hooks, hooks_of, is_refusal, publish, tritons_run
 from autotune.decorator import modes
 from autotune.decorator.call import Call
 from autotune.decorator.chooser import Chooser
 from autotune.decorator.options import Options, Rounding
-from autotune.errors import InputError
+from autotune.decorator.signals import passing_signals_on
+from autotune.errors import InputError, summary
 from autotune.problem import Value
 
 _PLAIN = Options()
-_lock = threading.RLock()  # Triton's tuner keeps a call's arguments in itself
+_lock = (
+    threading.RLock()
+)  # Triton's tuner keeps a call's arguments in itself, and two tunings would disturb each other.
+
+
+def _renew_lock() -> None:
+    """A thread that held it does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _locked(tuner: Any) -> AbstractContextManager[Any]:
+    """A hook of the program's may wait for another thread that is tuning too."""
+    return nullcontext() if has_own_hooks(tuner) else _lock
 
 
 def _has_choice(tuner: Any) -> bool:
@@ -29,7 +49,7 @@ def _has_choice(tuner: Any) -> bool:
 
 
 def _key(tuner: Any, named: Mapping[str, Any]) -> tuple[Any, ...]:
-    """As Triton makes it, since programs read and fill `cache`."""
+    """Makes the key as Triton does, since programs read and fill `cache`."""
     dtypes = [str(each.dtype) for each in named.values() if hasattr(each, "dtype")]
     return (*[named[name] for name in tuner.keys if name in named], *dtypes)
 
@@ -40,13 +60,31 @@ def run(self: Any, *args: Any, **kwargs: Any) -> Any:
     named = dict(zip(self.arg_names, args, strict=False))
     named.update(kwargs)
     config = self.cache.get(key := _key(self, named)) if _has_choice(self) else self.configs[0]
-    if config is None and (config := _settle(Call(self, args, kwargs), key)) is None:
-        with _lock:
-            return tritons_run(self, args, kwargs)
-    self.best_config, meta = config, config.all_kwargs()
+    if config is not None:
+        return _launch(self, config, named, args, kwargs)
+    call = Call(self, args, kwargs)
+    while True:
+        with _locked(self), passing_signals_on():
+            config, is_stored = _settle(call, key)
+        if config is None:
+            with _locked(self):
+                return tritons_run(self, args, kwargs)
+        try:
+            return _launch(self, config, named, args, kwargs)
+        except Exception as error:
+            if not (is_stored and is_refusal(error)):
+                raise
+            _chooser(self).warn(f"has a stored config that does not launch ({summary(error)}), so another is chosen.")
+            self.cache.pop(key, None)
+            call = replace(call, refused=(*call.refused, config))
+
+
+def _launch(tuner: Any, config: Any, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    tuner.best_config = config
+    meta = config.all_kwargs()
     if config.pre_hook is not None:
         config.pre_hook({**named, **meta})
-    return self.fn.run(*args, **kwargs, **meta)
+    return tuner.fn.run(*args, **kwargs, **meta)
 
 
 _run_uncompiled = dynamo.never_compiled(run)
@@ -66,66 +104,91 @@ def _is_lone(call: Call) -> bool:
     return len(call.configs) == 1 and not (isinstance(call.tuner, Tuner) and call.tuner.options.reference)
 
 
-def _settle(call: Call, key: tuple[Any, ...]) -> Any:
-    """The config for a key that is not in `cache`. None leaves the call to Triton's tuner."""
+def _may_communicate(tuner: Any) -> bool:
+    """Hooks that wait for other ranks need every rank to time every config, whatever its own files hold."""
+    distributed = torch.distributed
+    has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    return has_ranks and hooks_of(tuner).do_bench is not None and has_own_hooks(tuner)
+
+
+def _settle(call: Call, key: tuple[Any, ...]) -> tuple[Any, bool]:
+    """Returns the config for a key that is not in `cache`, and whether it is a stored one.
+
+    A config of None leaves the call to Triton's tuner.
+    """
     tuner, chooser = call.tuner, _chooser(call.tuner)
-    with _lock:
-        if key in tuner.cache or _is_lone(call):
-            return tuner.cache.setdefault(key, call.configs[0])
-        config, wanted = chooser.find(call)
-        if call.kwargs.get("warmup"):  # it only compiles, and its tensors may be stand-ins
-            for each in () if config else call.configs[1:]:
-                tuner.fn.run(*call.args, **call.kwargs, **each.all_kwargs())
-            return config or call.configs[0]
-        is_reset = not tuner.cache_results  # where Triton would have timed, it would also have zeroed
-        if config is None and not modes.is_online():
-            config = chooser.nearest(call, wanted, f"{modes.ONLINE} is 0")
-        elif config is None and not _is_ours_to_tune(tuner):
-            chooser.note(call, wanted)
-            return None
-        elif config is None and not call.device.is_interpreter and torch.cuda.is_current_stream_capturing():
-            return chooser.nearest(call, wanted, "a CUDA graph is being captured")
-        elif config is None:
-            config, is_reset = _tuned(call, key, wanted), True
-        tuner.cache[key] = config
-        if is_reset and len(call.configs) > 1:
-            tuner.pre_hook({**call.named, **call.kwargs, **config.all_kwargs()}, reset_only=True)
-        return config
+    if key in tuner.cache or _is_lone(call):
+        return tuner.cache.setdefault(key, call.configs[0]), False
+    if call.kwargs.get("warmup"):  # It only compiles, and its tensors may be stand-ins.
+        config = chooser.find(call).config
+        for each in () if config else call.configs[1:]:
+            tuner.fn.run(*call.args, **call.kwargs, **each.all_kwargs())
+        return config or call.configs[0], False
+    if _may_communicate(tuner):
+        chooser.warn("has a do_bench that may wait for other ranks. So Triton's own tuner takes it, unchecked.")
+        return None, False
+    is_capturing = not call.device.is_interpreter and torch.cuda.is_current_stream_capturing()
+    is_sound = partial(chooser.matches_reference, call)
+    found = chooser.find(call) if is_capturing else chooser.find(call, is_sound)
+    if found.config is not None:
+        tuner.cache[key] = found.config
+        time_ms = found.time_us / 1e3 if isinstance(found.time_us, float | int) else 0.0
+        publish(tuner, key, {**dict.fromkeys(call.configs, math.inf), found.config: time_ms}, None)
+    elif not modes.is_online():
+        tuner.cache[key] = chooser.first(call, found.wanted, f"{modes.ONLINE} is 0")
+        publish(tuner, key, dict.fromkeys(call.configs, math.inf), None)
+    elif not _is_ours_to_tune(tuner):
+        chooser.note(call, found.wanted)
+        return None, False
+    elif is_capturing:
+        return chooser.first(call, found.wanted, "a CUDA graph is being captured"), False
+    else:
+        _tune(call, key, found.wanted)
+    config = tuner.cache[key]
+    is_timed_by_triton = not tuner.cache_results or (found.config is None and modes.is_online())
+    if is_timed_by_triton and len(call.configs) > 1:  # Where Triton would have timed, it would also have zeroed.
+        tuner.pre_hook({**call.named, **call.kwargs, **config.all_kwargs()}, reset_only=True)
+    return config, found.config is not None
 
 
-def _tuned(call: Call, key: tuple[Any, ...], wanted: Any) -> Any:
-    tuner, chooser, started = call.tuner, _chooser(call.tuner), time.monotonic()
+def _tune(call: Call, key: tuple[Any, ...], wanted: Any) -> Any:
+    """Leaves the winner in the tuner's `cache`, and returns it. Another process may have found it meanwhile."""
+    tuner, chooser = call.tuner, _chooser(call.tuner)
+    started = time.monotonic()
     with chooser.alone(call, wanted):
-        if (config := chooser.find(call)[0]) is None:
+        config = chooser.find(call, partial(chooser.matches_reference, call)).config
+        times_ms: Mapping[Any, float] = {config: 0.0}
+        if config is None:
             result = chooser.tune(call, wanted)
-            config = tuner.cache[key] = result.config
-            publish(tuner, key, result.times_ms, time.monotonic() - started)
+            config, times_ms = result.config, result.times_ms
+    tuner.cache[key] = config
+    publish(tuner, key, times_ms, time.monotonic() - started)
     return config
 
 
 def _config_for(traced: dynamo.TracedCall) -> Any:
-    """The one config that `torch.compile` gets. None leaves the kernel as it is."""
+    """Returns the one config that `torch.compile` gets. None leaves the kernel as it is."""
     tuner = traced.tuner
     if not (isinstance(tuner, Autotuner) and (isinstance(tuner, Tuner) or modes.mode())):
         return None
     config = None
-    with _lock:
+    with _locked(tuner), passing_signals_on():
         if _has_choice(tuner):
             call, chooser = Call(tuner, *traced.fake_arguments()), _chooser(tuner)
             key = tuple(map(dynamo.hinted, _key(tuner, call.named)))
-            config, wanted = (call.configs[0], None) if _is_lone(call) else chooser.find(call)
+            config, wanted = (call.configs[0], None) if _is_lone(call) else chooser.find(call)[:2]
             if config is None and key in tuner.cache and tuner.cache[key] in call.configs:
                 config = tuner.cache[key]
             if config is None and not modes.is_online():
-                config = chooser.nearest(call, wanted, f"{modes.ONLINE} is 0")
+                config = chooser.first(call, wanted, f"{modes.ONLINE} is 0")
             elif config is None and not _is_ours_to_tune(tuner):
                 chooser.note(call, wanted)
             elif config is None and (real := traced.real_arguments()):
-                config = _tuned(Call(tuner, *real), key, wanted)
+                config = _tune(Call(tuner, *real), key, wanted)
             elif config is None and traced.may_run_eagerly:
                 traced.run_eagerly("autotune has yet to check this kernel's configs, which takes a real call")
             elif config is None:
-                config = chooser.nearest(call, wanted, "torch.compile met it before any eager call")
+                config = chooser.first(call, wanted, "torch.compile met it before any eager call")
     if is_interpreted(tuner) and traced.may_run_eagerly:
         traced.run_eagerly("an interpreted kernel cannot be compiled")
     return config
@@ -177,7 +240,7 @@ def autotune(
         space: The values of arguments, and of `num_warps` and the like, to search with Optuna. It adds to `configs`.
         trials: How many configs of the space to try; by default 120.
         buckets: Sizes of the key that are rounded up to a power of two, so that a new length is not tuned again.
-            A dict gives each its own sizes, or a function.
+            A dict gives each its own sizes, or a function. Only a `reference` checks a bucket's further sizes.
         ignore: Tensors that are not compared: scratch, and outputs that rightly depend on the config.
         reference: Takes any of the call's arguments by name, as copies. It writes the right result into them, or
             returns it: a tensor, several, or a dict by argument. Without one, the largest group that agrees is right.

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from autotune.compat.kernels import innermost
-from autotune.compat.tuner import Heuristics, hooks_of, tritons_times
+from autotune.compat.tuner import Heuristics, hooks_of, is_refusal, tritons_times
 from autotune.decorator import runners
 from autotune.decorator.agreement import bits, tolerance_of
-from autotune.decorator.arguments import Arguments, UncopyableError, bytes_of, tensors_in
+from autotune.decorator.arguments import Arguments, Snapshot, UncopyableError, bytes_of, tensors_in
 from autotune.decorator.call import Call
 from autotune.decorator.contest import FATAL, Contest, number_of, time_us
-from autotune.decorator.identity import Identity, spelled_config
+from autotune.decorator.identity import spelled_config
 from autotune.decorator.job import Candidate, Expected, Job, Launch
-from autotune.decorator.judge import Judge
+from autotune.decorator.judge import Judge, Judged
 from autotune.decorator.options import Options
 from autotune.errors import AutotuneError, InputError, summary
+from autotune.measure.correctness import WrongResultError
 from autotune.measure.results import Outcome
 from autotune.store.winners import in_words
 
@@ -30,6 +31,7 @@ _USUAL_TRIALS = 120
 _COPIES = 3  # as it was, as a candidate leaves it, and about one more for results
 _SPARE_BYTES = 1 << 30  # a worker's context, and what clears L2
 _QUIET = ("out_of_shared_memory", "CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # as in Triton
+_FIRST = "So it runs as its first config that skips no store does, and nothing is stored."
 _UNCHECKED = "So the fastest config runs unchecked, as under Triton's tuner, and nothing is stored."
 
 
@@ -69,9 +71,13 @@ def _reference_results(reference: Callable[..., Any], call: Call, arguments: Arg
 class Tuning:
     """`warn` says a sentence about this kernel, once."""
 
-    def __init__(self, call: Call, identity: Identity, options: Options, warn: Callable[[str], None]) -> None:
-        self._call, self._identity, self._options, self._warn = call, identity, options, warn
+    def __init__(self, call: Call, options: Options, warn: Callable[[str], None]) -> None:
+        self._call = call
+        self._identity = call.identity
+        self._options = options
+        self._warn = warn
         self._contest: Contest | None = None
+        self._copied: Snapshot | None = None  # the arguments as the job has them
 
     def _candidate(self, number: int) -> Candidate:
         call, config = self._call, self._call.configs[number]
@@ -84,16 +90,20 @@ class Tuning:
             layer = layer.fn
         if callable(grid := call.kwargs["grid"]):
             grid = grid({**call.defaults, **call.named, **meta})
-        launch = Launch(meta, tuple(map(int, grid)), config.pre_hook)
+        if self._copied and (changed := self._copied.first_changed()):
+            raise UncopyableError(f"its grid function or a heuristic prepares {changed} for each config")
+        launch = Launch(meta, tuple(map(int, grid)), config.pre_hook, len(call.args))
         return Candidate(number, json.dumps(spelled_config(config, is_strict=False)), launch)
 
-    def _job(self) -> tuple[Job, list[Tensor]]:
+    def _job(self, first: int = 0) -> tuple[Job, list[Tensor]]:
         call, options, layer = self._call, self._options, self._call.tuner.fn
         while isinstance(layer, Heuristics):
             layer = layer.fn
         if layer is not innermost(layer):
             raise UncopyableError(f"a {type(layer).__name__} stands between the tuner and the kernel")
+        self._candidate(first)  # Its grid function may prepare an argument.
         arguments, memories = Arguments.of(call.named)
+        self._copied = Snapshot(call.named)
         if not call.device.is_interpreter:
             torch.cuda.synchronize()
             if (needed := _COPIES * sum(arguments.sizes) + _SPARE_BYTES) > torch.cuda.mem_get_info()[0]:
@@ -116,7 +126,7 @@ class Tuning:
         return Job(layer, arguments, tolerances, hooks_of(call.tuner), expected), memories
 
     def _points(self) -> dict[int, list[Any]]:
-        """The configs that belong to the space, by number, if there are too many to try."""
+        """Returns the configs that belong to the space, by number, if there are too many to try."""
         space, found = self._options.space, {}
         listed = {id(each) for each in self._call.tuner.listed} if space else set()
         for number, config in enumerate(self._call.configs if space else ()):
@@ -137,7 +147,7 @@ class Tuning:
         contest.try_all([at for at in range(len(self._call.configs)) if at not in points and at not in spared])
         contest.try_some([at for at in points if at not in spared], len(contest.ran) + _VOTERS, self._trials)
         contest.vote()
-        if points and contest.ran:
+        if points and contest.ran and not contest.is_tied:
             from autotune.decorator.space_search import search
 
             search(contest, self._options.space, points, self._trials)
@@ -149,7 +159,9 @@ class Tuning:
 
         device, count = self._call.device, len(self._call.configs)
         try:
-            with runners.supervised(job, memories, device, packed(0), count, self._options.timeout_s) as pipeline:
+            with runners.supervised(
+                job, memories, device, self._candidate(0), count, self._options.timeout_s
+            ) as pipeline:
                 return self._hold(pipeline, packed, job)
         except InputError:
             raise
@@ -159,7 +171,7 @@ class Tuning:
         return self._hold(runners.InProcess(Judge(job, memories, device)), self._candidate, job)
 
     def _as_triton(self, why: str) -> Result:
-        """On the caller's own tensors. Those that can be copied are set back afterwards."""
+        """Times the configs on the caller's own tensors. Those that can be copied are set back afterwards."""
         call, saved = self._call, []
         for tensor in tensors_in(call.named).values():
             with suppress(RuntimeError, TypeError):
@@ -176,8 +188,26 @@ class Tuning:
     def _report(self, failed: Sequence[Outcome], total: int) -> None:
         if shown := [each for each in failed if not any(words in _fault(each) for words in _QUIET)]:
             lines = [f"  {in_words(each.config.to_dict())}: {_fault(each)}" for each in shown[:5]]
-            more = [f"  and {len(shown) - 5} more, which autotune.load_trials() has"] if len(shown) > 5 else []
-            self._warn("\n".join([f"has {len(shown)} of {total} configs that were rejected:", *lines, *more]))
+            if len(shown) > 5:
+                lines.append(f"  and {len(shown) - 5} more, which autotune.load_trials() has")
+            if self._options.reference is None and any(isinstance(each, Judged) for each in shown):  # outvoted
+                lines.append("  If an output rightly depends on the config, as partial sums do, name it in ignore=.")
+            self._warn("\n".join([f"has {len(shown)} of {total} configs that were rejected:", *lines]))
+
+    def passes(self, config: Any) -> bool:
+        """Checks one config against the reference, in this process. A call that cannot be copied passes."""
+        number = self._call.configs.index(config)
+        try:
+            with torch.no_grad():
+                job, memories = self._job(number)
+                Judge(job, memories, self._call.device).observed(self._candidate(number).opened())
+        except (UncopyableError, torch.OutOfMemoryError):
+            return True
+        except Exception as error:
+            if isinstance(error, WrongResultError) or is_refusal(error):
+                return False
+            raise
+        return True
 
     def run(self) -> Result:
         try:
@@ -195,13 +225,15 @@ class Tuning:
         self._report(failed, len(contest.outcomes))
         configs = self._call.configs
         times = {configs[number_of(each)]: time_us(each) / 1e3 for each in contest.outcomes}
-        if contest.right is None:
+        if contest.is_tied:
             self._warn(
                 f"has no majority: {len(contest.ran)} configs ran, and no result was more common than the others. "
-                f"{_UNCHECKED} Name outputs that depend on the config in ignore=, or give a reference=."
+                f"{_FIRST} Name outputs that depend on the config in ignore=, or give a reference=."
             )
-        elif not contest.right.written and self._options.reference is None:
-            self._warn(f"changed none of the tensors that are checked. {_UNCHECKED}")
+        elif contest.right and not contest.right.written:
+            first = min(map(number_of, contest.ran))
+            self._warn("changed none of the tensors that are checked. So its first config runs, and nothing is stored.")
+            return Result(configs[first], times, contest)
         else:
             return Result(configs[number_of(winner)], times, contest, winner)
         return Result(configs[number_of(winner)], times, contest)
@@ -214,9 +246,8 @@ class Tuning:
                 f"No config of {name} matches its reference. With {first}. Mend the kernel or the reference, or give "
                 "a larger tolerance=."
             )
-        if any(map(_is_fatal, failed)):
-            raise AutotuneError(f"No config of {name} ran. With {first}. Mend the kernel, or raise timeout_s=.")
-        return self._as_triton(f"no config passed; with {first}")  # a compiler's error is raised there, whole
+        # A kernel that crashes on copies may reach memory that was not copied. Triton raises a compiler's error whole.
+        return self._as_triton(f"no config passed on copies of its tensors; with {first}")
 
 
 def _fault(outcome: Outcome) -> str:
@@ -229,5 +260,5 @@ def _is_fatal(outcome: Outcome) -> bool:
 
 
 def _is_mild(outcome: Outcome) -> tuple[bool, bool]:
-    """To sort by: wrong results come first, then crashes."""
+    """In a sort by this key, wrong results come first, then crashes."""
     return not _fault(outcome).startswith("wrong_result"), not _is_fatal(outcome)

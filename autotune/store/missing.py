@@ -10,7 +10,7 @@ from autotune.errors import InputError
 from autotune.problem import Problem
 from autotune.store import folders, schema
 from autotune.store.files import replacing
-from autotune.store.winners import KernelProblem, Winner, read_all, winners_in
+from autotune.store.winners import KernelProblem, Winner, digest, find, winners_in
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Note:
 
 
 def folder(engine: str = "") -> Path:
-    """Of the notes of missing configs, or of an engine's missing comparisons."""
+    """Returns the folder for the notes of missing configs, or for those of an engine's missing comparisons."""
     return folders.home() / "missing" / engine
 
 
@@ -33,9 +33,17 @@ def note(problem: Problem, device_name: str, size: int, engine: str = "", defaul
 
 
 def note_key(problem: KernelProblem, device_name: str, wanted: Winner) -> None:
-    """The same for a key of a `@triton.autotune` kernel. The note is a file of winners, with the config that ran."""
+    """Does the same for a key of a `@triton.autotune` kernel. The note is a file of winners with no config."""
     document = {**schema.header(problem, device_name), "winners": {wanted.place: asdict(wanted)}}
-    _write(problem.op, folders.file_name(problem, device_name), wanted.place, document)
+    _write(problem.op, folders.file_name(problem, device_name), digest(wanted.key), document)
+
+
+def clear_key(problem: KernelProblem, device_name: str, winner: Winner) -> None:
+    """Deletes the note of a key that has a winner now, whatever the kernel's source was when it was noted."""
+    path = folder(problem.op) / folders.file_name(problem, device_name)
+    for variant in (digest(winner.key), winner.place):  # Release 0.2 named a note by its place.
+        with suppress(OSError):
+            path.with_suffix(f".{variant}.json").unlink()
 
 
 def _write(kind: str, name: str, variant: object, document: dict[str, Any]) -> None:
@@ -47,9 +55,8 @@ def _write(kind: str, name: str, variant: object, document: dict[str, Any]) -> N
 
 
 def keys_lacking(note: schema.Contents, problem: KernelProblem) -> list[Winner]:
-    """Those of a note that no file has a winner for."""
-    places = {each.place + each.source for each in read_all(problem, note.device, folders.search_path())[0]}
-    return [each for each in winners_in(note) if each.place + each.source not in places]
+    """Returns the keys of a note that no file has a winner for."""
+    return [each for each in winners_in(note) if not find(problem, note.device, each, folders.search_path())[0]]
 
 
 def read(path: Path) -> Note:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,18 @@ class Winner:
 
     @property
     def place(self) -> str:
-        """A file has one winner for each."""
+        """A file has one winner for each place and source."""
         return digest(self.key, self.settings, series(self.triton))
+
+    @property
+    def tuned_at_ns(self) -> int:
+        at = self.measured.get("at_ns")
+        return at if isinstance(at, int) else 0
+
+    @property
+    def body(self) -> str:
+        """This is `source` without the heuristics."""
+        return str(self.measured.get("body", self.source))
 
 
 def in_words(values: Mapping[str, Any]) -> str:
@@ -72,29 +83,49 @@ def winners_in(file: schema.Contents) -> list[Winner]:
     return [Winner(**{name: raw[name] for name in kinds}) for raw in stored.values()]
 
 
-def read_all(problem: KernelProblem, device_name: str, search_path: Sequence[Path]) -> tuple[list[Winner], list[str]]:
-    """The winners of these folders in turn, and what is wrong with the files that gave none."""
+@lru_cache(256)
+def _by_place(path: Path, version: object, problem: KernelProblem, device_name: str) -> dict[str, list[Winner]]:
+    """A file is read again only when its `version` changes, since a process asks at each new key."""
+    file = schema.read(path)
+    file.require_made_for(problem, device_name)
+    found: dict[str, list[Winner]] = {}
+    for winner in winners_in(file):
+        found.setdefault(winner.place, []).append(winner)
+    return found
+
+
+def find(
+    problem: KernelProblem, device_name: str, wanted: Winner, search_path: Sequence[Path]
+) -> tuple[list[Winner], list[str]]:
+    """Returns the winners for this key and source, of these folders in turn, and what is wrong with any file."""
     found, faults = [], []
     for folder in search_path:
         if os.path.lexists(path := folder / folders.file_name(problem, device_name)):
+            status = path.stat() if os.path.exists(path) else path.lstat()
+            version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
             try:
-                file = schema.read(path)
-                file.require_made_for(problem, device_name)
-                found += winners_in(file)
+                alike = _by_place(path, version, problem, device_name).get(wanted.place, ())
+                found += [each for each in alike if each.source == wanted.source]
             except InputError as error:
                 faults.append(str(error))
     return found, faults
 
 
-def write(folder: Path, problem: KernelProblem, device_name: str, winner: Winner) -> Path:
-    """Winners of another source are dropped. If any is dropped or replaced, the file is first kept as it was."""
+def write(folder: Path, problem: KernelProblem, device_name: str, winner: Winner, run: int) -> Path:
+    """Drops the winners of the kernel's earlier code. If any is dropped or replaced, the file is first kept."""
+
+    def stays(raw: Mapping[str, Any]) -> bool:
+        """One function may stand under several tuners with unlike heuristics. Their winners have the same body."""
+        other = Winner(**{each.name: raw[each.name] for each in fields(Winner)})
+        return other.place != winner.place if other.source == winner.source else other.body == winner.body
 
     def change(document: dict[str, Any]) -> None:
         old = document.get("winners", {})
-        staying = {place: raw for place, raw in old.items() if raw["source"] == winner.source and place != winner.place}
+        staying = {name: raw for name, raw in old.items() if stays(raw)}
         if len(staying) < len(old):
-            kept.keep([folder / folders.file_name(problem, device_name)])
-        document["winners"] = {**staying, winner.place: asdict(winner)}
+            kept.keep([folder / folders.file_name(problem, device_name)], run)
+        name = digest(winner.place, winner.source) if winner.place in staying else winner.place
+        document["winners"] = {**staying, name: asdict(winner)}
 
     folder.mkdir(parents=True, exist_ok=True)
     return schema.rewrite(folder, problem, device_name, change, winners_in)[0]
@@ -115,7 +146,7 @@ def _module_files(problem: KernelProblem) -> Iterator[Path]:
 
 
 def definitions_today(problem: KernelProblem) -> set[str] | None:
-    """Of the functions of this name in the kernel's module, which is read and not run. None if it is not found."""
+    """Digests the functions of this name in the kernel's module, which is read and not run. None if it is not found."""
     name = problem.kernel.rpartition(".")[2]
     for path in _module_files(problem):
         with suppress(OSError, SyntaxError, ValueError):

@@ -139,3 +139,49 @@ def test_another_order_of_summing_agrees_and_one_dropped_term_does_not(dtype):
     assert unlike_values((a[:, 1:] @ b[1:]).to(dtype), whole, everywhere, TOLERANCES[dtype])
     split[0] = 0  # the smallest row
     assert unlike_values(split, whole, everywhere, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x, at: torch.where(at < 20, x, -1e9),
+        lambda x, at: torch.where(at < 1, x, torch.finfo(x.dtype).min),
+        lambda x, at: x - 1e4 * (at >= 20),
+        lambda x, at: torch.where(at < 40, torch.where(at < 20, x, -1e4), -1e9),
+        lambda x, at: torch.where(at <= torch.arange(64, device=HERE)[:, None] - 48, x, -1e9),
+    ],
+    ids=["a fill", "one value left", "an added fill", "two fills", "whole rows of fill"],
+)
+def test_a_masks_fill_does_not_widen_the_tolerance(masked, dtype):
+    x, at = numbers(64 * 64).view(64, 64), torch.arange(64, device=HERE)
+    right, wrong, close = (masked(each.to(dtype), at).to(dtype) for each in (2 * x, x, 2 * x * (1 + 1e-6)))
+    everywhere = torch.ones_like(right, dtype=torch.bool)
+    assert unlike_values(wrong, right, everywhere, TOLERANCES[dtype])
+    assert unlike_values(close, right, everywhere, TOLERANCES[dtype]) is None
+
+
+@triton.jit
+def whole_blocks(x, total, n, BLOCK: tl.constexpr):
+    found = 0.0
+    for block in range(n // BLOCK):
+        found += tl.sum(tl.load(x + block * BLOCK + tl.arange(0, BLOCK)))
+    tl.store(total, found)
+
+
+def test_of_results_that_tie_the_first_configs_is_taken_and_not_the_fastest(home, caplog):
+    kernel = autotune.autotune([triton.Config({"BLOCK": block}) for block in (8, 256)], ["n"])(whole_blocks)
+    kernel[(1,)](torch.ones(800, device=HERE), total := torch.zeros(1, device=HERE), 800)
+    assert total == 800 and "no majority" in caplog.text and not list(home.glob("*.json"))
+    assert set(autotune.load_trials()["status"]) == {"ok"}
+
+
+@pytest.mark.parametrize("held", [7.0, 0.0])
+def test_of_results_that_tie_one_that_skips_stores_is_set_aside(held):
+    x, out = numbers(), torch.full((200,), held, device=HERE)
+    autotune.autotune(configs(k.HALF, blocks=[8]), ["n"])(double)[grid](x, out, 200)
+    assert torch.equal(out, 2 * x)
+
+
+def test_a_config_that_is_outvoted_is_told_of_ignore(caplog):
+    assert launch(autotune.autotune(configs(k.HALF), ["n"])(double)) and "name it in ignore=" in caplog.text

@@ -3,12 +3,14 @@
 import json
 import runpy
 import textwrap
+import time
 
 import pytest
 import torch
 import triton
 
 import autotune
+from autotune.store import schema
 from tests.decorator.kernels import HALF, configs, double, grid, launch, numbers
 
 
@@ -93,24 +95,71 @@ def test_a_buckets_winner_is_not_served_to_a_size_that_prunes_it():
     assert runs() == 2
 
 
-def test_offline_it_serves_the_nearest_or_else_the_first_and_notes_the_key(home, monkeypatch, run):
-    def tuned_to(block, n):
-        times = iter([9.0, *(1.0 + (each != block) for each in (32, 64, 128))])
-        assert launch(fresh(do_bench=lambda call, quantiles: next(times)), n)
+def test_offline_a_new_key_gets_the_first_config_and_not_another_keys_winner(home, monkeypatch, run):
+    def first_is_slowest():
+        times = iter([9.0, 5.0, 1.0])
+        return autotune.autotune(configs(), ["n"], do_bench=lambda call, quantiles: next(times))(double)
 
+    assert launch(kernel := first_is_slowest(), 400) and kernel.best_config == kernel.configs[2]
     monkeypatch.setenv("AUTOTUNE_ONLINE", "0")
-    launch(kernel := fresh(), 300)
-    assert kernel.best_config == kernel.configs[0] and runs() == 0
-    monkeypatch.delenv("AUTOTUNE_ONLINE")
-    tuned_to(32, 40)
-    tuned_to(128, 400)
-    monkeypatch.setenv("AUTOTUNE_ONLINE", "0")
-    assert launch(kernel := fresh(), 300) and kernel.best_config.kwargs["BLOCK"] == 128 and runs() == 2
+    assert launch(kernel := first_is_slowest(), 300) and kernel.best_config == kernel.configs[0] and runs() == 1
     assert [row["key"]["n"] for row in json.loads(run("missing --json")[1])["problems"]] == [300]
     assert "autotune run --tune" in run("missing")[1]
     monkeypatch.delenv("AUTOTUNE_ONLINE")
-    tuned_to(64, 300)
+    assert launch(first_is_slowest(), 300) and "Nothing is missing" in run("missing")[1]
+
+
+@pytest.mark.parametrize("edit", ["the kernel", "the configs", "nothing, but it has a folder"])
+def test_a_note_ends_when_its_key_is_tuned(edit, home, tmp_path, monkeypatch, run):
+    options = {"folder": tmp_path / "own"} if "folder" in edit else {}
+    monkeypatch.setenv("AUTOTUNE_ONLINE", "0")
+    assert launch(autotune.autotune(configs(), ["n"], **options)(double)) and "n=200" in run("missing")[1]
+    monkeypatch.delenv("AUTOTUNE_ONLINE")
+    kernel = triton.heuristics({})(double) if edit == "the kernel" else double
+    if edit == "the kernel":
+        kernel.values["num_ctas"] = lambda named: 1
+    assert launch(
+        autotune.autotune(configs(blocks=(32, 64, 16 if "configs" in edit else 128)), ["n"], **options)(kernel)
+    )
     assert "Nothing is missing" in run("missing")[1]
+
+
+def test_two_tuners_of_one_function_keep_each_others_winners(home):
+    def start():
+        guided = triton.heuristics({"num_ctas": lambda named: 1})(double)
+        return all(launch(autotune.autotune(configs(), ["n"])(kernel)) for kernel in (double, guided))
+
+    assert start() and start() and runs() == 2 and not (home / "replaced").exists()
+
+
+def test_a_file_is_read_again_only_when_it_has_changed(home, monkeypatch):
+    kernel, read, plain = fresh(), [], schema.read
+    assert all(launch(kernel, n) for n in (10, 11, 12))
+    monkeypatch.setattr(schema, "read", lambda path: (read.append(path), plain(path))[1])
+    kernel = fresh()
+    assert all(launch(kernel, n) for n in (10, 11, 12)) and len(read) == 1
+
+
+def test_restore_undoes_all_that_one_run_replaced(home, monkeypatch, run):
+    def tune(fastest):
+        for n in (10, 11, 12):
+            times = iter([1.0 + (block != fastest) for block in (32, 64, 128)])
+            kernel = autotune.autotune(configs(), ["n"], do_bench=lambda call, quantiles, times=times: next(times))
+            assert launch(kernel(double), n)
+
+    def stored():
+        return [each["config"]["BLOCK"] for each in json.loads(file.read_text())["winners"].values()]
+
+    tune(32)
+    (file,) = home.glob("*.json")
+    monkeypatch.setenv("AUTOTUNE_RUN", "retune")
+    for fastest in (64, 128):
+        monkeypatch.setenv("AUTOTUNE_RUN_STARTED", str(time.time_ns()))
+        tune(fastest)
+    tune(32)  # As another rank of the same run, it takes what the first has found.
+    assert stored() == [128] * 3
+    for before in (64, 32):
+        assert run(f"restore '{file}'")[0] == 0 and stored() == [before] * 3
 
 
 def test_a_key_that_cannot_be_stored_is_still_checked(home, caplog):

@@ -32,6 +32,11 @@ def test_it_tunes_in_child_processes_then_serves_and_leaves_the_rest_to_triton(t
     assert autotune.load_trials()["run"].nunique() == 1 and "n=1000" in run("missing")[1]
 
 
+def test_tuning_leaves_the_programs_main_module_alone(tmp_path):
+    (program := tmp_path / "program.py").write_text(f"{PROGRAM}print(sys.modules['__main__'].__file__ == __file__)")
+    assert cli("run", "--tune", "--", sys.executable, program, 200, **INTERPRET).stdout.endswith("\nTrue\n")
+
+
 def test_arguments_streams_signals_and_the_exit_code_are_the_programs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
     code = (

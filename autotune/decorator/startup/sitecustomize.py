@@ -14,19 +14,34 @@ def _tuner() -> ModuleType:
     return importlib.import_module("autotune.decorator.tuner")
 
 
-def _start() -> None:
-    try:
+def _is_importable() -> bool:
+    """The program may have a module of its own under our name. So we import nothing before it imports Triton."""
+    spec = importlib.util.find_spec("autotune")
+    if spec and spec.origin and os.path.isdir(os.path.join(os.path.dirname(spec.origin), "decorator", "startup")):
+        return True
+    why = f"{spec.origin} has its name" if spec else f"it is not installed for {sys.executable}"
+    print(f"autotune: {why}, so that program's kernels stay Triton's.", file=sys.stderr)
+    return False
+
+
+def _take_over(triton: ModuleType) -> None:
+    if _is_importable():
         import wrapt
 
         from autotune.compat.takeover import replace_run
         from autotune.decorator import modes
-    except ImportError:
-        if importlib.util.find_spec("triton"):
-            print(f"autotune: it is not installed for {sys.executable}, whose kernels stay Triton's.", file=sys.stderr)
-        return
-    if modes.mode():
-        wrapt.register_post_import_hook(lambda triton: replace_run(triton, lambda: _tuner().run), "triton")
+
+        replace_run(triton, lambda: _tuner().run)
         wrapt.register_post_import_hook(lambda module: _tuner().watch_the_compiler(), modes.TRACER)
+
+
+def _start() -> None:
+    if importlib.util.find_spec("wrapt"):
+        import wrapt
+
+        wrapt.register_post_import_hook(_take_over, "triton")
+    elif importlib.util.find_spec("triton"):
+        _is_importable()
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -38,5 +53,6 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _start()
+    if os.environ.get("AUTOTUNE_RUN"):
+        _start()
     _run_the_one_that_this_hides()
