@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from autotune.errors import InputError, printable
+from autotune.log import log
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,14 @@ _PRODUCTS = {
     "MI300X": ("gfx942", 304, 192), "MI325X": ("gfx942", 304, 256),
     "MI350X": ("gfx950", 256, 288), "MI355X": ("gfx950", 256, 288),
 }  # fmt: skip
+# What the driver calls the usual variant of a product, where that is not "NVIDIA" and the word.
+_USUAL_NAMES = {
+    "A100": "NVIDIA A100-SXM4-80GB", "A800": "NVIDIA A800-SXM4-80GB", "H100": "NVIDIA H100 80GB HBM3",
+    "GH200": "NVIDIA GH200 480GB", "B300": "NVIDIA B300 SXM6 AC",
+    "BLACKWELL": "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+    **{word: f"NVIDIA GeForce RTX {word}" for word in ("3090", "4090", "5090")},
+    **{word: f"AMD Instinct {word}" for word in _PRODUCTS if word.startswith("MI")},
+}  # fmt: skip
 _LONGEST_NAME = 96  # as NVML allows
 
 
@@ -126,6 +135,18 @@ def named(name: str) -> Device:
         return Device(name, ARCHITECTURES[name], 128)
     arch, processors, _ = _product(name) or ("sm_89", 128, 0)
     return Device(name, ARCHITECTURES[arch], processors)
+
+
+@cache
+def asked_for(name: str) -> Device:
+    """The device of --device-name. Files go by the driver's name, so a product's short name stands for that."""
+    word = re.sub(r"^((NVIDIA|AMD|GEFORCE|RTX|INSTINCT) +)*", "", name.strip().upper())
+    if word in _PRODUCTS and (usual := _USUAL_NAMES.get(word, f"NVIDIA {word}")) != name:
+        log.warning(
+            'note: "%s" is taken for "%s". For another variant, give the name that nvidia-smi prints.', name, usual
+        )
+        name = usual
+    return named(name)
 
 
 @cache

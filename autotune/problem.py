@@ -124,6 +124,10 @@ class Problem:
         """Returns a config that is safe on the device, with no tuning."""
         return self.structures[0]()
 
+    def portable_config(self, size: int, device: Device) -> Config:
+        """Returns the config that serves where the default does not compile."""
+        return self.default_config(size, device)
+
     def obstacle(self, config: Config, device: Device) -> str | None:
         """Says why this config cannot give a right result here, if it cannot."""
         return None
@@ -162,7 +166,7 @@ class Problem:
 
     def command(self, size: int = 1) -> str:
         """Returns the command that tunes this problem, for sizes up to this one at least."""
-        if not self.is_ours:
+        if not (self.is_ours or "engine" in self.shape()):
             return f"autotune.tune(your target for {self!r})"
         flags = [f"{flag(name)} {text}".strip() for name, text in self.spelled().items()]
         if reach := self.reach_needed(size):

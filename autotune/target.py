@@ -103,6 +103,10 @@ class Target(ABC):
         """The config file that the winners go to."""
         return ConfigFile(self.problem, device, out)
 
+    def continuing(self, file: ConfigFile, buckets: Sequence[int]) -> Target:
+        """The target with the workload that the file was tuned on, unless another was asked for."""
+        return self
+
     def cautions(self, device: Device) -> Sequence[str]:
         """What a user should know before spending time on this."""
         return ()

@@ -53,7 +53,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def use_triton(monkeypatch):
     def use(series):
-        for module in ("store.loader", "store.listing", "machine"):
+        for module in ("store.loader", "store.listing", "audit.config_files", "machine"):
             monkeypatch.setattr(f"autotune.{module}.triton_series", lambda: series)
 
     return use

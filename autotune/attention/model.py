@@ -1,6 +1,8 @@
 """Reads a model's attention layers from its config."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
 
 from autotune.attention.flags import AttentionFlags
 from autotune.attention.layers import AttentionLayer, LatentLayer, SparseLayer, VisionLayer, cache_type
@@ -8,10 +10,20 @@ from autotune.errors import InputError
 from autotune.models import untuned
 from autotune.models.files import Fields, Model, size
 from autotune.models.quantisation import cache_dtype, half_dtype
+from autotune.models.split import distinct
 
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_heads")
-_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads", "multi_query_group_num")
+_KV_HEADS = (
+    "num_key_value_heads",
+    "num_kv_heads",
+    "n_kv_heads",
+    "kv_n_heads",
+    "multi_query_group_num",
+    "num_attention_groups",
+)
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "head_size")
+_WINDOW = ("sliding_window", "sliding_window_size")
+_MIXED = ("sliding_window_pattern", "hybrid_layer_pattern", "use_sliding_window")  # Then only some layers have it.
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "dim")
 
 
@@ -23,39 +35,59 @@ def _has_dense_layers(fields: Fields) -> bool:
     return isinstance(by_layer := sparse.get("sparse_attention_freq"), list) and 0 in by_layer
 
 
-def _windows(fields: Fields) -> list[int | None]:
-    """Returns the window of each kind of softmax layer, or None for full attention."""
-    window = size(fields, ("sliding_window", "sliding_window_size"))
-    if fields.get("use_sliding_window") is False:
-        window = None
-    if untuned.is_sparse_mla(fields):
-        return [None]
-    if fields.get("compress_ratios") or (untuned.is_sparse(fields) and not _has_dense_layers(fields)):
-        return []
-    if kinds := untuned.layer_kinds(fields):
-        softmax = (kind for kind in kinds if kind in (*untuned.SOFTMAX_KINDS, "hybrid"))
-        return list(dict.fromkeys(window if kind in ("sliding_attention", "local") else None for kind in softmax))
-    if fields.get("state_size") and size(fields, _HEADS[:1]) is None:  # nothing but Mamba
-        return []
-    if window is None:
-        return [None]
-    is_mixed = any(
-        fields.get(name) for name in ("sliding_window_pattern", "hybrid_layer_pattern", "use_sliding_window")
-    )
-    if is_mixed or fields.get("cache_implementation") == "hybrid":
-        return [window, None]
-    return [window if window < (size(fields, ["max_position_embeddings"]) or window + 1) else None]
+def _window_of(text: Fields, at: int, window: int | None) -> int | None:
+    """Reads the lists by which some families say which layers have a window."""
+    for name in ("sliding_windows", "interleaved_sliding_window"):
+        if own := text.get(name):
+            return size({name: own[at % len(own)] if isinstance(own, list) else own}, [name])
+    if isinstance(local := text.get("local_layer_ids"), list):
+        return window if at in local else None
+    return window if text["hybrid_layer_pattern"][at] else None
 
 
-def _layer(model: Model, window: int | None, flags: AttentionFlags) -> AttentionLayer:
-    def own(names: tuple[str, ...], full: tuple[str, ...] = ()) -> int | None:
+def _lists_windows(text: Fields, layers: int) -> bool:
+    pattern = text.get("hybrid_layer_pattern")
+    has_pattern = isinstance(pattern, list) and len(pattern) >= layers
+    return has_pattern or any(map(text.get, ("sliding_windows", "interleaved_sliding_window", "local_layer_ids")))
+
+
+def _softmax_layers(model: Model) -> Iterator[tuple[Fields, int | None]]:
+    """Yields the fields of each softmax layer, with its window, or None for full attention."""
+    text = model.text
+    if text.get("compress_ratios") and not untuned.is_sparse_mla(text):
+        return
+    if untuned.is_sparse(text) and not (untuned.is_sparse_mla(text) or _has_dense_layers(text)):
+        return
+    kinds = untuned.listed_kinds(text)
+    if not untuned.layer_kinds(text) and text.get("state_size") and size(text, _HEADS[:1]) is None:
+        return  # It has nothing but Mamba.
+    for at in range(len(kinds[: model.layers]) or model.layers):
+        fields = model.fields_of(at)
+        window = None if text.get("use_sliding_window") is False else size(fields, _WINDOW)
+        if untuned.is_sparse_mla(text):
+            yield fields, None
+        elif untuned.layer_kinds(text):
+            if kinds[at] in (*untuned.SOFTMAX_KINDS, "hybrid"):
+                yield fields, window if kinds[at] in ("sliding_attention", "local") else None
+        elif _lists_windows(text, model.layers):
+            yield fields, _window_of(text, at, window)
+        elif window and (any(map(text.get, _MIXED)) or text.get("cache_implementation") == "hybrid"):
+            yield from ((fields, window), (fields, None))
+        else:
+            yield fields, window if window and window < (size(text, ["max_position_embeddings"]) or inf) else None
+
+
+def _layer(model: Model, fields: Fields, window: int | None, flags: AttentionFlags) -> AttentionLayer:
+    def own(names: tuple[str, ...], full: tuple[str, ...] = (), sliding: tuple[str, ...] = ()) -> int | None:
         """A kind of layer may have sizes of its own."""
-        special = [f"swa_{name}" for name in names] if window else [*full, *(f"global_{name}" for name in names)]
-        return size(model.text, [*special, *names])
+        prefix, others = ("swa", sliding) if window else ("global", full)
+        return size(fields, [*others, *(f"{prefix}_{name}" for name in names), *names])
 
+    if window and isinstance(other := fields.get("attention_other_setting"), dict):  # Step's sliding layers
+        fields = {**fields, **other}
     if model.unread and cache_type(flags.kv_dtype) is None and flags.dtype is None:
         raise InputError(f"{model.unread} Without it the cache's type is unknown; or supply --dtype or --kv-dtype.")
-    heads = flags.heads or own(_HEADS)
+    heads = flags.heads or own(_HEADS, sliding=("num_sliding_attention_heads",))
     if heads is None:
         raise model.missing("the number of attention heads", _HEADS, "--heads")
     base = AttentionLayer(heads, value_dim=own(("v_head_dim",)), dtype=half_dtype(model), kv_dtype=cache_dtype(model))
@@ -82,7 +114,8 @@ def _latent_layer(model: Model, base: AttentionLayer, typed_rope: int | None) ->
 
 def text_layers(model: Model, flags: AttentionFlags) -> list[AttentionLayer]:
     """Returns each distinct kind of attention layer. What the flags do not state comes from the model."""
-    return [_layer(model, window, flags).with_flags(flags) for window in _windows(model.text)]
+    layers = distinct(_layer(model, *each, flags).with_flags(flags) for each in _softmax_layers(model))
+    return sorted(layers, key=lambda layer: layer.window is None)
 
 
 def vision_layer(model: Model) -> VisionLayer | None:

@@ -1,5 +1,6 @@
 """`autotune decode`, `mla`, `sparse-mla` and `varlen`, and what the other commands need to know of those operations."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -7,9 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from autotune.attention.flags import AttentionFlags, DecodeFlags, MLAFlags, SparseMLAFlags, VarlenFlags
 from autotune.attention.layers import AttentionLayer, LatentLayer, SparseLayer, cache_type
 from autotune.attention.model import text_layers, vision_layer
-from autotune.attention.problem import AttentionProblem, DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
+from autotune.attention.problem import (
+    MOST_QUERIES,
+    AttentionProblem,
+    DecodeProblem,
+    MLAProblem,
+    SparseMLAProblem,
+    VarlenProblem,
+)
 from autotune.device import Device
-from autotune.errors import InputError, UnsupportedError
+from autotune.errors import InputError, UnsupportedError, printable
 from autotune.models.files import Model
 from autotune.models.quantisation import half_dtype
 from autotune.models.split import Split
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
     from autotune.attention.target import AttentionTarget
 
 _HALVES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16"}
+_OTHER_CACHES = r"fp8_|fp4|nvfp4|mxfp|int[48]|turboquant|ultraquant"  # how the engines' further types begin
 _COMMANDS = {
     SparseLayer: ("has sparse", "sparse-mla"),
     LatentLayer: ("has", "mla"),
@@ -56,11 +65,21 @@ class Attention(Operation[Any, AttentionLayer]):
         yield from own
 
     def layers_in(self, model: Model, flags: Any) -> Iterator[AttentionLayer | UnsupportedError]:
-        yield from (layer for layer in text_layers(model, _for_attention(model, flags)) if self.serves(layer))
+        for layer in filter(self.serves, text_layers(model, _for_attention(model, flags))):
+            if (layer.queries or 1) > MOST_QUERIES:
+                yield UnsupportedError(
+                    f"decode steps with {layer.queries} queries", f"our kernels take {MOST_QUERIES}."
+                )
+                layer = replace(layer, queries=None)
+            yield layer
 
     def problems(self, layer: AttentionLayer, split: Split) -> Sequence[Problem]:
         if layer.skips_cache:
             layer = replace(layer, page_size=None, kv_dtype=None)
+        if layer.kv_dtype and re.match(_OTHER_CACHES, layer.kv_dtype):
+            raise UnsupportedError(
+                f"attention over a cache in {printable(layer.kv_dtype, 40)}", "our kernels lack that type."
+            )
         whole = self._problem(layer)  # What is wrong with the whole layer is no fault of the split.
         return [self._problem(replace(layer, kv_heads=getattr(whole, "kv_heads", None)).on_one_gpu(split))]
 

@@ -15,7 +15,7 @@ from autotune.engines.tuned import files
 from autotune.engines.tuned.kernel import TunedKernel, kernel_of
 from autotune.engines.tuned.names import FileName
 from autotune.errors import InputError, printable
-from autotune.machine import installed_version
+from autotune.machine import installed_version, triton_series
 from autotune.models.files import Model
 from autotune.models.split import Split
 from autotune.parsing import record_of
@@ -59,8 +59,10 @@ def _ours(path: Path) -> Opened:
     if path.name != (name := folders.file_name(problem, file.device)):
         raise InputError(f"{path} would never be served: by its contents, its name must be {name}")
     file.require_made_for(problem, file.device)
-    for bucket, entry in file.entries.items():
+    for bucket, entry in file.entries_for(triton_series()).items():
         try:
+            for other in file.versions[bucket]:  # Each is served under its own Triton.
+                other.configs(problem)
             configs[bucket], kinds[bucket] = entry.configs(problem)
         except InputError as error:
             raise InputError(f"{path}, bucket {bucket}: {error}") from None

@@ -1,20 +1,33 @@
 """Lists the files that were tuned for an engine's own kernel, and its stored choices of back end."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from autotune.device import Device
 from autotune.engines.engine import Engine
 from autotune.engines.tuned import files
+from autotune.engines.tuned.config_file import EngineConfigFile
 from autotune.engines.tuned.kernel import TunedKernel, kernel_of
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 from autotune.machine import installed_version
 from autotune.problem import Problem
 from autotune.registry import TUNED_KERNELS
 from autotune.store import choices, folders, schema
 from autotune.store.listing import Item, problem_of, unusable
+
+
+def _stale_notes(file: EngineConfigFile, engine: Engine) -> Iterator[str]:
+    if not installed_version(engine.name):
+        return
+    now = f"{engine.name} {engine.version()}"
+    for problem, record in file.records().items():
+        made_with = {str(entry.provenance.engine).partition(",")[0] for entry in record.entries.values()}
+        if others := made_with - {now}:
+            renew = f"{problem.command(max(record.entries))} --out {shlex.quote(str(file.folder))}"
+            yield f"stale: tuned with {printable(min(others))}, and this is {now}. To renew it: {renew}"
 
 
 def _engine_file(path: Path, folder: Path, kernel: TunedKernel[Any, Any, Any], engine: Engine, device: Device) -> Item:
@@ -23,8 +36,11 @@ def _engine_file(path: Path, folder: Path, kernel: TunedKernel[Any, Any, Any], e
         return Item(path, notes=[f"not served: it is for {name.device}"])
     target = kernel.stand_in(name, engine)
     buckets = list(files.read_entries(path, type(target.problem)))
-    condition = target.shelf(device, folder).unread()
-    return Item(path, notes=[f"{engine.title} reads it once {condition}"]) if condition else Item(path, buckets)
+    file = target.shelf(device, folder)
+    notes = list(_stale_notes(file, engine))
+    if condition := file.unread():
+        return Item(path, notes=[f"{engine.title} reads it once {condition}", *notes])
+    return Item(path, buckets, notes)
 
 
 def engine_files(engine: Engine, device: Device) -> list[Item]:

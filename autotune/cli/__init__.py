@@ -1,6 +1,7 @@
 """The command line. A command parses, calls and prints; torch is imported only once there is work for it."""
 
 import io
+import json
 import re
 import signal
 import sys
@@ -69,6 +70,22 @@ def _with_sizes_joined(words: list[str]) -> list[str]:
     return joined
 
 
+def _with_json_joined(words: list[str]) -> list[str]:
+    """vLLM takes a JSON flag by its dotted keys too, as in `--speculative-config.method mtp`."""
+    joined: list[str] = []
+    members: dict[str, object] = {}
+    rest = iter(words)
+    for word in rest:
+        if dotted := re.fullmatch(r"--speculative[-_]config\.([\w-]+)(?:=(.*))?", word):
+            value = next(rest, "") if dotted[2] is None else dotted[2]
+            members[dotted[1].replace("-", "_")] = (
+                json.loads(value) if re.fullmatch(r"[1-9]\d{0,8}|true|false", value) else value
+            )
+        else:
+            joined.append(word)
+    return [*joined, "--speculative-config", json.dumps(members)] if members else joined
+
+
 def main() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # A caller may have us, and `run`'s program, ignore it.
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is as good as Ctrl-C.
@@ -76,7 +93,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a path need not be text, nor a terminal UTF-8
     if sys.argv[1:2] != ["run"]:  # whose words are another program's
-        sys.argv[1:] = _with_sizes_joined(sys.argv[1:])
+        sys.argv[1:] = _with_json_joined(_with_sizes_joined(sys.argv[1:]))
     try:
         app()
     except AutotuneError as error:

@@ -1,6 +1,5 @@
 """Runs comparisons for a command, stores them, and prints their tables and the line that starts the server."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -35,10 +34,8 @@ def _out(flags: Shared) -> Path | None:
 
 def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
     """Returns the variables with which a server finds what was tuned."""
-    environment = {}
-    if (out := _out(flags)) is not None and out not in folders.search_path():
-        named = os.environ.get("AUTOTUNE_CONFIG_DIR")
-        environment["AUTOTUNE_CONFIG_DIR"] = os.pathsep.join(filter(None, (str(out), named)))
+    out = _out(flags)
+    environment = {} if out is None else folders.variables_for(out)
     for target in plan.theirs:
         if isinstance(file := target.shelf(plan.server.device, out), EngineConfigFile) and file.path.exists():
             environment.update(file.environment)

@@ -24,7 +24,7 @@ def list_configs(
     from autotune.store import folders
     from autotune.store.listing import list_files
 
-    device = devices.select() if device_name is None else devices.named(device_name)
+    device = devices.select() if device_name is None else devices.asked_for(device_name)
     problems, search_path = {name: each.problem for name, each in OPERATIONS.items()}, folders.search_path()
     kinds = {
         "files": list_files(device, problems),

@@ -13,6 +13,7 @@ from autotune.cli.options import SamplerName, Shared
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.registry import ENGINES, OPERATIONS
 from autotune.store import folders
+from autotune.store.missing import take_note
 from autotune.store.winners import in_words
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def _tune(gaps: list[Gap], flags: Shared) -> None:
 
 def missing(
     tune: Annotated[bool, Option("--tune", help="Tune all of them that were served on this kind of GPU.")] = False,
+    note: Annotated[str | None, Option(metavar="JSON", help="A note that a server logged and could not write.")] = None,
     trials: Annotated[int | None, Option(help="How many configs to try for each.")] = None,
     budget: Annotated[str | None, Option(metavar="5m", help="End all of them within this time.")] = None,
     device: Annotated[str, Option(help="auto, cuda, cuda:N, or cpu for the interpreter.")] = "auto",
@@ -70,6 +72,8 @@ def missing(
     from autotune.audit.gaps import uncompared, untuned, untuned_keys
 
     flags = Shared(trials=trials, budget=budget, device=device, sampler=sampler, as_json=as_json)
+    if note is not None:
+        take_note(note, ENGINES)
     lacking_configs, lacking_choices = list(untuned()), list(uncompared())
     gaps, keys = lacking_configs + lacking_choices, list(untuned_keys())
     for row in keys if tune or not as_json else ():

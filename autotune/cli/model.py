@@ -8,12 +8,16 @@ from typer import Option
 from autotune.cli import server_flags
 from autotune.cli.options import Shared, Typed, parameters_of, tuning_command
 from autotune.engines.engine import Engine
-from autotune.errors import InputError
+from autotune.errors import InputError, UnsupportedError
+from autotune.store.files import user_path
 
 
 @dataclass(frozen=True)
 class _Flags:
-    """Tune every kernel that a model needs. With --engine: exactly what that will ask for, and then compare."""
+    """Tune every kernel that a model needs. With --engine: exactly what that will ask for, and then compare.
+
+    A size that you leave out is that of the model's config, or the engine's default.
+    """
 
     no_compare: Annotated[bool, Option("--no-compare", help="Only tune. The plugin then stays out.")] = False
 
@@ -34,7 +38,14 @@ def _run(shared: Shared, given: Typed) -> None:
         is_compared = isinstance(plan.host, Engine) and "no_compare" not in given
         return comparing.compare_model(plan, shared, faults, is_compared)
 
-    tuning.run_jobs({**plan.theirs, **plan.ours}, shared, plan.left_out, finish)
+    theirs, left_out = dict(plan.theirs), list(plan.left_out)
+    for target in plan.theirs:
+        try:
+            target.shelf(plan.server.device, None if shared.out is None else user_path(shared.out)).require_own()
+        except UnsupportedError as error:
+            left_out.append(error)
+            del theirs[target]
+    tuning.run_jobs({**theirs, **plan.ours}, shared, left_out, finish)
 
 
 model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], _run)

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
-from autotune.cli.options import Shared, Typed, engine_named, parameters_of, tuning_command
+from autotune.cli.options import Shared, Typed, engine_named, flags_for, parameters_of, tuning_command
 from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import read_model
 from autotune.planning.buckets import buckets_of
@@ -38,8 +38,8 @@ def _run(name: str, flags_class: type, shared: Shared, typed: Typed) -> None:
     _require_engine_has(name, shared)
     from autotune.cli import targets, tuning
 
-    flags = flags_class(**{flag: value for flag, value in typed.items() if flag != "from_log"})
     model = None if shared.model is None else read_model(shared.model)
+    flags = flags_for(model, flags_class, {flag: value for flag, value in typed.items() if flag != "from_log"})
     if "from_log" in typed:
         planned, shared = targets.in_log(typed["from_log"], TUNED_KERNELS[name], model, flags, shared)
     elif name in OPERATIONS and engine_named(shared.engine) is None:

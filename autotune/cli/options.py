@@ -4,7 +4,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 from typer import Option
 
@@ -12,6 +12,7 @@ from autotune import device as devices
 from autotune.device import Device
 from autotune.engines.engine import Engine
 from autotune.errors import InputError, printable
+from autotune.models.files import Model
 from autotune.models.split import Split
 from autotune.parsing import parse_seconds, require_settings
 from autotune.planning.host import Host
@@ -109,7 +110,7 @@ class Shared:
     def planned_devices(self) -> list[Device]:
         """Returns one GPU of each kind that a run would use, or the one that --device-name names."""
         if self.device_name is not None:
-            return [devices.named(self.device_name)]
+            return [devices.asked_for(self.device_name)]
         return [gpus[0] for gpus in devices.select_kinds(self.device)]
 
     @property
@@ -126,7 +127,14 @@ def given(**flags: object) -> Typed:
 def parameters_of(flags: Callable[..., Any], names: Iterable[str] | None = None) -> list[inspect.Parameter]:
     """Returns the fields of a dataclass of flags, or those of them that are named, as Typer wants them."""
     found = inspect.signature(flags).parameters
-    return [found[name] for name in (found if names is None else names) if name in found]
+    named = (found[name] for name in (found if names is None else names) if name in found)
+    return [each for each in named if get_origin(each.annotation) is Annotated]
+
+
+def flags_for(model: Model | None, flags_class: Callable[..., Any], typed: Typed) -> Any:
+    """Returns the record of these flags. One that needs the model to read a flag has a method `for_model`."""
+    flags = flags_class(**typed)
+    return flags.for_model(model) if model and hasattr(flags, "for_model") else flags
 
 
 def command_with(

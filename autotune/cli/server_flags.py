@@ -2,16 +2,16 @@
 
 import inspect
 import json
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
 from autotune.attention.layers import cache_type
-from autotune.attention.problem import MOST_QUERIES
-from autotune.cli.options import Shared, Typed, host_named, parameters_of
+from autotune.cli.options import Shared, Typed, flags_for, host_named, parameters_of
 from autotune.errors import InputError, printable
-from autotune.models.files import read_model
+from autotune.models.files import Model, read_model
 from autotune.operation import Operation
 from autotune.planning.server import Server
 from autotune.registry import OPERATIONS, TUNED_KERNELS
@@ -19,6 +19,9 @@ from autotune.registry import OPERATIONS, TUNED_KERNELS
 if TYPE_CHECKING:
     from autotune.planning.plan import ModelPlan
 
+_MOST_DRAFTS = 1024
+_HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
+_DTYPE_HELP = "The experts' format. With --engine, float16 and bfloat16 are the activations' type, as in a server."
 SPLIT = ("tp", "dp", "ep", "enable_expert_parallel", "redundant_experts")
 
 
@@ -40,13 +43,21 @@ class _Flags:
     ] = None
 
 
+def _for_a_model(parameter: inspect.Parameter) -> inspect.Parameter:
+    """An operation's own defaults do not apply here, since the model or the engine gives the value."""
+    kind, option = get_args(parameter.annotation)
+    option = copy(option)
+    option.help = _DTYPE_HELP if parameter.name == "dtype" else option.help and option.help.partition("  [default")[0]
+    return parameter.replace(annotation=Annotated[kind, option])
+
+
 def parameters(names: tuple[str, ...] | None = None) -> list[inspect.Parameter]:
     """Returns these flags, and all or some of the operations' own. A flag of several has the first one's help."""
     ours = {each.name: each for each in parameters_of(_Flags)}
     for operation in OPERATIONS.values():
         for each in parameters_of(operation.flags, operation.model_flags):
             if names is None or each.name in names:
-                ours.setdefault(each.name, each)
+                ours.setdefault(each.name, _for_a_model(each))
     return list(ours.values())
 
 
@@ -71,26 +82,33 @@ def _queries(typed: Typed) -> int | None:
         counts.add(typed["num_speculative_tokens"] + 1)
     if "speculative_config" in typed:
         counts.add(_drafts(typed["speculative_config"]) + 1)
-    if len(counts) > 1 or not all(0 < count <= MOST_QUERIES for count in counts):
+    if len(counts) > 1 or not all(0 < count <= _MOST_DRAFTS for count in counts):
         raise InputError(
             f"The flags give {' and '.join(map(printable, sorted(counts)))} queries for a request. Give one number, "
-            f"from 1 to {MOST_QUERIES}: a request's own token, and its speculative ones."
+            f"from 1 to {_MOST_DRAFTS}: a request's own token, and its speculative ones."
         )
     return counts.pop() if counts else None
 
 
-def _operation_flags(operation: Operation[Any, Any], typed: Typed) -> object:
+def _operation_flags(operation: Operation[Any, Any], model: Model, typed: Typed) -> object:
     own = (each.name for each in parameters_of(operation.flags, operation.model_flags))
-    return operation.flags(**{name: typed[name] for name in own if name in typed})
+    return flags_for(model, operation.flags, {name: typed[name] for name in own if name in typed})
 
 
 def server_of(shared: Shared, typed: Typed) -> Server:
     queries = _queries(typed)
+    model = read_model(typed["model"])
+    dtype = typed.get("dtype")
+    if dtype in _HALVES and host_named(shared.engine) and not model.unread:
+        # To a server this is the activations' type, and quantised weights stay as they are.
+        dtype = _HALVES[dtype]
+        model = replace(model, text={**model.text, "dtype": "float16" if dtype == "fp16" else "bfloat16"})
+        typed = {name: value for name, value in typed.items() if name != "dtype"}
     return Server(
-        model=read_model(typed["model"]),
+        model=model,
         split=shared.split,
         device=shared.planned_devices()[0],
-        dtype=typed.get("dtype"),
+        dtype=dtype,
         kv_dtype=cache_type(typed.get("kv_dtype")),
         page_size=typed.get("page_size"),
         queries=queries or 1,
@@ -98,7 +116,7 @@ def server_of(shared: Shared, typed: Typed) -> Server:
         max_tokens=typed.get("max_tokens"),
         max_requests=typed.get("max_requests"),
         fuses_shared_experts="disable_shared_experts_fusion" not in typed,
-        operation_flags=[_operation_flags(each, {**typed, "queries": queries}) for each in OPERATIONS.values()],
+        operation_flags=[_operation_flags(each, model, {**typed, "queries": queries}) for each in OPERATIONS.values()],
     )
 
 

@@ -97,8 +97,9 @@ def in_log(
         engine = missed.engine or chosen or _only_engine(kernel) or kernel.engines[0]
         kernel.require_asked(name, engine)
         layer = kernel.named_layer(name, engine, model, flags, shared.split)
-        planned.append(
-            kernel.our_target(layer, flags) if shared.engine == "native" else kernel.target(engine, layer, flags)
-        )
+        if shared.engine == "native":
+            planned.append(kernel.our_target(layer, flags))
+        else:
+            planned.append(replace(kernel.target(engine, layer, flags), has_run=True))
         gpus.append((engine, name.device))
     return planned, _on_the_logs_gpu(gpus, shared)

@@ -14,7 +14,6 @@ from autotune.store.comparisons import OURS, Comparison, Verdict, takes_all
 from autotune.store.loader import Loader, nearest, served_range
 
 _LARGEST = 1 << 31  # No step has as many tokens.
-_TO_COMPARE = "To compare: autotune missing --tune"
 
 
 class Span(NamedTuple):
@@ -119,19 +118,19 @@ class Choice:
                 places.append(f"in {kind} batches at {own or 'no'} {unit}")
         return ", ".join(places)
 
-    def _account(self, largest: int, takes_whole: bool | None) -> str:
+    def _account(self, largest: int, takes_whole: bool | None, command: str) -> str:
         theirs = f"{self._engine.title}'s {self.default}"
         if self.is_forced:
             return f"runs on our kernel, as was asked, in place of {theirs}."
         if self.gap:
-            return f"stays on {theirs}, because {self.gap}. {_TO_COMPARE}"
+            return f"stays on {theirs}, because {self.gap}. To compare: {command}"
         if takes_whole or self.verdicts(largest) == {"wins"}:
             return f"runs on our kernel, which was faster than {theirs}."
         won = self._where_ours_wins(largest)
         advice = ""
         if gaps := self._ranges(largest, None):
             unit = self.problem.bucket_unit
-            advice = f" {gaps} {unit} were not compared with the configs that are served now. {_TO_COMPARE}"
+            advice = f" {gaps} {unit} were not compared with the configs that are served now. To compare: {command}"
         if takes_whole is None and won:
             return f"runs on our kernel {won}, and on {theirs} elsewhere.{advice}"
         return f"stays on {theirs}, since ours was not faster{' throughout' if won else ''}.{advice}"
@@ -145,9 +144,10 @@ class Choice:
         if self._is_announced:
             return
         self._is_announced = True
+        command = ""
         if gaps := [span.high for span in self.spans(largest) if span.verdict is None]:
-            missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
-        log.warning("autotune: %s %s", self.title, self._account(largest, takes_whole))
+            command = missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
+        log.warning("autotune: %s %s", self.title, self._account(largest, takes_whole, command))
 
 
 def takes_layer(parts: Sequence[tuple[Choice, int]]) -> bool:

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, printable, summary
+from autotune.models.mistral import MISTRAL, from_params
 from autotune.store.files import read_json, user_path
 
 Fields = Mapping[str, Any]
@@ -17,6 +19,8 @@ _PARTS = ("attn_config", "ffn_config", "moe_config")  # some models group a laye
 _VISION = ("vision_config", "vision_tower_config", "visual")
 _MOST_LAYERS = 1024
 LAYER_COUNTS = ("num_hidden_layers", "n_layers", "num_layers")
+_PATTERN = "hybrid_override_pattern"  # a letter for each layer
+_DENSE_FIRST = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "dense_mlp_idx")
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
@@ -40,22 +44,45 @@ class Model:
         """A family is asked about only for the few facts that no field gives."""
         return any(family in self.families for family in families)
 
+    @property
+    def layers(self) -> int:
+        """Returns the number of layers, or a few if the config does not tell."""
+        listed = self.text.get("layer_types") or self.text.get("layers_block_type") or self.text.get(_PATTERN)
+        count = size(self.text, LAYER_COUNTS) or (len(listed) if isinstance(listed, list | str) else 8)
+        return min(count, _MOST_LAYERS)
+
+    def fields_of(self, layer: int) -> Fields:
+        """Returns the fields as one layer has them. A list with an entry for each layer gives that layer's."""
+        own = {}
+        for name, value in self.text.items():
+            if isinstance(value, list) and len(value) >= self.layers:
+                own[name.removesuffix("_per_layer")] = value[layer]
+        return {**self.text, **own, **self._overrides.get(layer, {})}
+
+    @cached_property
+    def _overrides(self) -> dict[int, Fields]:
+        """transformers writes what differs in some layers under `per_layer_config`, by their numbers."""
+        given = _nested(self.text, ["per_layer_config"]) or {}
+        return {
+            int(at): each for at, each in given.items() if at.isdecimal() and len(at) < 9 and isinstance(each, dict)
+        }
+
     def moe_layers(self) -> list[int]:
         """Returns the numbers of the layers that have experts. Where the config does not tell, all are taken to."""
-        text = self.text
-        count = min(size(text, LAYER_COUNTS) or 8, _MOST_LAYERS)
-        found = set(range(min(size(text, ["first_k_dense_replace"]) or 0, count), count))
+        text, count = self.text, self.layers
+        found = set(range(min(size(text, _DENSE_FIRST) or 0, count), count))
         for name, dense in (("moe_layer_freq", 0), ("mlp_layer_types", "dense")):
             if isinstance(kinds := text.get(name), list):
-                found -= {at for at, kind in enumerate(kinds) if kind == dense}
-        if isinstance(pattern := text.get("hybrid_override_pattern"), str) and "E" in pattern:
-            found &= {at for at, kind in enumerate(pattern) if kind == "E"}
-        if isinstance(listed := text.get("moe_layers"), list):
-            found = {at for at in found if at in listed}
-        if isinstance(listed := text.get("mlp_only_layers"), list):
-            found = {at for at in found if at not in listed}
-        step = size(text, ("decoder_sparse_step", "interleave_moe_layer_step")) or 1
-        return sorted(at for at in found if (at + 1) % step == 0) or list(range(count))
+                found -= {at for at, kind in enumerate(kinds[:count]) if kind == dense}
+        for name, sparse in ((_PATTERN, "E"), ("layers_block_type", "moe")):
+            if isinstance(kinds := text.get(name), list | str) and sparse in kinds:
+                found &= {at for at, kind in enumerate(kinds[:count]) if kind == sparse}
+        for name in ("moe_layers", "moe_layers_enum", "moe_layer_list"):
+            found &= _numbers(text.get(name)) or found
+        found -= _numbers(text.get("mlp_only_layers"))
+        step = size(text, ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")) or 1
+        every = text["moe_layer_freq"] if type(text.get("moe_layer_freq")) is int else 1
+        return sorted(at for at in found if (at + 1) % step == 0 and at % max(every, 1) == 0) or list(range(count))
 
     def missing(self, what: str, names: Sequence[str], flag: str) -> InputError:
         return InputError(f"{self.name} does not give {what}: it has no field {names[0]}, or like. Supply {flag} N.")
@@ -74,6 +101,13 @@ def size(fields: Fields, names: Sequence[str]) -> int | None:
     return None
 
 
+def _numbers(listed: object) -> set[int]:
+    """Reads layers' numbers from a list, or from a text such as "3,4,5"."""
+    if isinstance(listed, str):
+        return set(map(int, re.findall(r"\d{1,9}", listed)))
+    return {each for each in listed if type(each) is int} if isinstance(listed, list) else set()
+
+
 def _nested(fields: Fields, names: Sequence[str]) -> Fields | None:
     return next((fields[name] for name in names if isinstance(fields.get(name), dict)), None)
 
@@ -84,7 +118,7 @@ def _read(path: Path) -> Fields:
     return document
 
 
-def _download(repository: str, name: str) -> Path | None:
+def _download(repository: str, name: str, is_needed: bool = False) -> Path | None:
     """Returns None only if the Hub said, now or earlier, that there is no such file."""
     import huggingface_hub as hub
     from huggingface_hub import errors
@@ -92,7 +126,7 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repository, name))
     except Exception as error:
-        if name != "config.json":
+        if not is_needed:
             is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
                 return None
@@ -129,12 +163,17 @@ def _quantisation(text: Fields, find: Callable[[str], Path | None]) -> Fields | 
 
 
 def read_model(source: str) -> Model:
-    """`source` is a folder, its config.json, or an id on the Hugging Face Hub."""
+    """`source` is a folder, its config.json or params.json, or an id on the Hugging Face Hub."""
     path = user_path(source)
     is_remote = not path.exists() and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and path.suffix != ".json"
-    main = _download(source, "config.json") if is_remote else path / "config.json" if path.is_dir() else path
+    if is_remote:
+        main = _download(source, "config.json") or _download(source, MISTRAL) or _download(source, "config.json", True)
+    elif path.is_dir():
+        main = next(filter(os.path.lexists, (path / "config.json", path / MISTRAL)), path / "config.json")
+    else:
+        main = path
     assert main is not None
-    text = dict(_read(main))
+    text = dict(from_params(_read(main)) if main.name == MISTRAL else _read(main))
     vision, families = _nested(text, _VISION), _families(text)
     while inner := _nested(text, TEXT_CONFIGS):
         text = {name: value for name, value in text.items() if name not in TEXT_CONFIGS}

@@ -9,6 +9,7 @@ import platformdirs
 
 from autotune.errors import InputError
 from autotune.models.files import LAYER_COUNTS, TEXT_CONFIGS, Fields, Model, read_model, size
+from autotune.models.mistral import MISTRAL
 from autotune.store.files import read_json, replacing, why_unwritable
 
 _PERIODS = ("full_attention_interval", "sliding_window_pattern", "layer_group_size", "attn_layer_period")
@@ -48,6 +49,10 @@ def _cut(fields: dict[str, Any], count: int, kept: int) -> None:
     for name, value in _by_layer(fields, count).items():
         fields[name] = value[:kept] + value[count:]
     fields.update({name: kept for name in LAYER_COUNTS if name in fields})
+    if isinstance(overrides := fields.get("per_layer_config"), dict):
+        fields["per_layer_config"] = {
+            at: each for at, each in overrides.items() if not at.isdecimal() or int(at) < kept
+        }
     if isinstance(linear := fields.get("linear_attn_config"), dict):
         linear.update({name: [at for at in linear[name] if at <= kept] for name in linear if name.endswith("_layers")})
 
@@ -68,7 +73,9 @@ def shortened(model: Model, layers: int, folder: Path) -> tuple[Model, int]:
         (folder / path.name).write_text(json.dumps(content), encoding="utf-8")
 
     def written() -> Model:
-        (folder / "config.json").write_text(json.dumps(document), encoding="utf-8")
+        (folder / (MISTRAL if model.files[0].name == MISTRAL else "config.json")).write_text(
+            json.dumps(document), encoding="utf-8"
+        )
         return read_model(str(folder))
 
     for fields in _levels(document):

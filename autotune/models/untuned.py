@@ -1,11 +1,17 @@
 """The layers of a model that no operation of ours runs, so that a plan can name them."""
 
+import re
 from collections.abc import Iterator
 
 from autotune.errors import UnsupportedError, printable
 from autotune.models.files import Fields, Model
 
 SOFTMAX_KINDS = ("full_attention", "sliding_attention", "attention", "global", "local")  # among a model's layer types
+_OF_A_SIZE = re.compile(r"head|window|experts|intermediate|top_?k|block_configs")
+_READ_BY_LAYER = re.compile(
+    r"(num_attention_heads|num_key_value_heads|head_dim|sliding_windows?|interleaved_sliding_window|num_experts"
+    r"|(moe_)?intermediate_size|moe_topk|num_experts_per_tok)(_per_layer)?|index_topk_pattern|mtp_.*"
+)
 _NO_KERNEL = "autotune has no kernel for this kind of layer."
 _KNOWN_KINDS = {
     "linear": "linear attention",
@@ -18,11 +24,15 @@ _KNOWN_KINDS = {
 }
 
 
-def layer_kinds(fields: Fields) -> list[str]:
-    """Returns the config's own word for each distinct kind of mixing layer, if it lists them."""
+def listed_kinds(fields: Fields) -> list[str]:
+    """Returns the config's own word for each layer's kind, if it lists them."""
     listed = fields.get("layer_types") or fields.get("layers_block_type")
-    kinds = dict.fromkeys(map(str, listed)) if isinstance(listed, list) else {}
-    return [kind for kind in kinds if kind not in ("moe", "mlp")]
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def layer_kinds(fields: Fields) -> list[str]:
+    """Returns the distinct kinds of mixing layer among those."""
+    return [kind for kind in dict.fromkeys(listed_kinds(fields)) if kind not in ("moe", "mlp")]
 
 
 def is_sparse(fields: Fields) -> bool:
@@ -64,5 +74,17 @@ def _kinds(fields: Fields) -> Iterator[str]:
         yield "the audio tower"
 
 
+def _unknown_by_layer(model: Model) -> Iterator[str]:
+    """Yields the fields that give layers unlike sizes, in a way that we do not read."""
+    for name, value in model.text.items():
+        is_varied = isinstance(value, list) and len(value) >= model.layers and any(each != value[0] for each in value)
+        if is_varied and _OF_A_SIZE.search(name) and not _READ_BY_LAYER.fullmatch(name):
+            yield name
+
+
 def untuned_layers(model: Model) -> list[UnsupportedError]:
-    return [UnsupportedError(kind, _NO_KERNEL) for kind in dict.fromkeys(_kinds(model.text))]
+    unknown = "autotune does not read that field, so it plans only the sizes that the others give."
+    return [
+        *(UnsupportedError(kind, _NO_KERNEL) for kind in dict.fromkeys(_kinds(model.text))),
+        *(UnsupportedError(f"what {printable(name, 60)} changes", unknown) for name in _unknown_by_layer(model)),
+    ]

@@ -1,11 +1,12 @@
 """The flags of `autotune moe`, and what they say of a layer."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any
 
 from typer import Option
 
 from autotune.errors import InputError, printable
+from autotune.models.files import Model
 from autotune.moe.shape import MoELayer
 from autotune.parsing import parse_sizes, stated
 
@@ -60,13 +61,13 @@ class MoEFlags:
     bias: Annotated[bool, Option("--bias", help="Both GEMMs have a bias.")] = False
     routing: Annotated[
         str | None,
-        Option(help="The load to time: uniform, skewed, both, or a file of recorded ids.  [default: uniform]"),
+        Option(help="The load to time: uniform, skewed, both, or a file of recorded ids. A stored one is kept."),
     ] = None
     max_tokens: Annotated[int | None, Option(help="The largest bucket.  [default: 4096]")] = None
+    layer_counts: tuple[int, ...] = ()  # No flag: the model's layers, and those of them that have experts.
 
-    @property
-    def workload(self) -> str:
-        return "uniform" if self.routing is None else self.routing
+    def for_model(self, model: Model) -> "MoEFlags":
+        return replace(self, layer_counts=(model.layers, len(model.moe_layers()))) if self.routing else self
 
     @property
     def usual_scales(self) -> str | None:

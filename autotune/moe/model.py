@@ -1,15 +1,16 @@
 """A model's MoE layers, whole and on each GPU."""
 
-from collections.abc import Iterator
+import re
+from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.log import log
-from autotune.models.files import Model, size
-from autotune.models.quantisation import ExpertFormat, expert_formats, format_note, half_dtype
-from autotune.models.split import Split, distinct, share
+from autotune.models.files import Fields, Model, size
+from autotune.models.quantisation import expert_format, format_note, half_dtype, has_fixed_groups
+from autotune.models.quantisers import ExpertFormat
+from autotune.models.split import Split, SplitError, distinct, share
 from autotune.moe.activations import NAMES, Activation
 from autotune.moe.flags import MoEFlags
 from autotune.moe.formats import FORMATS
@@ -26,10 +27,10 @@ _FIELDS = {
     )),
     "intermediate": ("an expert's width", (
         "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size",
-        "moe_inter_dim", "intermediate_size", "ffn_hidden_size",
+        "moe_inter_dim", "expert_hidden_dim", "intermediate_size", "ffn_hidden_size",
     )),
     "hidden": ("the experts' input width", (
-        "moe_latent_size", "routed_expert_hidden_size", "hidden_size", "d_model", "n_embd", "dim",
+        "moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size", "hidden_size", "d_model", "n_embd", "dim",
     )),
 }  # fmt: skip
 _ACTIVATION_FLAGS = ("activation", "ungated")
@@ -43,85 +44,93 @@ def has_experts(model: Model) -> bool:
     return model.text.get("enable_moe_block") is not False and max(counts) > 1
 
 
-def _limits(model: Model) -> tuple[str | None, list[Any]]:
-    """Returns the field that gives the clamps, and each distinct one among the MoE layers. None stands for no clamp."""
-    for name in ("swiglu_limit", *_LIMITS_AFTER_SILU):
-        if isinstance(value := model.text.get(name), list) and value:
-            return name, distinct([value[at] or None for at in model.moe_layers() if at < len(value)]) or [None]
-        if value:
-            return name, [value]
-    return None, [None]
+def unknown_experts(model: Model) -> UnsupportedError | None:
+    """A config that counts experts in a field that we do not read must not pass for a dense model's."""
+    nested = {
+        f"{name}.{key}": each
+        for name, part in model.text.items()
+        if isinstance(part, dict)
+        for key, each in part.items()
+    }
+    counts = (name for name, value in {**model.text, **nested}.items() if type(value) is int and value > 1)
+    found = next((name for name in counts if re.search(r"(?<!shared_)experts\b", name) and "vision" not in name), None)
+    if found is None or model.text.get("enable_moe_block") is False:
+        return None
+    fix = f"autotune does not read the field {printable(found, 60)}. Supply --experts, --topk and --intermediate."
+    return UnsupportedError("the MoE layer", fix)
 
 
-def _activations(model: Model) -> list[Activation]:
-    """Returns each distinct activation among the layers."""
-    fields = ("moe_hidden_act", "mlp_hidden_act", "hidden_activation", "hidden_act")
-    name = next((str(model.text[field]) for field in fields if model.text.get(field)), "silu")
-    if model.is_of("gpt_oss"):  # whose hidden_act says silu
+def _limit_field(model: Model) -> str | None:
+    return next(filter(model.text.get, ("swiglu_limit", *_LIMITS_AFTER_SILU)), None)
+
+
+def _activation(model: Model, fields: Fields) -> Activation:
+    spellings = ("moe_hidden_act", "mlp_hidden_act", "hidden_activation", "hidden_act")
+    name = next((str(fields[field]) for field in spellings if fields.get(field)), "silu")
+    if model.is_of("gpt_oss") or (name == "silu" and fields.get("swiglu_alpha")):  # Their hidden_act says silu.
         name = "swigluoai"
     if name not in NAMES:
         raise UnsupportedError(
             f"experts with the activation {printable(name, 40)}",
             "autotune lacks it. Supply --activation to tune anyway.",
         )
-    spellings = {"swigluoai": ("swiglu_alpha",), "situ": ("activation_situ_beta", "activation_situ_linear_beta")}
-    constants = tuple(model.text[field] for field in spellings.get(name, ()) if model.text.get(field)) or None
-    field, limits = _limits(model)
+    named = {"swigluoai": ("swiglu_alpha",), "situ": ("activation_situ_beta", "activation_situ_linear_beta")}
+    constants = tuple(fields[field] for field in named.get(name, ()) if fields.get(field)) or None
+    field = _limit_field(model)
+    limit = fields[field] if field and not isinstance(fields[field], list) else None
     clamps_after = field in _LIMITS_AFTER_SILU and not model.is_of("exaone_moe")
-    return [Activation("swiglustep" if limit and clamps_after else name, limit, constants) for limit in limits]
+    return Activation("swiglustep" if limit and clamps_after else name, limit or None, constants)
 
 
-def _formats(model: Model, flags: MoEFlags) -> list[ExpertFormat | UnsupportedError]:
-    """Returns each distinct format among the layers, or else the one that the flags ask for."""
+def _format(model: Model, layer: int, flags: MoEFlags) -> ExpertFormat:
+    """Returns the layer's own format, or else the one that the flags ask for."""
     typed = flags.layer_fields()
     if "dtype" not in typed:
-        found = expert_formats(model)
+        found = expert_format(model, layer)
     else:
-        try:
-            own = [each for each in expert_formats(model) if isinstance(each, ExpertFormat)]
-        except InputError:
-            own = []
-        found = [each for each in own if each.dtype == typed["dtype"]]
-        found = found or [ExpertFormat(typed["dtype"], scales=flags.usual_scales)]
-    if typed.keys().isdisjoint(("block_shape", "scales")):
-        return found
-    return [ExpertFormat(each.dtype) if isinstance(each, ExpertFormat) else each for each in found]
+        found = ExpertFormat(typed["dtype"], scales=flags.usual_scales)
+        for at in dict.fromkeys((layer, model.moe_layers()[-1])):  # An exception takes the details of the other layers.
+            with suppress(InputError):
+                if (own := expert_format(model, at)).dtype == typed["dtype"]:
+                    found = own
+                    break
+    return found if typed.keys().isdisjoint(("block_shape", "scales")) else ExpertFormat(found.dtype)
 
 
-def whole_layers(model: Model, flags: MoEFlags) -> Iterator[MoELayer | UnsupportedError]:
-    """Yields each distinct layer. What the flags do not state comes from the model."""
-    typed = flags.layer_fields()
-    if "experts" not in typed and not has_experts(model):
+def _whole_layer(model: Model, layer: int, flags: MoEFlags) -> MoELayer | UnsupportedError:
+    typed, fields = flags.layer_fields(), model.fields_of(layer)
+    sizes: dict[str, Any] = {"bias": model.is_of("gpt_oss")}
+    for flag, (what, names) in _FIELDS.items():
+        sizes[flag] = typed[flag] if flag in typed else size(fields, names) or size(model.text, names)
+        if sizes[flag] is None:
+            raise model.missing(what, ("hidden_size",) if flag == "hidden" else names, f"--{flag}")
+    try:
+        activation = _activation(model, fields) if typed.keys().isdisjoint(_ACTIVATION_FLAGS) else Activation("silu")
+        weights = _format(model, layer, flags)
+    except UnsupportedError as error:
+        return error
+    input_dtype = None if weights.dtype in ("bf16", "fp16") else half_dtype(model)
+    return MoELayer(**{"input_dtype": input_dtype, **sizes, **vars(weights), **activation.fields(), **typed})
+
+
+def whole_layers(model: Model, flags: MoEFlags) -> list[MoELayer | UnsupportedError]:
+    """Returns each distinct layer. What the flags do not state comes from the model."""
+    if flags.experts is None and not has_experts(model):
         raise InputError(
             f"{model.name} has no experts: no field num_experts, or like. If it is a dense model, tune its attention "
             "with `autotune model`; else supply --experts N."
         )
-    sizes: dict[str, Any] = {"bias": model.is_of("gpt_oss")}
-    for flag, (what, names) in _FIELDS.items():
-        sizes[flag] = typed[flag] if flag in typed else size(model.text, names)
-        if sizes[flag] is None:
-            raise model.missing(what, ("hidden_size",) if flag == "hidden" else names, f"--{flag}")
-    try:
-        activations = _activations(model) if typed.keys().isdisjoint(_ACTIVATION_FLAGS) else [Activation("silu")]
-    except UnsupportedError as error:
-        yield error
-        return
-    for weights, activation in product(_formats(model, flags), activations):
-        if isinstance(weights, UnsupportedError):
-            yield weights
-            continue
-        input_dtype = None if weights.dtype in ("bf16", "fp16") else half_dtype(model)
-        yield MoELayer(**{"input_dtype": input_dtype, **sizes, **vars(weights), **activation.fields(), **typed})
+    return distinct(_whole_layer(model, layer, flags) for layer in model.moe_layers())
 
 
 def planned_layers(model: Model, flags: MoEFlags) -> list[MoELayer | UnsupportedError]:
     """Returns the whole layers, and logs a note on each thing that neither the flags nor the config tell."""
-    layers = list(whole_layers(model, flags))
+    layers = whole_layers(model, flags)
     if not any(isinstance(each, MoELayer) for each in layers):
         return layers
     typed = flags.layer_fields()
     is_told = not typed.keys().isdisjoint(("swiglu_limit", *_ACTIVATION_FLAGS))
-    if model.is_of(*_CLAMPED) and not is_told and _limits(model)[0] is None:
+    if model.is_of(*_CLAMPED) and not is_told and _limit_field(model) is None:
         log.warning(
             "note: %s gives no swiglu_limit, though its family has one. An engine would not clamp with this config, "
             "so neither does the plan. To change that, supply --swiglu-limit.",
@@ -138,11 +147,25 @@ def on_each_gpu(whole: MoELayer, split: Split) -> list[MoELayer]:
         if (value := getattr(whole, name)) < 1:
             raise InputError(f"--{name} {printable(value)} is not a size. Use a whole number from 1.")
     sliced = replace(whole, intermediate=share("an expert's width", whole.intermediate, split.expert_tp))
-    if split.expert_tp > 1 and whole.dtype in FORMATS:
+    if whole.dtype in FORMATS and (split.expert_tp > 1 or whole.group_size or FORMATS[whole.dtype].is_packed):
         sliced = FORMATS[whole.dtype].on_shard(sliced)
     if split.ep > 1:
         sliced = replace(sliced, global_experts=whole.experts + split.redundant)
     return [with_shared_experts(replace(sliced, experts=count)) for count in split.experts_held(whole.experts)]
+
+
+def require_whole_groups(whole: MoELayer, model: Model | None, split: Split, group: int | None = None) -> None:
+    """Raises where an engine cannot load a shard, because it would cut a group of scales.
+
+    `group` is that of a floating-point format, if the engine needs those whole too.
+    """
+    group = group or (whole.group_size if model is not None and has_fixed_groups(model) else None)
+    if group and whole.intermediate % group:
+        raise UnsupportedError(
+            f"experts of width {whole.intermediate}", f"that is no multiple of their groups of {group}."
+        )
+    if group and (width := share("an expert's width", whole.intermediate, split.expert_tp)) % group:
+        raise SplitError(f"an expert's shard, {width} wide, would cut the scale groups of {group}")
 
 
 def with_shared_experts(layer: MoELayer) -> MoELayer:
@@ -164,7 +187,7 @@ def expert_bytes(model: Model) -> float:
     if not has_experts(model):
         return 0
     experts, width, hidden = (size(model.text, _FIELDS[flag][1]) or 0 for flag in ("experts", "intermediate", "hidden"))
-    layers = list(whole_layers(model, MoEFlags()))
+    layers = whole_layers(model, MoEFlags())
     bits = min(4 if isinstance(each, UnsupportedError) else FORMATS[each.dtype].bits for each in layers)
     matrices = 2 if any(isinstance(each, MoELayer) and each.ungated for each in layers) else 3
     return len(model.moe_layers()) * experts * matrices * width * hidden * bits / 8

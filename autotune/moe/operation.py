@@ -61,9 +61,11 @@ class MoE(Operation[MoEFlags, MoELayer]):
         return [MoELayer(**flags.layer_fields())] if model is None else planned_layers(model, flags)
 
     def layers_in(self, model: Model, flags: MoEFlags) -> Iterable[MoELayer | UnsupportedError]:
-        from autotune.moe.model import has_experts
+        from autotune.moe.model import has_experts, unknown_experts
 
-        return self.layers(model, flags) if flags.experts is not None or has_experts(model) else ()
+        if flags.experts is not None or has_experts(model):
+            return self.layers(model, flags)
+        return filter(None, [unknown_experts(model)])
 
     def problems(self, layer: MoELayer, split: Split) -> Sequence[Problem]:
         from autotune.moe.model import on_each_gpu
@@ -78,9 +80,9 @@ class MoE(Operation[MoEFlags, MoELayer]):
         return MoEProblem(**{name: value for name, value in vars(share).items() if name != "shared_experts"})
 
     def target(self, problem: Any, flags: MoEFlags | None = None) -> "MoETarget":
-        from autotune.moe.target import MoETarget
+        from autotune.moe.target import MoETarget, with_workload
 
-        return MoETarget(problem, (flags or MoEFlags()).workload)
+        return with_workload(MoETarget(problem), flags)
 
     def shared_bytes(self, problem: Any, config: Config, device: Device) -> int:
         from autotune.moe import limits

@@ -93,3 +93,6 @@ class MoEProblem(MoEShape, Problem):
 
     def default_config(self, size: int, device: Device) -> Config:
         return defaults.default_config(self, size, device)
+
+    def portable_config(self, size: int, device: Device) -> Config:
+        return defaults.default_tiled(self, size, device)

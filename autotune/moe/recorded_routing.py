@@ -1,15 +1,21 @@
-"""Routing that was recorded from a real model: a .npy file of ids, [layers, tokens, topk] or [tokens, topk]."""
+"""Routing that was recorded from a real model: a .npy file of expert ids.
+
+Ours are [layers, tokens, topk], and the engines' are [tokens, layers, topk]. One layer's may be [tokens, topk].
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from autotune.errors import InputError
+from autotune.log import log
 from autotune.moe.inputs import LOADS
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv, suggest
@@ -18,6 +24,28 @@ from autotune.store.files import user_path
 # Timing draws no more than this, and each worker gets a copy.
 _MOST_LAYERS = 32
 _MOST_TOKENS = 32_768
+_DEEPEST = 160  # No model has more layers.
+
+
+def _has_layers_first(path: Path, first: int, second: int, layer_counts: Sequence[int]) -> bool:
+    fits = [size in layer_counts for size in (first, second)]
+    if not any(fits):
+        fits = [first <= _DEEPEST, second <= _DEEPEST]
+    if fits[0] != fits[1]:
+        return fits[0]
+    if first == 1 or (first <= second and not layer_counts):  # This is how `record_routing` saves a short text.
+        return True
+    fix = "Record more tokens." if layer_counts else "Add --model, or record more tokens."
+    raise InputError(f"{path} is {first} by {second}, and either could be its layers or its tokens. {fix}")
+
+
+def _by_layer(path: Path, ids: np.ndarray, layer_counts: Sequence[int]) -> np.ndarray:
+    """Returns [layers, tokens, topk], without the dense layers, for which the engines record one id throughout."""
+    if ids.ndim == 2:
+        return ids[None]
+    layers = ids if _has_layers_first(path, len(ids), ids.shape[1], layer_counts) else ids.swapaxes(0, 1)
+    is_routed = (layers != layers[:, :1, :1]).any((1, 2))
+    return layers[is_routed] if is_routed.any() else layers
 
 
 @dataclass(frozen=True)
@@ -29,7 +57,9 @@ class RecordedRouting:
         return torch.from_numpy(self.values.astype(np.int32))
 
     @classmethod
-    def open(cls, name: str | os.PathLike[str], problem: MoEProblem) -> RecordedRouting:
+    def open(
+        cls, name: str | os.PathLike[str], problem: MoEProblem, layer_counts: Sequence[int] = ()
+    ) -> RecordedRouting:
         path = user_path(name).absolute()
         if not path.is_file():
             raise InputError(f"--routing {name} is neither a file nor a kind of routing. {suggest(name, LOADS)}")
@@ -39,6 +69,7 @@ class RecordedRouting:
             ids = None
         if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu" or ids.ndim not in (2, 3) or not ids.size:
             raise InputError(f"{path} is not a .npy file of expert ids. Make one with autotune.record_routing.")
+        ids = _by_layer(path, ids, layer_counts)
         shared = vars(problem).get("shared_experts") or 0
         topk, experts = problem.topk - shared, problem.routed_experts - shared
         if ids.shape[-1] != topk or ids.min() < 0 or ids.max() >= experts:
@@ -46,7 +77,7 @@ class RecordedRouting:
                 f"{path} has {ids.shape[-1]} ids a token, from {ids.min()} to {ids.max()}; this layer has {topk} of "
                 f"{experts} experts. Record it from the model that you tune for."
             )
-        layers = ids.reshape(-1, *ids.shape[-2:])
-        step = cdiv(layers.shape[1], _MOST_TOKENS)
-        values = np.ascontiguousarray(layers[:_MOST_LAYERS, ::step], np.min_scalar_type(experts))
+        step = cdiv(ids.shape[1], _MOST_TOKENS)
+        values = np.ascontiguousarray(ids[:_MOST_LAYERS, ::step], np.min_scalar_type(experts))
+        log.warning("note: %s has the routing of %d tokens in %d MoE layers.", path.name, ids.shape[1], len(ids))
         return cls(hashlib.sha256(values.data).hexdigest(), values)

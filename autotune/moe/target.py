@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.backend import Backend, BackendMaker, OperationTarget
 from autotune.errors import InputError
+from autotune.log import log
 from autotune.moe.backend import TritonMoE
+from autotune.moe.flags import MoEFlags
 from autotune.moe.inputs import LOADS, make_inputs
 from autotune.moe.problem import MoEProblem
 from autotune.moe.recorded_routing import RecordedRouting
 from autotune.moe.reference import MOST_CHUNKS, local_experts, reference
 from autotune.problem import Config
+from autotune.store.config_file import ConfigFile
 from autotune.target import Case, Cost, Expected, Site
 
 _USUAL_WORK = 2 << 30  # of timing a config, as bytes to read
 _ROWS_FOR_A_BYTE = 135  # multiplying a weight by so many rows takes about as long as reading a byte
+TargetT = TypeVar("TargetT", bound="MoETarget")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class MoETarget(OperationTarget):
     problem: MoEProblem
     routing: str | RecordedRouting = "uniform"  # or the path of recorded ids
     runs_on: BackendMaker | None = field(default=None, kw_only=True)  # by default, the problem's own back end
+    keeps_workload: bool = field(default=False, kw_only=True)  # A stored file's goes before `routing`.
 
     def __post_init__(self) -> None:
         problem = self.problem
@@ -43,6 +48,21 @@ class MoETarget(OperationTarget):
 
     def on(self, backend: BackendMaker) -> MoETarget:
         return replace(self, runs_on=backend)
+
+    def continuing(self, file: ConfigFile, buckets: Sequence[int]) -> MoETarget:
+        stored = file.workloads() if self.keeps_workload else {}
+        replaced = {stored[bucket] for bucket in buckets if bucket in stored}
+        if "recorded" in replaced:
+            raise InputError(
+                f"{file.path} was tuned on recorded routing. Give that file with --routing again, or replace the "
+                "result with --routing uniform."
+            )
+        kinds = {kind for workload in replaced or stored.values() for kind in workload.split("+")}
+        kinds = {"skewed" if kind == "recorded" else kind for kind in kinds}
+        routing = next((name for name, own in LOADS.items() if set(own) == kinds), self.routing)
+        if routing != self.routing:
+            log.warning("note: %s was tuned with --routing %s, which is kept.", file.path.name, routing)
+        return replace(self, routing=routing)
 
     def _make_backend(self) -> Backend:
         return (self.runs_on or TritonMoE)(self.problem, self.timed_kinds)
@@ -105,3 +125,12 @@ class MoETarget(OperationTarget):
         chosen = chosen[chosen >= 0]
         moved = len(chosen.unique()) * p.expert_elements * p.format.moved_bits(p) / 8 + 2 * args.x.nbytes
         return Cost(moved, 2 * len(chosen) * p.expert_elements, p.format.quantises_rows)
+
+
+def with_workload(target: TargetT, flags: MoEFlags | None) -> TargetT:
+    """Returns the target with the routing that a command's flags ask for."""
+    if flags is None or flags.routing is None:
+        return replace(target, keeps_workload=True)
+    if flags.routing in LOADS:
+        return replace(target, routing=flags.routing)
+    return replace(target, routing=RecordedRouting.open(flags.routing, target.problem, flags.layer_counts))

@@ -18,7 +18,7 @@ class Server:
     model: Model
     split: Split
     device: Device
-    dtype: str | None = None  # as it was typed
+    dtype: str | None = None  # as it was typed, or in our spelling if it has 16 bits
     kv_dtype: str | None = None
     page_size: int | None = None
     queries: int = 1  # of a request in a decode step: its own token, and the speculative ones

@@ -143,20 +143,21 @@ def run(
     launch: Callable[[Config], None],
     kind: str | None = None,
 ) -> None:
-    """Launch on `device`, with the given config or else the first stored one that launches."""
+    """Launch with the given config, or else the first that launches: a stored one, the default, the portable one."""
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
             return run(problem, size, device, given, launch, kind)
     settle_assembler(device.arch)
     if given is not None:
         return launch(_checked(problem, given, device))
-    while (served := _serve(problem, size, device)).path is not None:
+    while True:
+        served = _serve(problem, size, device)
         try:
             return launch(served.at(kind))
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or machine_fault(error):
-                raise  # no fault of the config
-            _loaders[problem, _key(device)].withdraw(served, summary(error))
+            loader = _loaders[problem, _key(device)]
+            if isinstance(error, torch.OutOfMemoryError) or machine_fault(error) or not loader.can_withdraw(served):
+                raise  # no fault of the config, or there is no other
+            loader.withdraw(served, summary(error))
             _served.clear()
             _looked_up.clear()
-    return launch(served.config)

@@ -54,22 +54,18 @@ class Plan:
             return []
         return [bucket for bucket in buckets if target.feasible(config, bucket, device)]
 
-    @property
-    def _own_file(self) -> Path:
-        """In our format. For an engine's kernel it holds the times."""
-        return self.path.with_name(folders.file_name(self.target.problem, self.device.name))
-
     def require_writable(self) -> None:
         """As far as that shows without writing."""
         if cause := why_never_writable(self.out):
             raise InputError(f"Cannot write to {self.out}: {cause}. Choose another folder with --out.")
-        if len(os.fsencode(self._own_file.name)) > LONGEST_NAME - len(".unusable-99"):
+        self.config_file.require_own()
+        if len(os.fsencode(self.config_file.record.name)) > LONGEST_NAME - len(".unusable-99"):
             raise InputError(
-                f"The file name {self._own_file.name[:80]}... is too long. Give the problem shorter values."
+                f"The file name {self.config_file.record.name[:80]}... is too long. Give the problem shorter values."
             )
-        if self._own_file.exists():
+        if self.config_file.record.exists():
             try:
-                schema.read(self._own_file)
+                schema.read(self.config_file.record)
             except schema.TooNewError as error:
                 raise InputError(f"{error} Or leave it be, and choose another folder with --out.") from None
             except InputError:
@@ -90,7 +86,7 @@ class Plan:
             raise InputError(f"Cannot write to {self.out}: {cause}. Choose another folder with --out.")
         self.require_writable()
         for root in (folders.home(), self.out):
-            if not (cause := why_unwritable(folder := root / "runs" / self._own_file.stem)):
+            if not (cause := why_unwritable(folder := root / "runs" / self.config_file.record.stem)):
                 return folder
         raise InputError(f"Cannot write to {folder}: {cause}. Choose another folder with --out.")
 
@@ -120,6 +116,7 @@ def make_plan(
     if space is not None:
         searched = load_space(user_path(space), target.problem, searched)
     file = target.shelf(device, None if out is None else user_path(out))
+    target = target.continuing(file, buckets)
     plan = Plan(target, device, tuple(sorted(set(buckets))), replace(searched, trait=target.trait(device)), file)
     if space is not None and BucketSampler(searched, History(plan.buckets, plan.feasible_at), 0).propose() is None:
         raise InputError(

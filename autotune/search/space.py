@@ -14,7 +14,7 @@ from optuna import Trial
 
 from autotune.errors import InputError
 from autotune.problem import Config, Problem, Value
-from autotune.store.files import read_text
+from autotune.store.files import MAX_DEPTH, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -198,6 +198,8 @@ def whole_space(problem: Problem) -> Space:
 def load_space(path: Path, problem: Problem, base: Space | None = None) -> Space:
     """A choice that the file leaves out takes its values from `base`, or else all that the kernel accepts."""
     text = read_text(path)
+    if any(line.count(".") > 10 * MAX_DEPTH for line in text.split("\n")):  # The parser's memory grows with the square.
+        raise InputError(f"{path} is nested over {MAX_DEPTH} deep, which no space is.")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

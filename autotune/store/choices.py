@@ -1,6 +1,5 @@
 """The files that hold comparisons, and so the choice of a back end. docs/files.md describes them."""
 
-import math
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,6 +9,8 @@ from autotune.errors import InputError, printable
 from autotune.problem import LARGEST_BUCKET, Problem
 from autotune.store import folders, kept, schema
 from autotune.store.comparisons import Comparison, Row, Software, Time, Times
+
+_SHORTEST_US, _LONGEST_US = 1e-3, 1e12  # No call was timed outside these.
 
 
 class NoChoiceError(InputError):
@@ -28,7 +29,7 @@ def _typed(value: Any, kind: type) -> Any:
 
 def _time(raw: Any) -> Time:
     time, spread = map(float, _typed(raw, list))
-    if not (0 < time < math.inf and 0 <= spread < math.inf):
+    if not (_SHORTEST_US <= time <= _LONGEST_US and 0 <= spread <= _LONGEST_US):
         raise ValueError
     return time, spread
 

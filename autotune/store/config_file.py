@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autotune.device import Device
+from autotune.errors import InputError
 from autotune.problem import Config, Problem
 from autotune.store import folders, schema
 from autotune.store.loader import Loader
@@ -19,6 +20,22 @@ class ConfigFile:
     @property
     def path(self) -> Path:
         return self.folder / folders.file_name(self.problem, self.device.name)
+
+    @property
+    def record(self) -> Path:
+        """The file in our own format. Beside an engine's file, it holds the times."""
+        return self.path.with_name(folders.file_name(self.problem, self.device.name))
+
+    def workloads(self) -> dict[int, str]:
+        """Returns what each stored bucket was timed on."""
+        try:
+            entries = schema.read(self.record).entries
+        except InputError:
+            return {}
+        return {bucket: str(each.provenance.workload) for bucket, each in entries.items() if each.provenance.workload}
+
+    def require_own(self) -> None:
+        """Raises if writing the file would harm what was tuned for another problem."""
 
     @property
     def grid(self) -> set[int]:
@@ -46,9 +63,9 @@ class ConfigFile:
 
     def advice(self, buckets: Sequence[int], function: str) -> str:
         """How to use what was written for these buckets."""
-        if self.folder not in folders.search_path():
-            export = f"export AUTOTUNE_CONFIG_DIR={shlex.quote(str(self.folder))}"
-            return f"To have autotune.{function}(...) run with it:\n  {export}"
+        if variables := folders.variables_for(self.folder):
+            exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+            return f"To have autotune.{function}(...) run with it:\n  export {exports}"
         now = Loader(self.problem, self.device)
         if hiding := {now.serve(bucket).path for bucket in buckets} - {self.path}:
             return f"It is hidden by {hiding.pop()}. Remove that file, or unset AUTOTUNE_CONFIG_DIR."

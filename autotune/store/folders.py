@@ -29,6 +29,15 @@ def search_path() -> list[Path]:
     return list(dict.fromkeys(folder.absolute() for folder in (*named, home(), *ours)))
 
 
+def variables_for(folder: Path) -> dict[str, str]:
+    """Returns the variables with which a program is served from this folder too."""
+    if folder in search_path():
+        return {}
+    if os.pathsep in str(folder):  # A list of folders would be split there.
+        return {"AUTOTUNE_HOME": str(folder)}
+    return {"AUTOTUNE_CONFIG_DIR": os.pathsep.join(filter(None, (str(folder), os.environ.get("AUTOTUNE_CONFIG_DIR"))))}
+
+
 def device_slug(device_name: str) -> str:
     return re.sub(r"[^A-Za-z0-9.-]+", "_", device_name).strip("_")
 

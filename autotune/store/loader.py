@@ -68,6 +68,7 @@ class Loader:
         self.problem, self.device, self._quiet = problem, device, quiet
         self.faults: dict[Path, str] = {}  # the first of each file
         self._offers: dict[int, list[Served]] = {}
+        self._broken: set[Config] = set()  # the defaults that would not launch
         search_path = folders.search_path() if search_path is None else search_path
         for tuned_for in filter(None, (problem, problem.stand_in())):
             for folder in search_path:
@@ -110,11 +111,20 @@ class Loader:
             if offers:
                 return offers[0]
         bucket = nearest(size, self.problem.buckets) if size <= max(self.problem.buckets) else ceil_power_of_two(size)
-        return Served(self.problem.default_config(bucket, self.device), bucket)
+        default = self.problem.default_config(bucket, self.device)
+        return Served(self.problem.portable_config(bucket, self.device) if default in self._broken else default, bucket)
+
+    def can_withdraw(self, served: Served) -> bool:
+        return served.path is not None or served.config != self.problem.portable_config(served.bucket, self.device)
 
     def withdraw(self, served: Served, cause: str) -> None:
-        """Stop serving a stored config that would not launch."""
-        assert served.path is not None
+        """Stop serving a config that would not launch."""
+        if served.path is None:
+            if not self._broken:
+                name = served.config.structure
+                log.warning("autotune: the %s kernel does not launch (%s). Using the portable one.", name, cause)
+            self._broken.add(served.config)
+            return
         self._warn(served.path, f"{served.path}, bucket {served.bucket}: the config does not launch ({cause}).")
         left = [offer for offer in self._offers.pop(served.bucket, []) if offer is not served]
         if left:

@@ -1,6 +1,8 @@
 """Notes of the shapes that were served untuned or uncompared: a small file each, so that no process needs a lock."""
 
 import json
+import shlex
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,11 +27,27 @@ def folder(engine: str = "") -> Path:
     return folders.home() / "missing" / engine
 
 
-def note(problem: Problem, device_name: str, size: int, engine: str = "", default: str | None = None) -> None:
-    """Never raises: a read-only home is common."""
+def note(problem: Problem, device_name: str, size: int, engine: str = "", default: str | None = None) -> str:
+    """Returns the command that fills the gap. Where the note cannot be written, as is common, that carries it."""
     document = {**schema.header(problem, device_name), "size": size, **({"default": default} if engine else {})}
     # Beyond the standard buckets it gets a file of its own, which a smaller size cannot replace.
-    _write(engine, folders.file_name(problem, device_name), problem.reach_needed(size), document)
+    if _write(engine, folders.file_name(problem, device_name), problem.reach_needed(size), document):
+        return "autotune missing --tune"
+    return f"autotune missing --tune --note {shlex.quote(json.dumps({**document, 'engine': engine}))}"
+
+
+def take_note(text: str, engines: Container[str]) -> None:
+    """Writes a note that a command carries."""
+    try:
+        document = json.loads(text)
+        engine = document.pop("engine")
+        is_known = engine == "" or engine in engines
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
+        is_known = False
+    if not is_known:
+        raise InputError("--note is not a note. Paste the command whole, as the server logged it.")
+    if not _write(engine, f"{digest(document)}.json", None, document):
+        raise InputError(f"Cannot write to {folder(engine)}. Set AUTOTUNE_HOME to a folder that can be written.")
 
 
 def note_key(problem: KernelProblem, device_name: str, wanted: Winner) -> None:
@@ -46,12 +64,14 @@ def clear_key(problem: KernelProblem, device_name: str, winner: Winner) -> None:
             path.with_suffix(f".{variant}.json").unlink()
 
 
-def _write(kind: str, name: str, variant: object, document: dict[str, Any]) -> None:
+def _write(kind: str, name: str, variant: object, document: dict[str, Any]) -> bool:
     with suppress(Exception):
         path = folder(kind) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path.with_suffix(f".{variant}.json") if variant else path) as draft:
             draft.write_text(json.dumps(document), "utf-8")
+        return True
+    return False
 
 
 def keys_lacking(note: schema.Contents, problem: KernelProblem) -> list[Winner]:

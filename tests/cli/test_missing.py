@@ -74,3 +74,17 @@ def test_an_odd_note_is_left_out_with_a_warning(changes, run):
     path.with_name("odd.json").write_text(json.dumps(json.loads(path.read_text()) | changes))
     code, printed, said = run("missing")
     assert code == 0 and "odd.json" in said and "left out" in said and PROBLEM.command() in printed
+
+
+def test_a_note_that_cannot_be_written_travels_in_its_command(home, run, monkeypatch, tmp_path):
+    home.write_text("a file is in the way")
+    command = missing.note(PROBLEM, H100.name, 64, "vllm", "TRITON")
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "elsewhere"))
+    printed = run(command.removeprefix("autotune ").replace("--tune", "--json"))[1]
+    assert [(each["engine"], each["experts"]) for each in json.loads(printed)["problems"]] == [("vllm", 2)]
+
+
+@pytest.mark.parametrize("note", ["{", "[]", '{"engine": "../elsewhere"}', '{"engine": []}'])
+def test_a_note_that_was_pasted_wrongly_is_refused(note, run):
+    code, _, said = run(f"missing --note '{note}'")
+    assert code == 2 and "Paste" in said

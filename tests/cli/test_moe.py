@@ -104,7 +104,7 @@ def test_a_dry_run_plans_for_a_named_device_and_writes_nothing(run, home):
 def test_the_command_that_serving_suggests_writes_the_file_that_serving_reads(problem, run):
     _, out, _ = run(problem.command(20_000).removeprefix("autotune") + " --dry-run --json --device-name H100")
     (plan,) = json.loads(out)["problems"]
-    assert plan["file"] == folders.file_name(problem, "H100") and plan["buckets"][-1] >= 20_000
+    assert plan["file"] == folders.file_name(problem, "NVIDIA H100 80GB HBM3") and plan["buckets"][-1] >= 20_000
 
 
 def test_help_imports_nothing_heavy():

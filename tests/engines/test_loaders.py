@@ -15,7 +15,7 @@ from autotune.errors import InputError
 from autotune.registry import ENGINES, TUNED_KERNELS
 from autotune.store import folders, schema
 from autotune.store.schema import Entry
-from tests.support import H100, package_folder
+from tests.support import H100, package_folder, store
 
 MODES = {
     "bf16": {},
@@ -191,3 +191,31 @@ def test_a_missing_or_old_engine_gets_a_clear_message(version, words, monkeypatc
     monkeypatch.setattr(metadata, "version", installed)
     with pytest.raises(InputError, match=words):
         problem_class(ENGINES["vllm"])().adapter()
+
+
+def test_a_file_that_another_model_shares_by_name_is_not_tuned_over(kind, monkeypatch):
+    first = export(kind(), H100, monkeypatch)
+    first.require_own()
+    second = EngineConfigFile(kind(hidden=4096), H100, None)
+    assert second.path == first.path
+    with pytest.raises(InputError, match="--out"):
+        second.require_own()
+    first.record.unlink()
+    second.require_own()
+
+
+@pytest.mark.parametrize("command", ["moe --dtype fp8", "moe --dtype int4_w4a16", "mamba", "gemm --n 256 --k 512"])
+def test_a_file_of_an_older_engine_is_marked_with_the_command_that_renews_it(command, run, monkeypatch):
+    package_folder("vllm")
+    planned = []
+    monkeypatch.setattr("autotune.cli.tuning.run_jobs", lambda jobs, *others: planned.extend(jobs))
+    run(f"{command} --engine vllm --dry-run --device-name '{H100.name}'")
+    file = planned[0].shelf(H100, None)
+    config = file.problem.default_config(1, H100)
+    store(file.folder, file.problem, {1: config}, H100, engine="vllm 0.1.0")
+    file.path.write_text(json.dumps({"1": config.to_entries()[0]}))
+    (item,) = json.loads(run(f"list --json --device-name '{H100.name}'")[1])["engine_files"]
+    assert "stale: tuned with vllm 0.1.0" in item["notes"][-1]
+    renewal = item["notes"][-1].partition("To renew it: autotune ")[2]
+    assert run(f"{renewal} --dry-run --device-name '{H100.name}'")[0] in (0, None), renewal
+    assert planned[1].problem == file.problem

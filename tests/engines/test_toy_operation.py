@@ -144,6 +144,7 @@ def test_one_line_in_a_host_has_it_planned(host, plan, monkeypatch):
 @pytest.mark.parametrize("engine", ENGINES.values(), ids=list(ENGINES))
 def test_its_hook_is_installed_and_serves_the_sizes_that_it_won(engine, home, monkeypatch, caplog):
     monkeypatch.setattr(type(engine), "integrations", [INTEGRATION])
+    monkeypatch.setattr(type(engine), "common_hooks", ())
     monkeypatch.setattr(type(engine), "version", lambda self: "9.0")
     monkeypatch.setattr(type(engine), "plugin_obstacle", lambda self: None)
     monkeypatch.setattr(plugin, "_installed", set())

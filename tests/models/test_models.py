@@ -89,7 +89,7 @@ REAL = {
     "openai--gpt-oss-120b": Planned(f"128,{GPT_OSS}", ["head_dim=64,page_size=16,window=128", DECODE]),
     "openai--gpt-oss-20b": Planned(f"32,{GPT_OSS}", ["head_dim=64,page_size=16,window=128", DECODE]),
     "sgl-project--DeepSeek-V4-Flash-FP8": Planned(f"{V4}mxfp4,device", [], None, COMPRESSED),
-    "stepfun-ai--Step-3.7-Flash": Planned("288,hidden=4096,intermediate=640,topk=8,dtype=bf16", [DECODE, "window=512"]),
+    "stepfun-ai--Step-3.7-Flash": Planned("288,hidden=4096,intermediate=640,topk=8,dtype=bf16", ["window=512", DECODE]),
     "zai-org--GLM-5": Planned(
         "256,hidden=6144,intermediate=1024,topk=8,dtype=bf16",
         ["sparse-mla,heads=32,latent=512,rope=64,topk=2048"],

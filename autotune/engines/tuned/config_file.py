@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import cast
 from unittest import mock
@@ -16,11 +16,12 @@ from filelock import FileLock
 from autotune.device import Device
 from autotune.engines.tuned.entries import EntryConfig
 from autotune.engines.tuned.problem import TunedProblem
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import AutotuneError, InputError, UnsupportedError
 from autotune.problem import Config
 from autotune.store import folders, kept, schema
 from autotune.store.config_file import ConfigFile
 from autotune.store.files import replacing
+from autotune.store.listing import problem_of
 
 
 class EngineConfigFile(ConfigFile):
@@ -51,6 +52,26 @@ class EngineConfigFile(ConfigFile):
         if (named := os.environ.get(self._engine.variable)) and Path(named).absolute() == self.folder:
             return None
         return f"{self._engine.variable} is {self.folder}"
+
+    def records(self) -> dict[TunedProblem, schema.Contents]:
+        """Returns the times of each problem that was tuned into this file. Its name tells only some of their sizes."""
+        found = {}
+        for path in self.path.parent.glob(f"{self.problem.op},*engine={self._engine.name}*.json"):
+            with suppress(InputError):
+                file = schema.read(path)
+                problem = cast(TunedProblem, problem_of(file, type(self.problem)))
+                if self.folder / problem.file_paths(file.device)[0] == self.path:
+                    found[problem] = file
+        return found
+
+    def require_own(self) -> None:
+        for problem, file in self.records().items():
+            if problem != self.problem and self.path.exists():
+                raise UnsupportedError(
+                    f"{self._engine.title}'s file {self.path.name}",
+                    f"it was tuned for {problem.in_words()}, which this could make slower. Give this model a folder of "
+                    f"its own with --out. If the other is no longer served, delete {file.path}",
+                )
 
     def _pointed_here(self) -> AbstractContextManager[object]:
         return mock.patch.dict(os.environ, self.environment)
@@ -107,7 +128,7 @@ class EngineConfigFile(ConfigFile):
             configs.update({bucket: self.problem.parse_config(entry.config) for bucket, entry in entries.items()})
             self._copy_what_the_export_would_hide()
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            kept.keep([*self._paths, self.path.with_name(folders.file_name(self.problem, self.device.name))])
+            kept.keep([*self._paths, self.record])
             for at, path in enumerate(self._paths):
                 table = {str(bucket): cast(EntryConfig, configs[bucket]).to_entries()[at] for bucket in sorted(configs)}
                 with replacing(path) as draft:

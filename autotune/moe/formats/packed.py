@@ -88,7 +88,7 @@ class Packed(WeightFormat):
         return {"group_size": None}
 
     def on_shard(self, layer: MoELayer) -> MoELayer:
-        """The engines cut at whole groups, and pad a shard with zeros."""
+        """A shard is padded with zeros, as `Experts` and gpt-oss's loaders pad it."""
         return replace(layer, intermediate=cdiv(layer.intermediate, WIDTH_UNIT) * WIDTH_UNIT)
 
     def blocks(self, problem: MoEShape) -> tuple[Block, Block]:

@@ -337,9 +337,10 @@ def test_from_a_back_end_that_repacks_ours_takes_all_sizes_or_none(at_64, is_tak
     assert (aot_compile_hash_factors(config) != before) == is_taken  # or a graph of the other would be reused
 
 
-def test_a_back_end_that_the_user_names_is_kept(home, caplog):
-    store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
-    assert type(Layer("triton").kernel.fused_experts) is TritonExperts and "you named its" in said(caplog)[0]
+@pytest.mark.parametrize(("timed", "is_taken"), [("TRITON", True), ("FLASHINFER_CUTLASS", False)])
+def test_a_back_end_that_the_user_names_is_the_baseline(timed, is_taken, home):
+    store_choice(home, SMALL, timed, dict.fromkeys(ALL_SIZES, 5))
+    assert (type(Layer("triton").kernel.fused_experts) is not TritonExperts) == is_taken
 
 
 def test_forced_ours_passes_over_padding_rows(monkeypatch):

@@ -69,6 +69,11 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_
 CHECKPOINTS = {
     "Mxfp4MoEMethod": ("mxfp4", {}, checkpoints.mxfp4),
     "PackedMxfp4MoEMethod": (*compressed("mxfp4-pack-quantized", MXFP4), checkpoints.compressed_mxfp4),
+    "INCMxfp4MoEMethod": (
+        "inc",
+        {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "mx_fp", "act_bits": 16},
+        checkpoints.compressed_mxfp4,
+    ),
     "CompressedTensorsW4A4Mxfp4MoEMethod": (
         *compressed("mxfp4-pack-quantized", MXFP4, {**MXFP4, "dynamic": True}),
         checkpoints.compressed_mxfp4,
@@ -112,7 +117,11 @@ class Model(torch.nn.Module):
         self.problem = MoEProblem(2, 256, width, 2, "fp16")
         self.config = lone_layer.start(torch.float16)
         self.experts = layers.build(self.problem, self.config, "auto").routed_experts
-        if VLLM.version() < "0.36" and method in ("PackedMxfp4MoEMethod", "CompressedTensorsW4A8Mxfp4MoEMethod"):
+        if VLLM.version() < "0.36" and method in (
+            "PackedMxfp4MoEMethod",
+            "INCMxfp4MoEMethod",
+            "CompressedTensorsW4A8Mxfp4MoEMethod",
+        ):
             pytest.skip("vLLM has this method from 0.36")
         assert type(self.experts.quant_method).__name__ == method
         self.tolerance = 0.15 if "Fp8" in method else 0.002  # In fp8 the rows are rounded too.

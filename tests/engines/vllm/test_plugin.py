@@ -1,4 +1,4 @@
-"""The plugin's entry point. `layer_checks.py` and `safety_checks.py` have what needs vLLM's own classes."""
+"""The plugin's entry point. The files named `*_checks.py` have what needs vLLM's own classes."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ def test_switched_off_it_says_nothing_and_imports_nothing_heavy(engine):
 
 @pytest.mark.extra
 @pytest.mark.slow
-@pytest.mark.parametrize("checks", ["layer", "safety"])
+@pytest.mark.parametrize("checks", ["layer", "safety", "plan"])
 def test_in_vllms_own_layers(checks):
     package_folder("vllm")
     passes_apart(f"engines/vllm/{checks}_checks.py")

@@ -48,6 +48,7 @@ def on_each_gpu(layer: MoELayer, model: Model | None, split: Split, device: Devi
     share("the number of experts", layer.experts + split.redundant, split.ep)
     if layer.shared_experts is None and model is not None:
         layer = replace(layer, shared_experts=fused_shared_experts(model, layer, split, device))
+    moe_model.require_whole_groups(layer, model, split)
     shares = moe_model.on_each_gpu(layer, split)
     columns = (layer.block_shape or (128, 128))[-1]  # It refines only the side of a block that the shard cuts.
     return [

@@ -11,8 +11,8 @@ from autotune.engines.tuned.kernel import TunedKernel
 from autotune.engines.tuned.names import COUNT, DEVICE, FileName, matched
 from autotune.engines.vllm.engine import VLLM
 from autotune.errors import InputError
-from autotune.models.files import Model, size
-from autotune.models.quantisation import half_dtype
+from autotune.models.files import Model
+from autotune.models.recurrent import TYPES, MambaLayer, mamba_layer
 from autotune.models.split import Split, share
 from autotune.parsing import stated
 
@@ -20,13 +20,6 @@ if TYPE_CHECKING:
     from autotune.engines.tuned.mamba.target import MambaTarget
 
 _NAME = rf"headdim=(?P<width>{COUNT}),dstate=(?P<state>{COUNT}),{DEVICE},cache_dtype=(?P<cache>\w+)\.json"
-_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_FIELDS = {
-    "head_dim": ("mamba_head_dim", "mamba_d_head", "mamba_headdim"),
-    "state": ("ssm_state_size", "mamba_d_state", "mamba_state_dim", "state_size"),
-    "heads": ("mamba_num_heads", "mamba_n_heads", "n_mamba_heads"),
-    "groups": ("mamba_n_groups", "mamba_ngroups", "n_groups"),
-}
 
 
 @dataclass(frozen=True)
@@ -45,42 +38,10 @@ class MambaFlags:
 
 
 @dataclass(frozen=True)
-class MambaLayer:
-    """The defaults are Nemotron-3-Nano's."""
-
-    head_dim: int = 64
-    state: int = 128
-    heads: int = 64
-    groups: int = 8
-    dtype: str = "bf16"
-    cache_dtype: str = "fp32"
-
-
-@dataclass(frozen=True)
 class MambaName(FileName):
     head_dim: int
     state: int
     cache_dtype: str
-
-
-def mamba_layer(model: Model) -> MambaLayer | None:
-    """Returns the model's whole Mamba layer, if it has one."""
-    text = model.text
-    head_dim, state, heads, groups = (size(text, _FIELDS[name]) for name in ("head_dim", "state", "heads", "groups"))
-    if state is None:
-        return None
-    if model.is_of("mamba2"):
-        head_dim = head_dim or size(text, ["head_dim"])
-        heads = heads or size(text, ["num_heads"])
-    expansion = size(text, ("mamba_expand", "expand")) or 2
-    inner = size(text, ["mamba_d_ssm"]) or expansion * (size(text, ["hidden_size"]) or 0)
-    heads = heads or inner // (head_dim or inner or 1)  # The first Mamba has one head, as wide as the layer.
-    head_dim = head_dim or (heads and inner // heads)
-    if not heads or not head_dim:
-        raise model.missing("the width of a Mamba head", _FIELDS["head_dim"], "--head-dim")
-    cache = text.get("mamba_ssm_cache_dtype") or ("float32" if model.is_of("nemotron_h") else None)
-    dtype = half_dtype(model)
-    return MambaLayer(head_dim, state, heads, groups or 1, dtype, _TYPES.get(str(cache), dtype))
 
 
 def _on_one_gpu(base: MambaLayer, flags: MambaFlags, split: Split) -> MambaLayer:
@@ -88,8 +49,8 @@ def _on_one_gpu(base: MambaLayer, flags: MambaFlags, split: Split) -> MambaLayer
     whole = replace(
         whole,
         groups=1 if flags.groups is None and whole.heads % whole.groups else whole.groups,
-        dtype=_TYPES.get(whole.dtype, whole.dtype),
-        cache_dtype=_TYPES.get(whole.cache_dtype, whole.cache_dtype),
+        dtype=TYPES.get(whole.dtype, whole.dtype),
+        cache_dtype=TYPES.get(whole.cache_dtype, whole.cache_dtype),
     )
     if whole.heads == 1:
         return replace(whole, head_dim=share("the Mamba layer's width", whole.head_dim, split.tp))
@@ -121,7 +82,7 @@ class TunedMamba(TunedKernel[MambaFlags, MambaLayer, MambaName]):
         found = matched(_NAME, file_name, "headdim=64,dstate=128,device_name=NVIDIA_L4,cache_dtype=float32.json")
         if found["cache"] not in ("float16", "float32"):
             raise InputError(f"vLLM never asks for cache_dtype={found['cache']}. For 16 bits it asks for float16.")
-        return MambaName(VLLM, found["device"], int(found["width"]), int(found["state"]), _TYPES[found["cache"]])
+        return MambaName(VLLM, found["device"], int(found["width"]), int(found["state"]), TYPES[found["cache"]])
 
     def named_layer(
         self, name: MambaName, engine: Engine, model: Model | None, flags: MambaFlags, split: Split

@@ -42,12 +42,15 @@ def shares(
 ) -> Iterator[MoELayer | UnsupportedError]:
     """Yields the distinct shares that the engine gives its GPUs of these whole layers."""
     for layer in layers:
-        if isinstance(layer, UnsupportedError):
-            yield layer
-        elif engine.name == SGLANG.name:
-            yield from in_sglang.on_each_gpu(layer, model, split, device)
-        else:
-            yield from in_vllm.on_each_gpu(layer, split)
+        try:
+            if isinstance(layer, UnsupportedError):
+                yield layer
+            elif engine.name == SGLANG.name:
+                yield from in_sglang.on_each_gpu(layer, model, split, device)
+            else:
+                yield from in_vllm.on_each_gpu(layer, model, split)
+        except UnsupportedError as error:
+            yield error
 
 
 class TunedMoE(TunedKernel[MoEFlags, MoELayer, MoEName]):
@@ -75,13 +78,14 @@ class TunedMoE(TunedKernel[MoEFlags, MoELayer, MoEName]):
     def target(self, engine: Engine, layer: MoELayer, flags: MoEFlags | None = None) -> "EngineTarget":
         from autotune.engines.tuned.moe.target import EngineTarget
         from autotune.moe.formats import FORMATS
+        from autotune.moe.target import with_workload
 
         if layer.dtype in FORMATS and FORMATS[layer.dtype].is_packed:
             ours = f"drop --engine, or use autotune model --engine {engine.name}"
             what = f"{engine.title}'s own kernel for {layer.dtype} experts"
             raise UnsupportedError(what, f"it reads no tuned file for them. Tune ours: {ours}.")
         problem = problem_class(engine)(**{**vars(layer), "zero_points": False})
-        return EngineTarget(problem, (flags or MoEFlags()).workload)
+        return with_workload(EngineTarget(problem), flags)
 
     def our_target(self, layer: MoELayer, flags: MoEFlags) -> "Target":
         return MOE.target(MOE.problem_of(layer), flags)

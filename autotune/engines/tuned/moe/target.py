@@ -23,15 +23,13 @@ class EngineTarget(TunedTarget, MoETarget):
         is_coarse = self.problem.block_shape and self.problem.adapter().has_power_of_two_scales()
         return super().kernel_name + (", E8M0 scales" if is_coarse else "")
 
-    def cautions(self, device: Device) -> Sequence[str]:
+    def doubt(self, device: Device) -> str | None:
         p = self.problem
-        preferred = None if device.arch.is_amd or device.is_interpreter else p.preferred_backends(device)
-        if not preferred:
-            return ()
-        return (
+        preferred = None if device.arch.is_amd else p.preferred_backends(device)
+        return preferred and (
             f"for this layer on {device.name}, {p.host.title} first tries {preferred}, which read no such file. It "
             f"counts only if your log shows the Triton back end or its warning. {p.forcing_flag} forces that, but may "
-            "be slower.",
+            "be slower."
         )
 
     @property

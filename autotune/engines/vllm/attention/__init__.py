@@ -39,7 +39,7 @@ _TAKEOVER_NEEDS = (
 
 def decode_problems(operation: Attention, layer: AttentionLayer, server: Server) -> list[Problem]:
     """With speculation there are two problems, since a draft model's steps have one query."""
-    layers = (replace(paged(layer, server), queries=count) for count in sorted({1, server.queries}))
+    layers = (replace(paged(layer, server), queries=count) for count in sorted({1, layer.queries or 1}))
     return [problem for each in layers for problem in operation.problems(each, server.split)]
 
 

@@ -21,7 +21,6 @@ def require_usual(layer: Any, config: Any, caches: tuple[str, ...] = CACHES) -> 
     require_none(
         {
             f"it is a {type(layer).__name__}": type(layer).__name__ not in _LAYER_CLASSES,
-            "you named its back end": config.attention_config.backend or config.attention_config.backend_per_kind,
             f"it is {layer.act_dtype}": layer.act_dtype not in HALVES,
             f"its cache is {layer.kv_cache_dtype}": layer.kv_cache_dtype not in caches,
         }

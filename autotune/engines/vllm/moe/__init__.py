@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
 from autotune.engines.vllm.needs import REGISTRIES
+from autotune.models.files import Model
 from autotune.models.split import Split, SplitError
 from autotune.moe.operation import MOE, MoE
 from autotune.moe.shape import MoELayer
 from autotune.planning.server import Server
 from autotune.problem import Problem
 
+_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 _MOE = "vllm.model_executor.layers.fused_moe"
 _EXPERTS_NEED = (
     *REGISTRIES,
@@ -61,17 +63,19 @@ _ROUTER_NEEDS = (
 )
 
 
-def on_each_gpu(layer: MoELayer, split: Split) -> list[MoELayer]:
+def on_each_gpu(layer: MoELayer, model: Model | None, split: Split) -> list[MoELayer]:
     """Returns the distinct shares of a layer that vLLM gives its GPUs."""
-    from autotune.moe import model
+    from autotune.moe import model as moe_model
 
     if split.ep > 1 and split.expert_tp > 1:
         raise SplitError("vLLM either slices every expert or gives each GPU whole ones, and never mixes the two")
-    return model.on_each_gpu(layer, split)
+    is_gpt_oss = layer.activation == "swigluoai" and layer.bias  # Only its loader gives each GPU whole groups.
+    moe_model.require_whole_groups(layer, model, split, None if is_gpt_oss else _GROUPS.get(layer.dtype))
+    return moe_model.on_each_gpu(layer, split)
 
 
 def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:
-    return [operation.problem_of(share) for share in on_each_gpu(layer, server.split)]
+    return [operation.problem_of(share) for share in on_each_gpu(layer, server.model, server.split)]
 
 
 INTEGRATION = Integration(

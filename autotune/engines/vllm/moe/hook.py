@@ -28,16 +28,11 @@ def _share_experts(plugin: Plugin, method: Any, part: Part, moe_config: Any) -> 
     method.experts_cls = taking_turns(method.experts_cls, plugin, part, graph_scratch_bytes(part, moe_config))
 
 
-def _require_usual(config: Any, moe_config: Any) -> None:
+def _require_usual(config: Any) -> None:
     require_usual_server(config)
     offload = config.offload_config
     is_offloaded = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-    require_none(
-        {
-            "you named its back end": moe_config.moe_backend != "auto",
-            "its weights may be offloaded, and ours was timed on the GPU's memory": is_offloaded,
-        }
-    )
+    require_none({"its weights may be offloaded, and ours was timed on the GPU's memory": is_offloaded})
 
 
 def _require_replaceable(config: Any, moe_config: Any, problem: MoEProblem, default: str) -> None:
@@ -55,7 +50,7 @@ def _require_replaceable(config: Any, moe_config: Any, problem: MoEProblem, defa
 def _with_ours(plugin: Plugin, name: str, method: Any, moe_config: Any, on_triton: Callable[[], Any]) -> Any:
     """Returns the method that is to serve the layer. `on_triton` makes the one for vLLM's Triton back end."""
     config = get_current_vllm_config()
-    _require_usual(config, moe_config)
+    _require_usual(config)
     problem = problem_of(moe_config, method)
     default = backend_of(method)
     largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune.engines.fallback import require_none
-from autotune.models.quantisation import ExpertFormat
+from autotune.models.quantisers import ExpertFormat
 from autotune.moe.formats import FORMATS
 from autotune.moe.formats.checkpoints import zeros_by_row
 from autotune.moe.formats.packed import WIDTH_UNIT
@@ -44,6 +44,7 @@ LAYOUTS = {
     "GptOssMxfp4MoEMethod": Layout("mxfp4", _PLAIN),
     "Mxfp4MoEMethod": Layout("mxfp4", _PLAIN),
     "PackedMxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
+    "INCMxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
     "CompressedTensorsW4A4Mxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
     "CompressedTensorsW4A8Mxfp4MoEMethod": Layout("mxfp4", _COMPRESSED),
     "ModelOptNvFp4FusedMoE": Layout("nvfp4", {**_PLAIN, "_global_scale": "weight_scale_2"}),

@@ -10,7 +10,7 @@ from autotune import device as devices
 from autotune.engines.fallback import require_known, require_none
 from autotune.engines.vllm.moe import layouts
 from autotune.errors import InputError
-from autotune.models.quantisation import ExpertFormat
+from autotune.models.quantisers import ExpertFormat
 from autotune.moe.activations import Activation
 from autotune.moe.formats import FORMATS
 from autotune.moe.operation import MOE

@@ -1,6 +1,7 @@
 """Our sparse MLA in vLLM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.attention.layers import SparseLayer
 from autotune.attention.operation import SPARSE_MLA, Attention
@@ -9,9 +10,11 @@ from autotune.engines.interfaces import Need
 from autotune.engines.vllm.attention.pages import paged
 from autotune.engines.vllm.mla import DECODE_STEP
 from autotune.engines.vllm.needs import REGISTRIES
+from autotune.models.files import size
 from autotune.planning.server import Server
-from autotune.problem import Problem
+from autotune.problem import Problem, cdiv
 
+_TOPK_UNIT = 128
 _SPARSE = "vllm.model_executor.layers.attention.sparse_mla_attention"
 _NEEDS = (
     *REGISTRIES,
@@ -26,6 +29,8 @@ _NEEDS = (
 
 
 def _asks_for(operation: Attention, layer: SparseLayer, server: Server) -> Sequence[Problem]:
+    if layer.topk and (pool := size(server.model.text, ["index_kpool"])):  # The indexer adds the last pool's keys.
+        layer = replace(layer, topk=_TOPK_UNIT * cdiv(layer.topk + pool - 1, _TOPK_UNIT))
     return operation.problems(paged(layer, server), server.split)
 
 
