@@ -127,9 +127,7 @@ def test_ranks_whose_do_bench_waits_at_a_barrier_both_end():
     assert python("-c", program, **INTERPRET).stdout == "[0, 0]\n"
 
 
-@pytest.mark.interpreter
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_that_is_forked_while_another_thread_tunes_can_tune():
+def fork_while_tuning():
     def tuning():
         with tuner._lock:
             is_holding.set()
@@ -142,7 +140,14 @@ def test_a_child_that_is_forked_while_another_thread_tunes_can_tune():
     child.start()
     child.join()
     is_done.set()
-    assert child.exitcode == 0
+    return child.exitcode
+
+
+@pytest.mark.slow
+def test_a_child_that_is_forked_while_another_thread_tunes_can_tune():
+    """It needs a process of its own: other tests map so much memory into this one that it may fail to fork."""
+    program = "from tests.decorator.test_right_kernels import *; print(fork_while_tuning())"
+    assert python("-c", program, **INTERPRET).stdout == "0\n"
 
 
 @pytest.mark.parametrize("error", [TimeoutError, ValueError])
