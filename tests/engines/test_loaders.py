@@ -193,6 +193,7 @@ def test_a_missing_or_old_engine_gets_a_clear_message(version, words, monkeypatc
         problem_class(ENGINES["vllm"])().adapter()
 
 
+@pytest.mark.extra
 def test_a_file_that_another_model_shares_by_name_is_not_tuned_over(kind, monkeypatch):
     first = export(kind(), H100, monkeypatch)
     first.require_own()
@@ -204,6 +205,7 @@ def test_a_file_that_another_model_shares_by_name_is_not_tuned_over(kind, monkey
     second.require_own()
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("command", ["moe --dtype fp8", "moe --dtype int4_w4a16", "mamba", "gemm --n 256 --k 512"])
 def test_a_file_of_an_older_engine_is_marked_with_the_command_that_renews_it(command, run, monkeypatch):
     package_folder("vllm")

@@ -9,7 +9,7 @@ import pytest
 import autotune
 from autotune.moe import op
 from autotune.moe.config import DirectConfig, TiledConfig
-from autotune.registry import OPERATIONS
+from autotune.registry import ENGINES, OPERATIONS
 from autotune.search.plan import make_plan
 from autotune.store import folders
 from autotune.store.config_file import ConfigFile
@@ -80,7 +80,8 @@ def test_verify_reads_the_entries_of_every_triton(home, run):
 
 
 @pytest.mark.parametrize("time", [5e-324, 1e308])
-def test_a_choice_with_an_impossible_time_is_damaged(time, home, run):
+def test_a_choice_with_an_impossible_time_is_damaged(time, home, run, monkeypatch):
+    monkeypatch.setattr(type(ENGINES["vllm"]), "version", lambda self: "9.0")
     store_choice(home, PROBLEM, "TRITON", {1: time})
     code, printed, _ = run("list")
     assert code == 0 and "damaged" in printed
