@@ -27,8 +27,9 @@ compared = set()
 
 
 @pytest.fixture
-def plan(run, tmp_path):
+def plan(run, tmp_path, capsys):
     def plan(flags=""):
+        capsys.readouterr()  # vLLM logs to stdout.
         code, printed, said = run(
             f"model {tmp_path} --engine vllm --dry-run --json --device-name 'NVIDIA H200' {flags}"
         )
