@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from autotune.device import Device
 from autotune.problem import Config, Problem
-from autotune.target import Expected, Site, Target
+from autotune.runtime.calling import Result
+from autotune.store.folders import shipped
+from autotune.target import Case, Expected, Site, Target
 
 
 @dataclass(frozen=True)
@@ -111,3 +113,50 @@ class OperationTarget(Target):
 
     def trait(self, device: Device) -> Callable[[Config], float] | None:
         return self.backend.trait(device)
+
+
+@dataclass(frozen=True)
+class OwnKernels(Backend):
+    """The back end of an operation whose kernels take its arguments as they are."""
+
+    results_of: ClassVar[Callable[[Any], Sequence[Result]]]  # from a call, which is a named tuple of arguments
+    start: ClassVar[Callable[..., None]]  # takes the problem, a call, a config, the device and the results' tensors
+    is_foreign: ClassVar[bool] = False
+    is_repeatable: ClassVar[bool] = True
+
+    @property
+    def space_file(self) -> Path:
+        return shipped("search_spaces") / f"{self.problem.op}.toml"
+
+    def launch(self, loaded: Any, config: Config, device: Device) -> Sequence[Tensor]:
+        results = [loaded[0].new_empty(shape, dtype=dtype) for shape, dtype in type(self).results_of(loaded)]
+        type(self).start(self.problem, loaded, config, device, *results)
+        return results
+
+
+@dataclass(frozen=True)
+class CallTarget(OperationTarget):
+    """The target of such an operation. A subclass makes its calls, and works out what they should give."""
+
+    problem: Any
+    runs_on: BackendMaker | None = field(default=None, kw_only=True)
+    own_kernels: ClassVar[type[OwnKernels]]
+    has_even_draws: ClassVar[bool] = True
+
+    @abstractmethod
+    def call(self, case: Case, site: Site) -> Any: ...
+
+    @abstractmethod
+    def expected(self, call: Any) -> Sequence[Expected]: ...
+
+    def _make_backend(self) -> Backend:
+        return (self.runs_on or type(self).own_kernels)(self.problem, self.timed_kinds)
+
+    def on(self, backend: BackendMaker) -> CallTarget:
+        return replace(self, runs_on=backend)
+
+    def inputs(self, case: Case, site: Site) -> Any:
+        return self.backend.load(self.call(case, site), site)
+
+    def reference(self, inputs: Any, config: Config) -> Sequence[Expected]:
+        return [self.backend.allowed(each) for each in self.expected(self.backend.plain(inputs))]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from autotune.device import Device
-from autotune.errors import UnsupportedError
+from autotune.errors import InputError, UnsupportedError
 from autotune.models.files import Model
-from autotune.models.split import Split
+from autotune.models.split import Split, distinct
+from autotune.parsing import stated
 from autotune.problem import Config, Problem
 
 if TYPE_CHECKING:
@@ -61,3 +64,43 @@ class Operation(ABC, Generic[Flags, Layer]):
     def shared_bytes(self, problem: Problem, config: Config, device: Device) -> int:
         """Estimates the shared memory that a block takes, for `verify --static`."""
         return 0
+
+
+@dataclass(frozen=True)
+class Layers:
+    """All of a model's layers of one kind, with what was typed of their sizes. Without a model there is one."""
+
+    model: Model | None
+    typed: Mapping[str, Any]
+
+
+class SizedOperation(Operation[Any, Layers]):
+    """An operation whose flags are its problem's fields, and whose problems a model's config gives directly."""
+
+    problem: ClassVar[type[Problem]]
+    target_path: ClassVar[str]  # as "module:class", since that module imports torch
+
+    @abstractmethod
+    def of_model(self, model: Model, split: Split) -> Iterable[Problem]:
+        """Returns one GPU's share of each such layer."""
+
+    def layers(self, model: Model | None, flags: Any) -> list[Layers]:
+        return [Layers(model, stated(flags))]
+
+    def layers_in(self, model: Model, flags: Any) -> list[Layers | UnsupportedError]:
+        """What the config does not tell of these layers stops no plan for the others."""
+        try:
+            return [Layers(model, {})] if list(self.of_model(model, Split())) else []
+        except InputError as error:
+            return [UnsupportedError(self.layer_name, str(error).partition(" Supply")[0])]
+
+    def problems(self, layer: Layers, split: Split) -> Sequence[Problem]:
+        typed = {name: value for name, value in layer.typed.items() if not name.startswith("max_")}
+        if layer.model is None:
+            if split.gpus > 1:
+                raise InputError(f"Without --model, the sizes of `autotune {self.name}` are one GPU's. Drop the split.")
+            return [self.problem(**typed)]
+        return distinct(replace(each, **typed) for each in self.of_model(layer.model, split))
+
+    def target(self, problem: Problem, flags: Any = None) -> Target:
+        return resolve_name(self.target_path)(problem)

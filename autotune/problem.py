@@ -108,6 +108,7 @@ class Problem:
     structures: ClassVar[tuple[type[Config], ...]]
     buckets: ClassVar[tuple[int, ...]]
     bucket_unit: ClassVar[str] = "tokens"
+    most_useful: ClassVar[int] = LARGEST_BUCKET  # An engine keeps larger batches, so none is planned or missed.
     told_kinds: ClassVar[tuple[str, ...]] = ()  # of batch, which a call can tell, and which may have their own configs
 
     @property

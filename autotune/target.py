@@ -17,6 +17,9 @@ from autotune.device import Device
 from autotune.problem import Config, Problem
 from autotune.store.config_file import ConfigFile
 
+# The tolerance of a row that was rounded to this type once or twice.
+ROUNDING = {torch.bfloat16: 8e-3, torch.float16: 1e-3}
+
 
 @dataclass(frozen=True)
 class Case:

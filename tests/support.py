@@ -11,7 +11,7 @@ import torch
 from autotune import device as devices
 from autotune.registry import ENGINES
 from autotune.store import choices, schema
-from autotune.store.comparisons import OURS, ROUTED, Comparison, Row
+from autotune.store.comparisons import OURS, Comparison, Row
 from autotune.store.loader import Loader
 from autotune.target import Site
 
@@ -71,15 +71,19 @@ def store(folder, problem, configs, device=DEVICE, **provenance):
     return schema.merge(folder, problem, device.name, entries)[0]
 
 
-def store_choice(folder, problem, default, ours_us, engine="vllm", alternating=None, routed_us=(), **software):
+def store_choice(folder, problem, default, ours_us, engine="vllm", alternating=None, **software):
     """Write a comparison with today's configs, in which the default took 10 us and ours what is given by bucket."""
     loader = Loader(problem, DEVICE)
+    at_each_kind = lambda time: dict.fromkeys(("a", *problem.told_kinds), (time, 0))  # noqa: E731
     rows = {
-        bucket: Row(loader.serve(bucket).config.to_dict(), True, {default: {"a": (10, 0)}, OURS: {"a": (time, 0)}})
+        bucket: Row(loader.serve(bucket).config.to_dict(), True, {default: at_each_kind(10), OURS: at_each_kind(time)})
         for bucket, time in ours_us.items()
     }
-    for bucket in routed_us:
-        rows[bucket].times[ROUTED] = {"a": (routed_us[bucket], 0)}
     made_with = replace(ENGINES[engine].software(problem), **software)
     comparison = Comparison(made_with, "2026-01-01", default, {default: "--flag x"}, alternating or [default], {}, rows)
     return choices.write(folder, problem, DEVICE.name, comparison)[0]
+
+
+def large(problems):
+    """Returns the experts and the attention of a plan. `decode_step/test_plans.py` has its short launches."""
+    return [each for each in problems if each["op"] not in ("linear", "norm", "rope", "route", "activate", "delta")]

@@ -3,14 +3,16 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from autotune.analysis import plots, tables
+from autotune.analysis import plots, profiles, tables
+from autotune.errors import InputError
+from autotune.store import profiles as stored
 
 _PLOTTED_RUNS = 24
 _CAPTIONS = {
@@ -79,10 +81,22 @@ def _section(run: pd.DataFrame, before: pd.DataFrame | None, is_plotted: bool) -
     yield "</section>"
 
 
-def page(trials: pd.DataFrame) -> str:
+def _profile(path: Path) -> str:
+    try:
+        profile = stored.read(path)
+        figures = "".join(_figure(profiles.step(load), profiles.CAPTION) for load in profile["loads"])
+        return f'<section><h2>{escape(profiles.title_of(profile))}</h2><div class="plots">{figures}</div></section>'
+    except InputError as error:
+        return f"<p>{escape(str(error))}</p>"
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return f"<p>{escape(str(path))} is left out: it is damaged.</p>"
+
+
+def page(trials: pd.DataFrame, profile_files: Sequence[Path] = ()) -> str:
     """Each run is also set against the one before it of the same problem, if there is one."""
     runs, latest = list(tables.runs(trials)), dict[str, pd.DataFrame]()
     parts = [_HEAD, *(f"<p>{escape(line)}</p>" for line in trials.attrs.get("skipped", ()))]
+    parts += map(_profile, profile_files)
     if len(runs) > _PLOTTED_RUNS:
         parts.append(f"<p>Of {len(runs)} runs, the first {_PLOTTED_RUNS} have plots. Name other files for theirs.</p>")
     for at, run in enumerate(runs):

@@ -67,7 +67,7 @@ def compile_defaults(device: Device) -> Iterator[Built]:
 def table() -> str:
     rows = [["operation", "dtype", *COMPILED_FOR], ["---"] * (2 + len(COMPILED_FOR))]
     for problem, _ in _samples():
-        dtype = vars(problem).get("kv_dtype") or vars(problem)["dtype"]
+        dtype = vars(problem).get("kv_dtype") or vars(problem).get("dtype", "any")
         row = [f"`{problem.op}`", dtype]
         for arch in COMPILED_FOR:
             has_run = dtype in OPERATIONS[problem.op].has_run.get(arch, ())

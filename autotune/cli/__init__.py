@@ -39,6 +39,7 @@ for name in dict.fromkeys([*OPERATIONS, *TUNED_KERNELS]):
 app.command("model")(model.model)
 app.command("compare")(compare.compare)
 app.command("bench")(bench.bench)
+app.command("profile")(bench.profile)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(verify.verify)
 app.command("list")(listing.list_configs)

@@ -1,6 +1,8 @@
-"""`autotune bench`."""
+"""`autotune bench` and `autotune profile`, which both start whole engines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Annotated
 
 from typer import Option
@@ -10,33 +12,46 @@ from autotune.cli.options import Shared, Typed, command_with, engine_named, para
 from autotune.errors import InputError, printable
 from autotune.registry import ENGINES
 
+_EngineFlags = Annotated[str | None, Option(metavar="TEXT", help="Further flags for the engine, on both sides.")]
+
 
 @dataclass(frozen=True)
-class _Flags:
+class _BenchFlags:
     """Start a whole engine without us and with us, time both on the same loads, and check that they answer alike."""
 
     layers: Annotated[
         int | None, Option(help="Only so many layers, with random weights. One of each kind is kept.")
     ] = None
     rounds: Annotated[int, Option(help="How often each load is timed, at least.")] = 7
-    engine_flags: Annotated[str | None, Option(metavar="TEXT", help="Further flags for the engine, on both sides.")] = (
-        None
-    )
+    engine_flags: _EngineFlags = None
 
 
-def _run(shared: Shared, given: Typed) -> None:
-    engine = engine_named(shared.engine)
-    if engine is None or engine.whole is None:
-        able = " or ".join(name for name, each in ENGINES.items() if each.whole)
-        raise InputError(f"`autotune bench` starts a whole engine, and can do so with --engine {able}. Add that.")
-    for name in ("layers", "rounds"):
-        if not 0 < given.get(name, 1) <= 1000:
-            raise InputError(f"--{name} {printable(given[name])} must be from 1 to 1000.")
-    from autotune.cli.benching import bench_model
+@dataclass(frozen=True)
+class _ProfileFlags:
+    """Show where a step's GPU time goes, without us and with us. The engine gets a few layers, with random weights."""
 
-    bench_model(engine, shared, given)
+    layers: Annotated[int, Option(help="One of each kind is kept in any case.")] = 4
+    engine_flags: _EngineFlags = None
 
 
-_own = [*server_flags.parameters(("page_size", "kv_dtype")), *parameters_of(_Flags)]
-bench = command_with(_own, _run, (*server_flags.SPLIT, "engine", "as_json"))
-bench.__doc__ = _Flags.__doc__
+def _command(name: str, flags: type, work: str) -> Callable[..., None]:
+    """`work` is named as "module:function", since that module imports torch."""
+
+    def run(shared: Shared, given: Typed) -> None:
+        engine = engine_named(shared.engine)
+        if engine is None or engine.whole is None:
+            able = " or ".join(each.name for each in ENGINES.values() if each.whole)
+            raise InputError(f"`autotune {name}` starts a whole engine, and can do so with --engine {able}. Add that.")
+        for count in ("layers", "rounds"):
+            if not 0 < given.get(count, 1) <= 1000:
+                raise InputError(f"--{count} {printable(given[count])} must be from 1 to 1000.")
+        resolve_name(work)(engine, shared, given)
+
+    own = [*server_flags.parameters(("page_size", "kv_dtype")), *parameters_of(flags)]
+    command = command_with(own, run, (*server_flags.SPLIT, "engine", "as_json"))
+    command.__doc__ = flags.__doc__
+    return command
+
+
+bench = _command("bench", _BenchFlags, "autotune.cli.benching:bench_model")
+profile = _command("profile", _ProfileFlags, "autotune.cli.profiling:profile_model")

@@ -1,11 +1,7 @@
-"""Sets up the two engines of `autotune bench`, and prints what they did."""
+"""Runs `autotune bench`, and prints what its two engines did."""
 
 import json
-import os
-import shlex
-import sys
 import tempfile
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,46 +10,19 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from autotune import machine
-from autotune.cli.comparing import environment_of
 from autotune.cli.display import print_table
 from autotune.cli.options import Shared, Typed
-from autotune.cli.server_flags import plan_of
-from autotune.comparing import advice, loads, servers
+from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, say, setups_of, with_few_layers
+from autotune.comparing import loads, servers
 from autotune.comparing.gains import gain_on
 from autotune.comparing.room import two_fit_together
 from autotune.engines.engine import Engine
-from autotune.engines.plugin import Switch
-from autotune.errors import AutotuneError, InputError, printable
-from autotune.models.files import Model
-from autotune.models.shorten import at_lasting_path, shortened
-from autotune.planning.plan import ModelPlan
-from autotune.store import choices
+from autotune.errors import AutotuneError
 
-WITHOUT, WITH = "without us", "with us"
 _ONE_MOE_LAYER = (
     "warning: With one MoE layer, a wrong kernel may pass the check of log-probabilities, and the room for the KV "
     "cache is not that of a deeper model. Give more --layers."
 )
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def _setups(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, further: list[str]) -> list[servers.Setup]:
-    """Ours starts first. What the first start compiles costs it memory, and that must not count for us."""
-    words = engine.serve_command(replace(plan.server, model=model))
-    stored = []
-    for target in plan.compared:
-        with suppress(choices.NoChoiceError):
-            stored.append(choices.find(target.problem, plan.server.device.name, engine.software(target.problem), None))
-    better = [word for flag in advice.recommended(stored)[1] for word in flag.split()]
-    ours = {**environment_of(plan, flags), engine.switch: os.environ[engine.switch] if Switch.of(engine) else "1"}
-    # If the user has exported our folder already, the other engine must not read it.
-    is_exported = engine.variable in ours and os.environ.get(engine.variable) == ours[engine.variable]
-    theirs = {engine.switch: "0", **({engine.variable: os.devnull} if is_exported else {})}
-    return [servers.Setup(WITH, [*words, *better, *further], ours), servers.Setup(WITHOUT, [*words, *further], theirs)]
 
 
 def _print(answer: dict[str, Any]) -> None:
@@ -87,32 +56,17 @@ def _print(answer: dict[str, Any]) -> None:
 
 
 def bench_model(engine: Engine, flags: Shared, given: Typed) -> None:
-    try:
-        further = shlex.split(given.get("engine_flags", ""))
-    except ValueError as error:
-        raise InputError(f"--engine-flags {printable(given['engine_flags'])} cannot be read: {error}.") from None
-    plan = plan_of(flags, given)
+    plan, further = checked_plan(engine, flags, given)
     model, device = plan.server.model, plan.server.device
-    engine.version()
-    if device.is_interpreter:
-        raise InputError(f"{engine.title} needs a GPU, and none is in use. Run this on the server's machine.")
-    if busy := machine.why_busy(device):
-        _say(f"warning: {busy}")
     with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
         layers = given.get("layers")
         if layers is not None:
-            model, layers = shortened(model, layers, Path(folder))
-            model = at_lasting_path(model)
-            if layers != given["layers"]:
-                _say(
-                    f"The model gets {layers} layers"
-                    + (", to have one of each kind." if layers > given["layers"] else ".")
-                )
+            model, layers = with_few_layers(model, layers, Path(folder))
             if len(model.moe_layers()) == 1:
-                _say(_ONE_MOE_LAYER)
+                say(_ONE_MOE_LAYER)
         fit_together = two_fit_together(replace(plan.server, model=model))
-        setups = _setups(engine, plan, model, flags, further)
-        chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], _say)
+        setups = setups_of(engine, plan, model, flags, further)
+        chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], say)
     rows = [gain_on(load, found[WITHOUT].samples[load.name], found[WITH].samples[load.name]) for load in chosen]
     theirs = found[WITHOUT].answers
     check = loads.agreement(theirs, found[WITH].answers)

@@ -23,7 +23,7 @@ from autotune.parsing import parse_seconds
 from autotune.planning.plan import ModelPlan
 from autotune.problem import Problem
 from autotune.store import choices, folders
-from autotune.store.comparisons import OURS, ROUTED, Comparison
+from autotune.store.comparisons import OURS, Comparison
 from autotune.store.files import user_path, why_unwritable
 from autotune.store.loader import Loader
 
@@ -44,7 +44,7 @@ def environment_of(plan: ModelPlan, flags: Shared) -> dict[str, str]:
 
 def _table(problem: Problem, comparison: Comparison) -> Table:
     default, won = comparison.default, comparison.won(comparison.default)
-    timed = [name for name in next(iter(comparison.rows.values())).times if name != ROUTED]
+    timed = next(iter(comparison.rows.values())).times
     names = sorted(timed, key=lambda name: (name != default, name == OURS))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in (problem.bucket_unit, "batch", *(f"{name} us" for name in names), "fastest", "gain", "plugin runs"):
@@ -62,17 +62,6 @@ def _table(problem: Problem, comparison: Comparison) -> Table:
                 OURS if (bucket, kind) in won else default,
             )
     return table
-
-
-def _print_router(comparison: Comparison) -> None:
-    rows = {bucket: comparison.rows[bucket] for bucket in comparison.buckets_won(comparison.default)}
-    saved = [
-        f"{row.time_us(OURS) - row.time_us(ROUTED):.1f} us at {bucket}"
-        for bucket, row in rows.items()
-        if row.verdict(ROUTED, OURS) == "wins"
-    ]
-    if saved:
-        print(f"If the model's router is a plain softmax, ours saves more. By tokens: {', '.join(saved)}.")
 
 
 def _print_eager(comparison: Comparison) -> None:
@@ -102,7 +91,6 @@ def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path)
         print(f"{default} was not timed, so nothing takes its place.")
     elif comparison.buckets_won(default):
         print(f"With the plugin: {advice.plugin_gain(comparison):.2f}x the default (geometric mean).")
-        _print_router(comparison)
     elif "wins" in comparison.verdicts(OURS, default):
         print(
             f"Ours wins only some sizes, and cannot alternate with {default}. {engine.switch}={problem.op} forces it."

@@ -6,13 +6,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from autotune.errors import AutotuneError, InputError
-from autotune.store import folders
+from autotune.store import folders, profiles
 from autotune.store.files import replacing, user_path, why_unwritable
 
 
 def report(
     paths: Annotated[
-        list[Path] | None, Argument(metavar="[PATH]...", help="Trial tables, or their folders.  [default: all yours]")
+        list[Path] | None,
+        Argument(metavar="[PATH]...", help="Trial tables, profiles, or their folders.  [default: all yours]"),
     ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("report.html"),
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every trial here.")] = None,
@@ -29,13 +30,14 @@ def report(
     from autotune.analysis import report as writing
     from autotune.analysis.trials import load_trials
 
-    trials = load_trials(paths or None)
-    if trials.empty:
+    drawn = list(profiles.files_in(map(user_path, paths or [profiles.folder()])))
+    trials = load_trials([each for each in paths if not profiles.is_profile(each)] if paths else None)
+    if trials.empty and not drawn:
         where = ", ".join(map(str, paths or [folders.home()]))
         raise InputError(f"There are no trials in {where}. Tune something first, such as `autotune moe`.")
     try:
         with replacing(out) as draft:
-            draft.write_text(writing.page(trials), encoding="utf-8", errors="backslashreplace")
+            draft.write_text(writing.page(trials, drawn), encoding="utf-8", errors="backslashreplace")
         print(f"Report: {out}")
         if csv is not None:
             with replacing(csv) as draft:

@@ -33,7 +33,7 @@ def better_backends(comparisons: Sequence[Comparison]) -> dict[str, float]:
 def recommended(comparisons: Sequence[Comparison]) -> tuple[bool, list[str]]:
     """Returns whether the plugin gains anything, and the flags.
 
-    A flag sets all layers of a kind, and keeps the plugin out.
+    A flag sets all layers of a kind.
     """
     by_option: dict[str, list[Comparison]] = {}
     for each in comparisons:

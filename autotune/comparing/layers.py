@@ -7,7 +7,7 @@ several rounds, so that drift and heat fall on all alike.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -162,10 +162,6 @@ class Comparer:
             raise AutotuneError(
                 f"No back end ran {problem.in_words()}. {candidates.default}: {not_run[candidates.default]}."
             )
-        for variant, largest in candidates.variants.items():
-            small = {bucket: config for bucket, config in ours.items() if bucket <= largest}
-            if small and OURS in times:
-                times.update(self._time(replace(job, configs=small), {self._child(0): variant}, not_run))
         rows = {}
         for bucket in sorted(ours):
             timed = {name: own[bucket] for name, own in times.items() if bucket in own}

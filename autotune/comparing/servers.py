@@ -87,12 +87,18 @@ class EngineWorker:
         return self._engine.run([history + prompt for prompt in prompts], load.new_tokens)
 
 
+def ask(calls: Mapping[Supervised, tuple[Setup, tuple[Any, ...]]], timeout_s: float = _START_TIMEOUT_S) -> list[Any]:
+    """Has each engine run a method, all at once, and returns their results."""
+    results = call_all({child: Call("attempt", call, timeout_s) for child, (_, call) in calls.items()})
+    for child, (setup, _) in calls.items():
+        if isinstance(result := results[child], Death | str):
+            cause = result.cause if isinstance(result, Death) else child.first_error() or result
+            raise AutotuneError(f"The engine failed {setup.name}: {cause}")
+    return [results[child] for child in calls]
+
+
 def _ask(child: Supervised, setup: Setup, timeout_s: float, *call: Any) -> Any:
-    result = call_all({child: Call("attempt", call, timeout_s)})[child]
-    if isinstance(result, Death | str):
-        cause = result.cause if isinstance(result, Death) else child.first_error() or result
-        raise AutotuneError(f"The engine failed {setup.name}: {cause}")
-    return result
+    return ask({child: (setup, call)}, timeout_s)[0]
 
 
 def relative_error(seconds: Sequence[float]) -> float:

@@ -3,6 +3,7 @@
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -15,6 +16,7 @@ __all__ = [
     "hopper",
     "jit",
     "mbarrier",
+    "mma_v2",
     "pack_pairs",
     "pinned",
     "tma_load",

@@ -12,9 +12,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.device import interpreting
 
-__all__ = ["TensorDescriptor", "pdl_launch_dependents", "pdl_wait", "prefetch", "suits_tma", "wait_for_mma"]
+__all__ = [
+    "TensorDescriptor",
+    "pdl_launch_dependents",
+    "pdl_wait",
+    "prefetch",
+    "prefetch_lines",
+    "suits_tma",
+    "wait_for_mma",
+]
 
 _INTERPRETING = interpreting()
+_IS_INTERPRETED = tl.constexpr(_INTERPRETING)
 if _INTERPRETING:
     from autotune.compat.interpreter import mend
 
@@ -53,6 +62,14 @@ def prefetch(first: tl.tensor, size: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_lines(addresses: tl.tensor, PDL: tl.constexpr) -> None:
+    """Calls the cache line of each address into L2. Unlike a load, that is safe before `pdl_wait`."""
+    if PDL and not _IS_INTERPRETED:
+        text: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(text, "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.constexpr_function

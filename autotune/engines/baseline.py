@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from autotune.backend import Backend
 from autotune.device import Device
@@ -37,17 +36,11 @@ class Candidates:
     refused: Mapping[str, str]  # the others, each with why
     same_layout: Sequence[str]  # the back ends that can take turns with ours, step by step
     largest_graphed: int  # The engine runs larger steps outside a CUDA graph.
-    variants: Mapping[str, int] = field(default_factory=dict)  # further forms of ours, each with its largest size
 
 
 class LoadedStep(NamedTuple):
     plain: Any  # the operation's own arguments
-    run: Callable[[], Tensor]
-
-
-def is_ours(name: str) -> bool:
-    """A variant of ours has a name such as "autotune+router"."""
-    return name.partition("+")[0] == OURS
+    run: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -56,15 +49,16 @@ class BaselineLayer(Backend):
 
     name: str = OURS
     flag: str = ""  # selects it in a server; ours has none
+    plugin: Plugin = field(kw_only=True)  # which gives ours every step
 
     @property
     def is_ours(self) -> bool:
-        return is_ours(self.name)
+        return self.name == OURS
 
     def plain(self, loaded: LoadedStep) -> Any:
         return loaded.plain
 
-    def launch(self, loaded: LoadedStep, config: Config, device: Device) -> Tensor:
+    def launch(self, loaded: LoadedStep, config: Config, device: Device) -> Any:
         result = loaded.run()
         if self.is_ours and not serving.has_served(self.problem):
             raise AutotuneError(f"the plugin leaves it to the engine, because {last_reason() or 'it is not asked'}")
@@ -73,7 +67,7 @@ class BaselineLayer(Backend):
     def allowed(self, expected: Expected) -> Expected:
         if self.is_ours:
             return expected
-        if "fp8" in self.problem.shape().values():
+        if "fp8" in self.problem.shape().values() and expected.tolerance:
             return Expected(expected.value, _FP8_TOLERANCE)
         return replace(expected, tolerance=_MORE_ROUNDINGS * expected.tolerance)
 
@@ -101,12 +95,12 @@ def baseline_of(engine: Engine, op: str) -> Any:
 def layer_on(engine: Engine, problem: Problem, timed_kinds: Sequence[str], name: str, flag: str = "") -> Backend:
     """Returns the engine's layer on the named back end. A process that has built ours keeps our hooks for good."""
     baseline = baseline_of(engine, problem.op)
-    if is_ours(name):
+    ops = frozenset(op for each in engine.integrations if problem.op in each.ops for op in each.ops)
+    plugin = Plugin(engine, Switch(forced=ops), is_serving=False)
+    if name == OURS:
         if obstacle := obstacle_of(engine):
             raise AutotuneError(obstacle)
-        ops = frozenset(op for each in engine.integrations if problem.op in each.ops for op in each.ops)
-        plugin = Plugin(engine, Switch(forced=ops), is_serving=False)
         for hook in plugin.hooks():
             if reason := plugin.install(hook):
                 say_once(problem.in_words(), engine.title, reason)
-    return baseline.Layer(problem, timed_kinds, name, flag)
+    return baseline.Layer(problem, timed_kinds, name, flag, plugin=plugin)

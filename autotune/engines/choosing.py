@@ -1,17 +1,18 @@
 """Decides, from a stored comparison, which steps of a layer go to our kernel."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autotune.device import Device
 from autotune.engines.engine import Engine
+from autotune.errors import InputError
 from autotune.log import log
-from autotune.problem import Problem, powers_of_two
+from autotune.problem import LARGEST_BUCKET, Problem, powers_of_two
 from autotune.store import choices, missing
 from autotune.store.comparisons import OURS, Comparison, Verdict, takes_all
-from autotune.store.loader import Loader, nearest, served_range
+from autotune.store.loader import Loader, Served, nearest, served_range
 
 _LARGEST = 1 << 31  # No step has as many tokens.
 
@@ -22,6 +23,16 @@ class Span(NamedTuple):
     low: int
     high: int
     verdict: Verdict | None  # on ours; None if these sizes were not compared
+
+
+def _completed(problem: Problem, recorded: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A choice that a kernel has gained since it was compared ran with its default then."""
+    rest = dict(recorded)
+    try:
+        kinds = {kind: problem.parse_config(each) for kind, each in rest.pop("kinds", {}).items()}
+        return Served(problem.parse_config(rest), 0, kinds=kinds).to_dict()
+    except (InputError, AttributeError, TypeError, ValueError):
+        return None
 
 
 class Choice:
@@ -47,6 +58,7 @@ class Choice:
         except choices.NoChoiceError as error:
             self.gap = str(error)
         self._rows = self._comparison.rows if self._comparison else {}
+        self._timed = {bucket: _completed(problem, row.config) for bucket, row in self._rows.items()}
         self._ends = self._span_ends()
         self._spans = {
             kind: [Span(low + 1, high, self._verdict(high, kind)) for low, high in pairwise([0, *self._ends])]
@@ -74,7 +86,7 @@ class Choice:
         bucket = nearest(size, {*self.problem.buckets, *self._rows})
         if self._comparison is None or bucket not in self._rows or size > 2 * max(self._rows):
             return None
-        if self._rows[bucket].config != self._configs.serve(size).to_dict():
+        if self._timed[bucket] != self._configs.serve(size).to_dict():
             return None
         return self._comparison.verdict(backend, rival, bucket, kind)
 
@@ -92,6 +104,14 @@ class Choice:
 
     def ever_wins(self, largest: int) -> bool:
         return "wins" in self.verdicts(largest)
+
+    def takes(self, first: int, last: int, kind: str | None = None) -> bool:
+        """Tells whether ours may have all of these sizes: it must win at some, and lose at none."""
+        return takes_all(span.verdict or "loses" for span in self.spans(last, kind) if span.high >= first)
+
+    def reach(self, largest: int) -> int:
+        """Returns the largest size up to which ours may have all sizes from 1, or 0."""
+        return max((span.high for span in self.spans(largest) if self.takes(1, span.high)), default=0)
 
     def largest_of_theirs(self, size: int) -> int:
         """Returns the largest size up to this one that the engine's own back end serves, or 0."""
@@ -147,7 +167,9 @@ class Choice:
         command = ""
         if gaps := [span.high for span in self.spans(largest) if span.verdict is None]:
             command = missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
-        log.warning("autotune: %s %s", self.title, self._account(largest, takes_whole, command))
+        is_limited = self.problem.most_useful < LARGEST_BUCKET
+        title = f"{self.title}, up to {largest} {self.problem.bucket_unit}," if is_limited else self.title
+        log.warning("autotune: %s %s", title, self._account(largest, takes_whole, command))
 
 
 def takes_layer(parts: Sequence[tuple[Choice, int]]) -> bool:

@@ -59,6 +59,12 @@ class Plugin:
         """Returns which steps of this problem are ours, where `default` is the engine's own back end for it."""
         return _choice(self.engine, problem, devices.select(), default, is_forced or problem.op in self.switch.forced)
 
+    def own_choice(self, problem: Problem) -> Choice:
+        """Returns a silent choice that gives ours every step, and that no other layer shares."""
+        choice = Choice(self.engine, problem, devices.select(), "", is_forced=True)
+        choice.keep_quiet()
+        return choice
+
     def hooks(self) -> list[Hook]:
         """Returns the hooks of the operations that the switch covers."""
         covered = (each for each in self.engine.integrations if any(map(self.switch.covers, each.ops)))

@@ -25,7 +25,7 @@ class Part(NamedTuple):
     largest: int  # the largest size that the server can give it
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
@@ -98,7 +98,7 @@ class Steps(ABC, Generic[Key, Step]):
             for part in parts.values():
                 part.choice.announce(part.largest)
             parts = {key: part for key, part in parts.items() if part.choice.ever_wins(part.largest)}
-        if not _is_capturing():
+        if not is_capturing():
             self._is_cold = False
             parts = {
                 key: part for key, part in parts.items() if starts(self.plugin, part, partial(self.warm_up, key, step))

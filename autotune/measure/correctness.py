@@ -34,7 +34,7 @@ def row_errors(result: Tensor, expected: Expected) -> Tensor:
 
     NaN is infinitely wrong, and so is anything but 0 in a row of zeros.
     """
-    distance = (result - expected.value).unflatten(-1, (expected.pieces, -1)).norm(dim=-1)
+    distance = (result.to(expected.value.dtype) - expected.value).unflatten(-1, (expected.pieces, -1)).norm(dim=-1)
     if expected.slack is not None:
         distance = (distance - expected.slack).clamp_min(0)
     errors = torch.where(

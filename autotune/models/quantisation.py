@@ -113,26 +113,40 @@ def has_plain_shared_experts(model: Model) -> bool:
     return _is_listed(ignored, shared) and not _is_listed(ignored, [*experts, *routed])
 
 
-def linear_block(model: Model, module: str | None = None) -> tuple[int, ...] | None:
-    """Returns the block of fp8 weights under one scale, if this dense module of some layer has such.
+def _quantised_linear(given: Fields, names: list[str]) -> ExpertFormat | None:
+    """Returns None if the module is left in 16 bits."""
+    if block := block_of(given.get("weight_block_size")):
+        return ExpertFormat("fp8" if block[0] > 1 else "mxfp8", block_shape=block)
+    method = method_of(given)
+    if method == "modelopt" and (given.get("quantized_layers") or not given.get("quant_algo")):
+        return quantisers.listed_format(given, names)
+    if given.get("config_groups"):
+        return quantisers.compressed_format(quantisers.compressed_group(given, names, ["Linear"]) or {})
+    if method == "modelopt":
+        return quantisers.modelopt_format(given["quant_algo"])
+    scales = {"fp8": "tensor", "fbgemm_fp8": "channel"}.get(method)
+    return None if method == "mxfp4" else ExpertFormat("fp8" if scales else method, scales=scales)
 
-    None is any module.
+
+def linear_format(model: Model, module: str | None = None) -> ExpertFormat | None:
+    """Returns the format of this dense module in the first layer that quantises it, or None if that is not known.
+
+    A module of None is any.
     """
     given = _description(model)
     try:
         ignored = [] if given.get("moe_quant_algo") or not module else _ignored(given)
         every = ([f"{root}layers.{layer}.{module}" for root in _ROOTS] for layer in range(min(model.layers, 128)))
-        if (names := next((each for each in every if not _is_listed(ignored, each)), None)) is None:
-            return None
-        if block := block_of(given.get("weight_block_size")):
-            return block if block[0] > 1 else None  # else MXFP8
-        if given.get("config_groups"):
-            found = quantisers.compressed_format(quantisers.compressed_group(given, names, ["Linear"]) or {})
-        else:
-            found = quantisers.MODELOPT.get(str(given.get("quant_algo")))
-        return found.block_shape if found else None
+        quantised = (_quantised_linear(given, names) for names in every if given and not _is_listed(ignored, names))
+        return next(filter(None, quantised), ExpertFormat(half_dtype(model)))
     except (AttributeError, KeyError, TypeError, UnsupportedError):
         return None
+
+
+def linear_block(model: Model, module: str | None = None) -> tuple[int, ...] | None:
+    """Returns the block of fp8 weights under one scale, if this dense module of some layer has such."""
+    found = linear_format(model, module)
+    return found.block_shape if found and found.dtype == "fp8" else None
 
 
 def cache_dtype(model: Model) -> str | None:

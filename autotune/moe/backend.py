@@ -83,6 +83,8 @@ class TritonMoE(Backend):
         p = self.problem
         if tokens > 1 and (tokens > 32 or p.rows_per_expert(tokens) > 0.5):  # it reads an expert once for each row
             return False
+        if config.together and tokens == 1:
+            return False
         if device.is_interpreter:  # which pays by the program
             return min(config.up_block_n, config.down_block_n) >= 16
         for gemm, k, blocks in (("up", p.hidden, 2), ("down", p.intermediate, p.topk)):

@@ -28,6 +28,7 @@ class DirectConfig(Config):
     down_warps: int = one_of(*_WARPS, default=4)
     up_registers: int = one_of(*_REGISTERS, default=0)
     down_registers: int = one_of(*_REGISTERS, default=0)
+    together: bool = one_of(False, True, default=False)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """A model's MoE layers, whole and on each GPU."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.log import log
+from autotune.models.experts import FIELDS, has_experts
 from autotune.models.files import Fields, Model, size
 from autotune.models.quantisation import expert_format, format_note, half_dtype, has_fixed_groups
 from autotune.models.quantisers import ExpertFormat
@@ -16,48 +16,10 @@ from autotune.moe.flags import MoEFlags
 from autotune.moe.formats import FORMATS
 from autotune.moe.shape import MoELayer
 
-# Each flag's meaning, and its spellings, the most specific first. `top_k` is never one: it is a sampling setting.
-_FIELDS = {
-    "experts": ("the number of experts", (
-        "num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts", "num_routed_experts", "n_experts",
-    )),
-    "topk": ("the experts for each token", (
-        "num_experts_per_tok", "top_k_experts", "num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k",
-        "moe_k", "num_selected_experts", "moe_router_topk", "router_top_k", "n_activated_experts",
-    )),
-    "intermediate": ("an expert's width", (
-        "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size",
-        "moe_inter_dim", "expert_hidden_dim", "intermediate_size", "ffn_hidden_size",
-    )),
-    "hidden": ("the experts' input width", (
-        "moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size", "hidden_size", "d_model", "n_embd", "dim",
-    )),
-}  # fmt: skip
 _ACTIVATION_FLAGS = ("activation", "ungated")
 _LIMITS_AFTER_SILU = ("swiglu_limits", "expert_swiglu_limit_list")  # by layer
 # Families whose experts are clamped, though some of their published configs do not say so.
 _CLAMPED = ("step3p5", "step3p7", "deepseek_v4", "deepseek_ref")
-
-
-def has_experts(model: Model) -> bool:
-    counts = (size(model.text, _FIELDS[flag][1]) or 0 for flag in ("experts", "topk"))
-    return model.text.get("enable_moe_block") is not False and max(counts) > 1
-
-
-def unknown_experts(model: Model) -> UnsupportedError | None:
-    """A config that counts experts in a field that we do not read must not pass for a dense model's."""
-    nested = {
-        f"{name}.{key}": each
-        for name, part in model.text.items()
-        if isinstance(part, dict)
-        for key, each in part.items()
-    }
-    counts = (name for name, value in {**model.text, **nested}.items() if type(value) is int and value > 1)
-    found = next((name for name in counts if re.search(r"(?<!shared_)experts\b", name) and "vision" not in name), None)
-    if found is None or model.text.get("enable_moe_block") is False:
-        return None
-    fix = f"autotune does not read the field {printable(found, 60)}. Supply --experts, --topk and --intermediate."
-    return UnsupportedError("the MoE layer", fix)
 
 
 def _limit_field(model: Model) -> str | None:
@@ -100,7 +62,7 @@ def _format(model: Model, layer: int, flags: MoEFlags) -> ExpertFormat:
 def _whole_layer(model: Model, layer: int, flags: MoEFlags) -> MoELayer | UnsupportedError:
     typed, fields = flags.layer_fields(), model.fields_of(layer)
     sizes: dict[str, Any] = {"bias": model.is_of("gpt_oss")}
-    for flag, (what, names) in _FIELDS.items():
+    for flag, (what, names) in FIELDS.items():
         sizes[flag] = typed[flag] if flag in typed else size(fields, names) or size(model.text, names)
         if sizes[flag] is None:
             raise model.missing(what, ("hidden_size",) if flag == "hidden" else names, f"--{flag}")
@@ -186,7 +148,7 @@ def expert_bytes(model: Model) -> float:
     """Returns the bytes of all routed experts, in the model's smallest format. An unknown one counts as 4 bits."""
     if not has_experts(model):
         return 0
-    experts, width, hidden = (size(model.text, _FIELDS[flag][1]) or 0 for flag in ("experts", "intermediate", "hidden"))
+    experts, width, hidden = (size(model.text, FIELDS[flag][1]) or 0 for flag in ("experts", "intermediate", "hidden"))
     layers = whole_layers(model, MoEFlags())
     bits = min(4 if isinstance(each, UnsupportedError) else FORMATS[each.dtype].bits for each in layers)
     matrices = 2 if any(isinstance(each, MoELayer) and each.ungated for each in layers) else 3

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from autotune.device import Device
 from autotune.errors import UnsupportedError
+from autotune.models.experts import has_experts, unknown_experts
 from autotune.models.files import Model
 from autotune.models.split import Split
 from autotune.moe.flags import MoEFlags
@@ -61,8 +62,6 @@ class MoE(Operation[MoEFlags, MoELayer]):
         return [MoELayer(**flags.layer_fields())] if model is None else planned_layers(model, flags)
 
     def layers_in(self, model: Model, flags: MoEFlags) -> Iterable[MoELayer | UnsupportedError]:
-        from autotune.moe.model import has_experts, unknown_experts
-
         if flags.experts is not None or has_experts(model):
             return self.layers(model, flags)
         return filter(None, [unknown_experts(model)])

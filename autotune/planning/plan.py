@@ -57,7 +57,7 @@ def _buckets(target: Target, host: Host | None, server: Server, batch_sizes: str
         largest = max(host.usual_limits.get(problem.batch_unit, 1), *problem.buckets)
     if host is not None and largest is not None and host.gathers_replicas(problem.op):
         largest *= server.split.replicas
-    return buckets_of(problem, batch_sizes, largest)
+    return buckets_of(problem, batch_sizes, largest and min(largest, problem.most_useful))
 
 
 def plan_model(

@@ -16,12 +16,13 @@ from torch import Tensor
 from autotune.device import Device
 from autotune.problem import Problem
 from autotune.runtime import launch_cache, serving
-from autotune.runtime.checks import require_output
+from autotune.runtime.checks import is_free_to_write, require_output
 from autotune.runtime.serving import GivenConfig
 from autotune.runtime.tracing import config_text
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
 Result = tuple[Sequence[int], torch.dtype]  # the shape and the type of one of a call's results
+_MOST_RESULTS = 3
 
 
 class Checked(NamedTuple):
@@ -33,6 +34,16 @@ class Checked(NamedTuple):
     launch: Callable[..., None]  # takes a config, and then the tensors for the results
     can_write: Callable[[Tensor], bool]  # whether the kernels may write the first result straight to this tensor
     kind: str | None = None  # of batch, where the problem has configs by kind
+
+
+def checked(problem: Problem, call: Any, launch: Callable[..., None], kind: str | None = None) -> Checked:
+    """Describes a call whose kernels write contiguous results, and are started as `backend.OwnKernels` starts them."""
+    device = serving.device_of(call._fields[0], call[0])
+
+    def launch_call(config: Any, *results: Tensor) -> None:
+        launch(problem, call, config, device, *results)
+
+    return Checked(problem, len(call[0]), device, launch_call, lambda out: is_free_to_write(out, call), kind)
 
 
 def _needs_custom_op(values: Sequence[object]) -> bool:
@@ -49,16 +60,20 @@ def _needs_custom_op(values: Sequence[object]) -> bool:
     return False
 
 
-def _schema(call_type: type) -> str:
-    """The custom op takes the call's fields and then the config, and returns a list of results."""
-    types = {**get_type_hints(call_type), "config": str | None}
+def schema_of(call_type: type, writes: Sequence[str] = (), **further: Any) -> str:
+    """A custom op takes the call's fields and then the further ones, and returns a list of results.
+
+    torch cannot compile one that returns a list and also writes in place, so that returns a tuple of a fixed length.
+    """
+    types = {**get_type_hints(call_type), **further}
     parameter = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = [parameter(name, annotation=kind) for name, kind in types.items()]
 
     def prototype() -> None: ...
 
-    prototype.__signature__ = inspect.Signature(parameters, return_annotation=list[Tensor])  # type: ignore[attr-defined]
-    return torch.library.infer_schema(prototype, mutates_args=())
+    results = tuple[(Tensor,) * _MOST_RESULTS] if writes else list[Tensor]  # type: ignore[misc]
+    prototype.__signature__ = inspect.Signature(parameters, return_annotation=results)  # type: ignore[attr-defined]
+    return torch.library.infer_schema(prototype, mutates_args=writes)
 
 
 def wrap(
@@ -67,6 +82,8 @@ def wrap(
     check: Callable[[CallT], Checked],
     results_of: Callable[[CallT], Sequence[Result]],
     cache_key: Callable[[CallT], tuple[Any, ...]] | None = None,
+    before: Callable[[CallT], None] | None = None,
+    writes: Sequence[str] = (),
 ) -> Callable[[CallT, GivenConfig, Tensor | None], Sequence[Tensor]]:
     """Returns the function that runs a call, given its config and its `out`, and returns its results.
 
@@ -76,6 +93,8 @@ def wrap(
         check: Checks a call. It must depend on nothing but the call.
         results_of: Describes a call's results. `out` stands for the first.
         cache_key: Gives what the launch cache is to know of a call, if that is less than all of it.
+        before: Runs before each call's launches, also where the launch cache repeats them.
+        writes: The fields of a call that its kernels change in place.
     """
 
     def allocate(call: CallT, result: Result) -> Tensor:
@@ -98,19 +117,27 @@ def wrap(
         return results
 
     def run_eagerly(call: CallT, config: GivenConfig, out: Tensor | None) -> launch_cache.Results:
+        if before is not None:
+            before(call)
         key = call if cache_key is None else cache_key(call)
         return launch_cache.run(call[0], (*key, config, out), partial(check_and_launch, call, config, out))
 
+    def as_the_schema_says(results: Sequence[Tensor]) -> Sequence[Tensor]:
+        blanks = (results[0].new_empty(0) for _ in range(len(results), _MOST_RESULTS))
+        return (*results, *blanks) if writes else list(results)
+
     # This is opaque to torch.compile, so the config is chosen at each call, from the real batch size.
-    @torch.library.custom_op(f"autotune::{name}", mutates_args=(), schema=_schema(call_type))
-    def custom_op(*values: Any) -> list[Tensor]:
+    @torch.library.custom_op(
+        f"autotune::{name}", mutates_args=writes, schema=schema_of(call_type, writes, config=str | None)
+    )
+    def custom_op(*values: Any) -> Sequence[Tensor]:
         *fields, config = values
-        return list(run_eagerly(call_type(*fields), json.loads(config) if config else None, None))
+        return as_the_schema_says(run_eagerly(call_type(*fields), json.loads(config) if config else None, None))
 
     @custom_op.register_fake
-    def _(*values: Any) -> list[Tensor]:
+    def _(*values: Any) -> Sequence[Tensor]:
         call = call_type(*values[:-1])
-        return [allocate(call, result) for result in results_of(call)]
+        return as_the_schema_says([allocate(call, result) for result in results_of(call)])
 
     def run(call: CallT, config: GivenConfig, out: Tensor | None) -> Sequence[Tensor]:
         results: Sequence[Tensor]

@@ -1,12 +1,15 @@
 """Checks of tensor arguments. Each error names the argument, and comes before any launch."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from autotune.device import Device
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 HALVES = {DTYPES[name]: name for name in ("bf16", "fp16")}
@@ -63,3 +66,38 @@ def may_overlap(out: Tensor, inputs: Iterable[object]) -> bool:
     """Tells whether writing `out` could change one of the tensors among `inputs` while a kernel still reads it."""
     start, size = out.data_ptr(), span_bytes(out)
     return any(isinstance(each, Tensor) and -span_bytes(each) < each.data_ptr() - start < size for each in inputs)
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """Returns the tensor, or a copy of it if its last axis has gaps."""
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def require_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise InputError(f"{name} is {printable(value)}. It must be a finite number.")
+
+
+def is_free_to_write(out: Tensor, inputs: Iterable[object]) -> bool:
+    """Tells whether kernels that take a contiguous result may write this one directly."""
+    return out.is_contiguous() and not may_overlap(out, inputs)
+
+
+@contextmanager
+def as_arguments(**names: str) -> Iterator[None]:
+    """A problem's errors name the flags of its command. Within this they name a function's arguments instead."""
+    try:
+        yield
+    except InputError as error:
+
+        def argument(found: re.Match[str]) -> str:
+            return names.get(name := found[1].replace("-", "_"), name)
+
+        raise InputError(re.sub(r"--([a-z][a-z-]*)", argument, str(error))) from None
+
+
+def require_dense_rows(**written: Tensor) -> None:
+    """A tensor that is written in place cannot be copied to a better layout."""
+    for name, tensor in written.items():
+        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+            raise InputError(f"{name} has gaps along its last axis. Give a tensor whose last stride is 1.")

@@ -83,3 +83,11 @@ def scratch(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = No
     if (log := LOG.get()) is not None:
         log.scratch.append(tensor)
     return tensor
+
+
+def token_and_head_strides(tensor: Tensor | None) -> tuple[int, int]:
+    """An axis of one entry may have any stride. It counts as 0 here, so that it asks for no kernel of its own."""
+    if tensor is None:
+        return 0, 0
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
+    return strides[0], strides[1] if tensor.ndim == 3 else 0

@@ -37,7 +37,7 @@ def _entry(operation: Any) -> tuple[type[Problem], Samples]:
         if kind in _warmable:
             return _warmable[kind]
     raise InputError(
-        f"operation is {printable(operation)}. Give autotune.fused_moe, an autotune.Experts, or an attention function."
+        f"operation is {printable(operation)}. Give an autotune.Experts, or a function such as autotune.fused_moe."
     )
 
 
@@ -62,14 +62,15 @@ def warmup(operation: Callable[..., Any], /, *args: Any, up_to: int | None = Non
     The sample call may have any size from 1. One layer warms all layers of its shape, and no argument is written to.
 
     Args:
-        operation: An `Experts`, `fused_moe`, `decode_attention`, `mla_decode`, `sparse_mla` or `varlen_attention`.
+        operation: An `Experts`, or one of our functions, such as `fused_moe`, `linear` or `decode_attention`.
         up_to: The most tokens (for decode, requests) in a call. By default, the largest standard or tuned bucket.
     """
     problem, _ = _entry(operation)
     if up_to is not None and (type(up_to) is not int or not 0 < up_to <= LARGEST_BUCKET):
         raise InputError(f"up_to is {printable(up_to)}. Give a whole number from 1 to {LARGEST_BUCKET}.")
     sample = inspect.signature(getattr(operation, "forward", operation)).bind(*args, **kwargs).arguments
-    operation(**{**sample, "out": None})  # checks the arguments, and reads this shape's files
+    # This checks the arguments, and reads this shape's files. What an operation writes in place is not reached by -1.
+    operation(**{**sample, "out": None, **({"slots": sample["slots"] * 0 - 1} if "slots" in sample else {})})
     warm_sizes(operation, serving.sizes_that_differ(problem, up_to), sample)
 
 

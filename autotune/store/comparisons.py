@@ -9,7 +9,6 @@ from statistics import geometric_mean
 from typing import Any, Literal
 
 OURS = "autotune"
-ROUTED = "autotune+router"  # our experts behind our own router, which only some models can use
 Verdict = Literal["wins", "ties", "loses"]
 Time = tuple[float, float]  # the median and its spread, in microseconds
 Times = Mapping[str, Mapping[str, Time]]  # by back end, then by kind of batch

@@ -11,7 +11,7 @@ from autotune.engines.baseline import BaselineLayer, Candidates, LoadedStep
 from autotune.engines.vllm import moe
 from autotune.engines.vllm.engine import Vllm
 from autotune.moe.reference import reference
-from autotune.store.comparisons import OURS, ROUTED
+from autotune.store.comparisons import OURS
 
 DELAYS_S = {"SLOW": 0.2, "QUICK": 0.05, OURS: 0.02}
 
@@ -49,7 +49,7 @@ class Layer(BaselineLayer):
 def candidates(problem):
     names = os.environ["FAKE_BACK_ENDS"].split()
     flags = {name: f"--moe-backend {name.lower()}" for name in names}
-    return Candidates(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4, variants={ROUTED: 2})
+    return Candidates(names[0], flags, {"ABSENT": "no GPU"}, names, largest_graphed=4)
 
 
 class Fake(Vllm):

@@ -12,6 +12,7 @@ from autotune.engines.choosing import Choice, takes_layer
 from autotune.engines.plugin import Switch, start_plugin
 from autotune.engines.vllm.engine import VLLM, Vllm
 from autotune.moe.config import TiledConfig
+from autotune.registry import OPERATIONS
 from autotune.store import choices
 from autotune.store.comparisons import OURS, Comparison, Row, Software
 from autotune.store.loader import Loader
@@ -147,7 +148,7 @@ def test_a_whole_layer_needs_a_win_and_no_loss_or_gap(times, largest, is_taken, 
         ("1", Switch(True)),
         ("moe, Decode", Switch(False, frozenset({"moe", "decode"}))),
         ("1,moe", Switch(True, frozenset({"moe"}))),
-        ("all", Switch(False, frozenset({"moe", "decode", "varlen", "mla", "sparse-mla"}))),
+        ("all", Switch(False, frozenset(OPERATIONS))),
     ],
 )
 def test_the_switch(text, switch, monkeypatch):

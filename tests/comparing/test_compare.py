@@ -1,7 +1,6 @@
 """`autotune compare`, with real children, on an engine that is made up."""
 
 import json
-import re
 
 import pytest
 
@@ -9,7 +8,7 @@ from autotune import MoEProblem
 from autotune.engines.choosing import Choice
 from autotune.registry import ENGINES, HOSTS
 from autotune.store import choices
-from autotune.store.comparisons import OURS, ROUTED
+from autotune.store.comparisons import OURS
 from tests.comparing.fake_engine import Fake
 from tests.support import DEVICE
 
@@ -38,8 +37,6 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     assert out.endswith(f"AUTOTUNE_VLLM=1 vllm serve {model}\n")
     choice = Choice(Fake(), MoEProblem(4, 64, 32, 2), DEVICE, "SLOW", is_forced=False)
     assert [choice.is_ours(size) for size in (1, 8, 17)] == [False, True, False]
-    assert [choice._compared(size, None, ROUTED, OURS) == "wins" for size in (1, 2, 8)] == [False, True, False]
-    assert re.search(r"plain softmax, ours saves more\. By tokens: [0-9.]+ us at 2\.", out)
     rows = choices.find(choice.problem, DEVICE.name, Fake().software(choice.problem), "SLOW").rows
     assert not rows[2].gpu_times and rows[8].gpu_times.keys() == {OURS, "SLOW", "QUICK"}
     assert "ours beat SLOW in vLLM 1.0" in run("list")[1]

@@ -6,6 +6,7 @@ import pytest
 from autotune import device
 from autotune.audit import support
 from autotune.machine import hopper_obstacle
+from autotune.registry import OPERATIONS
 from tests.attention.test_hopper import HOPPER
 from tests.support import H100, ROOT, python
 
@@ -24,7 +25,7 @@ def test_default_configs_compile_and_fit_shared_memory(arch, run):
     kernels = json.loads(printed)["kernels"]
     assert [kernel for kernel in kernels if kernel["fault"]] == [] and code == 0
     assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[arch]
-    assert {kernel["kernel"].split()[0] for kernel in kernels} == {"moe", "decode", "mla", "sparse-mla", "varlen"}
+    assert {kernel["kernel"].split()[0] for kernel in kernels} == set(OPERATIONS)
     assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
 
 
@@ -86,22 +87,6 @@ for kernel in kernels[1:3]:
     print(len(overwritten_operands(listing)), len(overwritten_operands(without_waits)) > 0)
 """
     assert python("-c", program).stdout.split() == ["0", "True"] * 2
-
-
-def test_the_router_compiles_for_each_nvidia_architecture():
-    program = """
-import torch
-from autotune import device
-from autotune.audit.support import COMPILED_FOR
-from autotune.compat.ahead_of_time import compile_instead_of_launching
-from autotune.moe.kernels.router import choose_experts
-logits, is_padding = torch.empty(3, 128, device="meta").bfloat16(), torch.empty(3, device="meta").bool()
-for gpu in (device.named(name) for name in COMPILED_FOR if name.startswith("sm_")):
-    kernels = compile_instead_of_launching(gpu.arch)
-    choose_experts(logits, 2, True, is_padding, gpu)
-    print("redux.sync" in kernels[0].asm["ptx"])
-"""
-    assert python("-c", program).stdout.split() == ["True"] * 6
 
 
 def test_kernels_compile_while_a_hook_is_set_as_in_vllm():

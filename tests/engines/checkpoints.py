@@ -94,20 +94,24 @@ def gptq(name, shape, has_zeros=False):
     return _int4(as_gptq, has_zeros, name, shape)
 
 
-def quantise_experts(model, folder, quantiser, describe):
-    """`describe` makes the config's description from the names of the modules that stay as they are."""
+def quantise_experts(model, folder, quantiser, describe, also=()):
+    """`describe` makes the config's description from the names of the modules that stay as they are.
+
+    Modules whose names contain a word of `also` are quantised too.
+    """
     from safetensors.torch import load_file, save_file  # It comes with transformers, which made the model.
 
     weights = load_file(path := folder / "model.safetensors")
     stored, plain = {}, {}
-    for name in [name for name in weights if ".experts." in name and not name.endswith("bias")]:
+    chosen = [name for name in weights if any(word in name for word in (".experts.", *also))]
+    for name in [name for name in chosen if not name.endswith("bias")]:
         parts, plain[name] = quantiser(name, weights.pop(name).shape)
         stored |= parts
     save_file({name: values.contiguous() for name, values in {**weights, **plain}.items()}, path)
     exact = type(model).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     save_file({name: values.contiguous() for name, values in {**weights, **stored}.items()}, folder / "quantised")
     (folder / "quantised").replace(path)
-    others = [name.removesuffix(".weight") for name in weights if ".experts." not in name]
+    others = [name.removesuffix(".weight") for name in weights if name not in chosen]
     model.config.quantization_config = describe(others)
     model.config.save_pretrained(folder)
     return exact

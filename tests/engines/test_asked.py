@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import shared
+from tests.support import large, shared
 
 QWEN, NEXT = "Qwen--Qwen3-30B-A3B-FP8", "Qwen--Qwen3-Next-80B-A3B-Thinking"
 
@@ -14,7 +14,7 @@ def planned(run):
     def plan(model, flags, command="compare"):
         code, out, err = run(f"{command} {shared(f'models/{model}')} {flags} --dry-run --json --device-name H200")
         assert code == 0, err
-        return json.loads(out)["problems"]
+        return large(json.loads(out)["problems"])
 
     return plan
 

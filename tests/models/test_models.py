@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import shared
+from tests.support import large, shared
 
 BLOCKS = "dtype=fp8,block_shape=128x128"
 DECODE, LINEAR, SPARSE = "page_size=16,dtype=bf16", ["linear attention"], ["sparse attention", "the indexer"]
@@ -109,7 +109,7 @@ def plan(run, tmp_path):
     def plan(flags="", command="moe --model", encode=str.encode, **fields):
         (tmp_path / "config.json").write_bytes(encode(json.dumps({**PLAIN, **fields}, indent=2)))
         code, printed, said = run(f"{command} {tmp_path} {flags} {PLAN}")
-        return json.loads(printed)["problems"] if code == 0 else (code, said)
+        return large(json.loads(printed)["problems"]) if code == 0 else (code, said)
 
     return plan
 
@@ -118,7 +118,7 @@ def plan(run, tmp_path):
 def test_each_real_model(name, run):
     experts, layers, tower, left_out = REAL[name]
     code, printed, _ = run(f"model {shared('models') / name} --tp 2 {PLAN}")
-    files = [problem["file"] for problem in json.loads(printed)["problems"]]
+    files = [problem["file"] for problem in large(json.loads(printed)["problems"])]
     attention = sum(1 if words.startswith("sparse") else 2 for words in layers)  # one operation serves its prompts too
     assert code == 0 and len(set(files)) == len(files) == bool(experts) + attention + bool(tower)
     assert any(file.startswith(f"moe,experts={experts}") for file in files) == bool(experts)
@@ -173,7 +173,7 @@ def test_an_activation_that_we_lack_is_left_out_and_the_rest_is_planned(plan):
 def test_a_kind_of_layer_that_is_new_to_us_is_named_and_the_rest_is_planned(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PLAIN | {"layer_types": ["full_attention", "quantum_attention"]}))
     planned = json.loads(run(f"model {tmp_path} {PLAN}")[1])
-    assert len(planned["problems"]) == 3 and "quantum" in planned["left_out"][0]["what"]
+    assert len(large(planned["problems"])) == 3 and "quantum" in planned["left_out"][0]["what"]
 
 
 @pytest.mark.parametrize("text", ["{", "[]", ""])

@@ -1,14 +1,12 @@
 """Once a model is loaded, names each class of layer that no hook of ours has met."""
 
-from collections.abc import Callable
 from typing import Any
 
-import wrapt
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from autotune.engines.fallback import falling_back, say_once
+from autotune.engines.fallback import say_once
 from autotune.engines.plugin import Plugin
+from autotune.engines.vllm.loaded import after_loading
 
 _ATTENTION_OPS = ("decode", "varlen", "mla", "sparse-mla")
 
@@ -29,10 +27,4 @@ def name_the_unknown(plugin: Plugin, model: Any) -> None:
 
 
 def install(plugin: Plugin) -> None:
-    def load_model(load: Callable[..., Any], loader: Any, args: Any, named: dict[str, Any]) -> Any:
-        model = load(*args, **named)
-        with falling_back("A layer that we could not name", "vLLM"):
-            name_the_unknown(plugin, model)
-        return model
-
-    wrapt.wrap_function_wrapper(BaseModelLoader, "load_model", load_model)
+    after_loading("A layer that we could not name", lambda config, model: name_the_unknown(plugin, model))

@@ -5,7 +5,7 @@ import re
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
-from autotune.engines.vllm import attention, mla, moe, sparse_mla
+from autotune.engines.vllm import activation, attention, delta, mla, moe, norm, projection, rotary, routing, sparse_mla
 from autotune.engines.vllm.needs import CENSUS
 from autotune.planning.server import Server
 
@@ -39,6 +39,12 @@ class Vllm(Engine):
         attention.INTEGRATION,
         mla.INTEGRATION,
         sparse_mla.INTEGRATION,
+        projection.INTEGRATION,
+        norm.INTEGRATION,
+        rotary.INTEGRATION,
+        routing.INTEGRATION,
+        activation.INTEGRATION,
+        delta.INTEGRATION,
     )
     common_hooks = (CENSUS,)
 

@@ -2,9 +2,11 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +20,10 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from autotune import device as devices
 from autotune.attention.inputs import CAPACITY
 from autotune.engines import baseline
+from autotune.engines.baseline import Candidates
+from autotune.runtime.warmup import resized
 
+_COMPILED_AT = 8192
 _folder = tempfile.TemporaryDirectory(prefix="autotune-")
 _current = ExitStack()
 
@@ -69,3 +74,21 @@ def building(config: Any) -> AbstractContextManager[None]:
     """A layer of the same name may have been built before."""
     config.compilation_config.static_forward_context.clear()
     return baseline.building(config.model_config.dtype, here())
+
+
+def compiled(function: Any, *by_token: torch.Tensor) -> Callable[..., Any]:
+    """Compiles a function of tensors as vLLM compiles a model: once, at a large size, for any number of tokens."""
+    # Dynamo keeps what it compiles by the function's code, and with no guards it would serve that to any closure.
+    apart = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    options: Any = {"guard_filter_fn": lambda guards: [False] * len(guards), "combo_kernels": True}
+    once = torch.compile(apart, fullgraph=True, dynamic=False, options=options)
+    samples = [resized(each, _COMPILED_AT) for each in by_token]
+    for sample in samples:
+        torch._dynamo.mark_dynamic(sample, 0)
+    once(*samples)
+    return once
+
+
+def only(name: str, dtype: torch.dtype) -> Candidates:
+    """Returns the candidates of a layer for which vLLM has one way, which no flag selects."""
+    return Candidates(name, {name: ""}, {}, [name], largest_graphed(start(dtype)))

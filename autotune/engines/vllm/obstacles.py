@@ -6,6 +6,7 @@ from typing import Any
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from autotune.engines.fallback import require_none
+from autotune.engines.plugin import Plugin
 
 # These deliver weights as a checkpoint has them. Others deliver them as another process laid them out for its kernels.
 PLAIN_LOAD_FORMATS = (
@@ -39,6 +40,30 @@ PLAIN_MODELS = (
 def require_usual_server(config: Any) -> None:
     """Raises for what keeps every layer from us."""
     require_none({"--monokernel gives the model kernels of its own": config.kernel_config.monokernel})
+
+
+def require_resident_weights(config: Any) -> None:
+    require_usual_server(config)
+    offload = config.offload_config
+    is_offloaded = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+    require_none({"its weights may be offloaded, and ours was timed on the GPU's memory": is_offloaded})
+
+
+def has_graphs(config: Any) -> bool:
+    return config.compilation_config.cudagraph_mode.name != "NONE"
+
+
+def require_plain_steps(config: Any, plugin: Plugin, op: str) -> None:
+    """Raises for what keeps the short launches of a decode step from us."""
+    require_resident_weights(config)
+    is_graphed = has_graphs(config) or op in plugin.switch.forced
+    require_none(
+        {
+            "the server has LoRA": config.lora_config,
+            "its steps run as two halves at once": config.parallel_config.use_ubatching,
+            "it runs without CUDA graphs, and ours was timed in one": not is_graphed,
+        }
+    )
 
 
 def require_free_layout(config: Any) -> None:

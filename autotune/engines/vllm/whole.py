@@ -1,7 +1,7 @@
 """A whole vLLM engine with a server's defaults, in processes of its own as in a server, but with no HTTP before it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -17,11 +17,29 @@ from autotune.engines.vllm import in_worker
 
 _CONTEXT = 32_768
 _LIKELIEST = 20
+_SMALL_GRAPHS = (1, 8, 32)
+_STATES_BYTES = 192 << 20  # of a recurrent layer, for so many requests
+
+
+def _keep_small(arguments: Any, cached_tokens: int) -> None:
+    """vLLM would take most of the GPU for its cache, and capture some hundred graphs."""
+    model = arguments.create_model_config()
+    text = model.hf_text_config
+    token_bytes = 4 * model.get_total_num_kv_heads() * model.get_head_size()
+    layer_bytes = cached_tokens * token_bytes + (_STATES_BYTES if model.is_hybrid else 0)
+    arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or text.num_hidden_layers * layer_bytes
+    arguments.gpu_memory_utilization = 0.01  # It must be free at the start, but limits nothing.
+    arguments.max_num_seqs = arguments.max_num_seqs or max(_SMALL_GRAPHS)
+    arguments.kernel_config.enable_jit_warmup = False  # It would compile every sampler, which takes a minute.
+    if arguments.compilation_config.cudagraph_capture_sizes is None and arguments.speculative_config is None:
+        arguments.cudagraph_capture_sizes = arguments.cudagraph_capture_sizes or list(_SMALL_GRAPHS)
 
 
 class WholeEngine:
-    def __init__(self, words: Sequence[str], is_random: bool, memory_share: float | None) -> None:
-        """`words` are those of `vllm serve MODEL ...`."""
+    def __init__(
+        self, words: Sequence[str], is_random: bool, memory_share: float | None, cached_tokens: int | None = None
+    ) -> None:
+        """`words` are those of `vllm serve MODEL ...`. With `cached_tokens`, its cache holds only about so many."""
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(exit_on_error=False))
         ours = ["--skip-tokenizer-init", "--enable-prefix-caching", "--disable-log-stats"]
         ours += ["--worker-extension-cls", f"{in_worker.__name__}.{in_worker.Extension.__name__}"]
@@ -30,6 +48,8 @@ class WholeEngine:
         arguments = EngineArgs.from_cli_args(parser.parse_args(["--model", words[2], *ours, *words[3:]]))
         if arguments.max_model_len is None:
             arguments.max_model_len = min(_CONTEXT, arguments.create_model_config().max_model_len)
+        if cached_tokens is not None:
+            _keep_small(arguments, cached_tokens)
         self._engine = LLMEngine.from_engine_args(
             arguments, UsageContext.OPENAI_API_SERVER, enable_multiprocessing=True
         )
@@ -41,6 +61,18 @@ class WholeEngine:
 
     def said(self) -> list[str]:
         return self._engine.collective_rpc("autotune_said")[0]
+
+    def trace(self, work: Callable[[], object]) -> list[Any]:
+        """Returns the name, the start and the end of each launch that the first GPU makes for this work."""
+        self._engine.collective_rpc("autotune_start_trace")
+        work()
+        return self._engine.collective_rpc("autotune_end_trace")[0]
+
+    def costs(self, requests: int, queries: int, keys: int) -> list[Any]:
+        return self._engine.collective_rpc("autotune_costs", args=(requests, queries, keys))[0]
+
+    def peak_rates(self) -> list[float]:
+        return self._engine.collective_rpc("autotune_peak_rates")[0]
 
     def _outputs(self, prompts: Sequence[list[int]], new_tokens: int, **options: Any) -> Iterator[tuple[int, Any]]:
         """Each with its prompt's number, as they come."""

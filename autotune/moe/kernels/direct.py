@@ -8,7 +8,7 @@ import triton.language as tl
 
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.machine import triton_series
-from autotune.moe.kernels.steps import activate, load_bias, local_expert, scale_statically, token_choices
+from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, scale_statically, token_choices
 
 # Tiles are [outputs, runs, RUN], and threads go along the runs. A thread then holds the same run of the row, of the
 # weights and of the scales, so no value moves between threads until the last sum. Of two axes that are not contiguous,
@@ -97,11 +97,12 @@ def direct_gate_up(
     ACT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TOGETHER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
-    pair = tl.program_id(0) // BLOCKS
-    first_n = tl.program_id(0) % BLOCKS * BLOCK_N
+    pair, block = row_and_block(BLOCKS, TOGETHER)
+    first_n = block * BLOCK_N
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)  # only now, because the next kernel reads the ids before it waits
     expert = local_expert(ids, expert_map, pair, True, ROUTING)
@@ -179,11 +180,12 @@ def direct_down(
     MATRIX: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TOGETHER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    first_n = tl.program_id(0) % BLOCKS * BLOCK_N
+    token, block = row_and_block(BLOCKS, TOGETHER)
+    token, first_n = token.to(tl.int64), block * BLOCK_N
     pdl_launch_dependents(PDL)
     experts, shares = token_choices(ids, expert_map, topk_weights, token, ROUTING)
 

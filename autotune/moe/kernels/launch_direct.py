@@ -51,6 +51,7 @@ def launch_direct(
         QUANT=problem.format.quantised_rows(problem, args.w1, 0),
         ACT=describe_activation(problem.activation_function),
         **_blocks(config, "up", w1),
+        TOGETHER=config.together,
         overlap=config.overlap,
     )
     start(
@@ -68,5 +69,6 @@ def launch_direct(
         ROUTING=route,
         MATRIX=w2,
         **_blocks(config, "down", w2),
+        TOGETHER=config.together,
         overlap=config.overlap,
     )

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
-from autotune.moe.kernels.steps import activate, load_bias, local_expert, token_choices
+from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, token_choices
 from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick, step_offset
 
 _RAISED = tl.constexpr(2.0**64)  # rows are multiplied by this, or their products with tiny e2m1 codes would underflow
@@ -142,12 +142,14 @@ def packed_gate_up(
     MATRIX: tl.constexpr,
     ACT: tl.constexpr,
     TEAMS: tl.constexpr,
+    TOGETHER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCK_N: tl.constexpr = TEAMS.teams * TEAMS.rows
     BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
     PARTS: tl.constexpr = 1 + ACT.is_gated
-    pair, first_n, matrix = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK_N, (w, w_scale, w_zero)
+    pair, block = row_and_block(BLOCKS, TOGETHER)
+    first_n, matrix = block * BLOCK_N, (w, w_scale, w_zero)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)  # only now, because the next kernel reads the ids before it waits
     expert = local_expert(ids, expert_map, pair, True, ROUTING)
@@ -221,11 +223,13 @@ def packed_down(
     ROUTING: tl.constexpr,
     MATRIX: tl.constexpr,
     TEAMS: tl.constexpr,
+    TOGETHER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCK_N: tl.constexpr = TEAMS.teams * TEAMS.rows
     BLOCKS: tl.constexpr = (MATRIX.n + BLOCK_N - 1) // BLOCK_N
-    token, first_n = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK_N
+    token, block = row_and_block(BLOCKS, TOGETHER)
+    token, first_n = token.to(tl.int64), block * BLOCK_N
     pdl_launch_dependents(PDL)
     experts, shares = token_choices(ids, expert_map, topk_weights, token, ROUTING)
     matrix = w, w_scale, w_zero

@@ -16,6 +16,20 @@ def local_expert(
 
 
 @triton.jit
+def row_and_block(BLOCKS: tl.constexpr, TOGETHER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the pair or token of one of `direct`'s programs, and its block of outputs.
+
+    With TOGETHER, all rows' programs for a block run at the same time. An expert that several tokens chose then comes
+    from memory once, and from L2 for the others.
+    """
+    if TOGETHER:
+        rows = tl.num_programs(0) // BLOCKS
+        return tl.program_id(0) % rows, tl.program_id(0) // rows
+    else:
+        return tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+
+
+@triton.jit
 def token_choices(
     ids: tl.tensor, expert_map: tl.tensor, topk_weights: tl.tensor, token: tl.tensor, ROUTING: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:

@@ -4,7 +4,6 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 
 stand_in_for_cuda()
 
-from functools import wraps
 from types import SimpleNamespace
 
 import pytest
@@ -14,15 +13,20 @@ from vllm.config import LoadConfig
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
 from autotune import (
+    ActivateProblem,
     DecodeProblem,
+    DeltaProblem,
+    LinearProblem,
     MLAProblem,
     MoEProblem,
+    NormProblem,
+    RopeProblem,
+    RouteProblem,
     SparseMLAProblem,
     SparseMLATarget,
     VarlenProblem,
@@ -37,7 +41,6 @@ from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
 from autotune.engines.vllm.moe import baseline as layers
 from autotune.engines.vllm.moe import hook as moe
-from autotune.engines.vllm.moe import router
 from autotune.engines.vllm.plugin import register
 from autotune.engines.vllm.sparse_mla import baseline as sparse
 from autotune.errors import MemoryTakenError
@@ -47,7 +50,7 @@ from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
 from autotune.runtime.launching import LENT
-from autotune.store.comparisons import OURS, ROUTED
+from autotune.store.comparisons import OURS
 from autotune.target import Case
 from tests.engines.layers import (
     assert_only_its_hooks_go_off,
@@ -66,6 +69,24 @@ EACH_KIND = [
     VarlenProblem(4, 2, 64, causal=True, page_size=64, window=40),
     MLAProblem(16, queries=2),
     SparseMLAProblem(16, topk=128),
+]
+SHORT = [
+    LinearProblem(48, 64),
+    LinearProblem(24, 64, float32_out=True),
+    LinearProblem(64, 32, heads=2, transposed=True),
+    pytest.param(LinearProblem(256, 256, "fp8"), marks=pytest.mark.gpu),
+    pytest.param(LinearProblem(256, 256, "fp8", scales="channel"), marks=pytest.mark.gpu),
+    NormProblem(64),
+    pytest.param(NormProblem(32, 4, gated=True), marks=pytest.mark.gpu),
+    pytest.param(NormProblem(256, fp8=True), marks=pytest.mark.gpu),
+    pytest.param(RopeProblem(4, 2, 64), marks=pytest.mark.gpu),
+    pytest.param(RopeProblem(4, 1, 64, 512, kv_dtype="fp8"), marks=pytest.mark.gpu),
+    RouteProblem(16, 4),
+    pytest.param(RouteProblem(256, 8, "sigmoid", True, 8, 4), marks=pytest.mark.gpu),
+    pytest.param(RouteProblem(256, 6, "sqrtsoftplus", True), marks=pytest.mark.gpu),
+    ActivateProblem(64, gate_width=32),
+    ActivateProblem(64, ungated=True),
+    pytest.param(DeltaProblem(2, 4, 128, 128), marks=pytest.mark.gpu),
 ]
 OTHERS = [
     MoEProblem(4, 256, 128, 2, "fp8"),
@@ -86,6 +107,12 @@ OTHERS = [
 def test_vllms_default_passes_the_check(problem):
     candidates = baseline_of(VLLM, problem.op).candidates(problem)
     assert checked(VLLM, problem, candidates.default, candidates.flags[candidates.default]) is None
+
+
+@pytest.mark.parametrize("problem", SHORT, ids=str)
+def test_each_of_vllms_ways_for_a_short_launch_passes_it_and_so_does_ours(problem):
+    names = baseline_of(VLLM, problem.op).candidates(problem).flags
+    assert [checked(VLLM, problem, name) for name in (*names, OURS)] == [None] * (len(names) + 1)
 
 
 @pytest.mark.parametrize("problem", EACH_KIND + OTHERS, ids=str)
@@ -118,7 +145,7 @@ def attention_step(problem, size):
     """A new layer of a server that was started with AUTOTUNE_VLLM=1, and a step that it has served rightly."""
     install(VLLM, Switch(is_measured=True))
     target, place = OPERATIONS[problem.op].target(problem), site()
-    backend = (sparse if problem.op == "sparse-mla" else attention).Layer(problem, target.timed_kinds)
+    backend = (sparse if problem.op == "sparse-mla" else attention).Layer(problem, target.timed_kinds, plugin=None)
     step = backend.load(target.inputs(Case(size, target.timed_kinds[0]), place), place)
     correctness.check(step.run(), backend.allowed(target.reference(step.plain, None)))
     return place.kept[backend][1], step
@@ -149,7 +176,7 @@ def test_attention_whose_hook_cannot_read_what_it_needs_is_served_by_vllm(proble
     monkeypatch.setattr(f"{step_class}.layer", unread)
     right = OPERATIONS[problem.op].target(problem).reference(step.plain, None)
     for _ in range(2):
-        correctness.check(step.run(), attention.Layer(problem, name=default).allowed(right))
+        correctness.check(step.run(), attention.Layer(problem, name=default, plugin=None).allowed(right))
     assert sum("a_renamed_member" in line for line in said(caplog)) == 1
 
 
@@ -218,62 +245,6 @@ def test_a_workspace_that_was_sized_by_a_step_of_theirs_also_holds_our_scratch(o
     second = (most_scratch_bytes(SMALL, 64) // 2,) if is_lent else second
     assert experts.workspace_shapes(*sizes) == (first, second, result)
     layer.check(64)
-
-
-@pytest.fixture
-def routed_by_vllm(monkeypatch):
-    """A list that gets the tokens of each step that vLLM's own router serves."""
-    sizes, theirs = [], router.FusedTopKRouter._compute_routing
-
-    @wraps(theirs)
-    def noting(self, rows, *others, **named):
-        sizes.append(len(rows))
-        return theirs(self, rows, *others, **named)
-
-    monkeypatch.setattr(router.FusedTopKRouter, "_compute_routing", noting)
-    return sizes
-
-
-@pytest.mark.parametrize(
-    ("alternating", "starts", "left"),
-    [(["TRITON"], True, [33, 2, 4, 8]), ([], True, [33, 2, 8]), (["TRITON"], False, [33, 1, 2, 4, 8, 32])],
-    ids=["step by step", "the whole layer", "it does not start"],
-)
-def test_the_router_is_ours_only_where_it_won_before_our_experts(
-    alternating, starts, left, routed_by_vllm, home, monkeypatch, caplog
-):
-    ours = {size: 10 if size == 4 else 5 for size in ALL_SIZES}
-    store_choice(home, SMALL, "TRITON", ours, routed_us={1: 4, 2: 5, 4: 4, 32: 4})
-    monkeypatch.setattr(moe, "SAME_LAYOUT", alternating)
-    if not starts:
-        monkeypatch.setattr(router, "choose_experts", lambda *args: 1 / 0)
-    layer = Layer()
-    for size in (33, 1, 2, 4, 8, 32):
-        logits = site().randn(size, SMALL.experts, label="logits", dtype=torch.float32)
-        weights, ids = layer.router.select_experts(logits, logits)
-        assert torch.equal(ids.long(), logits.topk(2).indices)
-        torch.testing.assert_close(weights, logits.topk(2).values.softmax(1))
-    assert routed_by_vllm == left
-    assert sum("router" in line for line in said(caplog)) == 1 + (not starts)
-
-
-@pytest.mark.parametrize("problem", [SMALL, MoEProblem(4, 256, 128, 2, "nvfp4", ungated=True)], ids=str)
-@pytest.mark.parametrize("name", [OURS, ROUTED])
-def test_our_experts_are_timed_behind_each_router_whatever_an_earlier_comparison_says(
-    name, problem, routed_by_vllm, home
-):
-    store_choice(home, problem, layers.candidates(problem).default, {2: 5}, routed_us={2: 4})
-    assert checked(VLLM, problem, name) is None
-    assert bool(routed_by_vllm) == (name == OURS)
-
-
-@pytest.mark.parametrize(("experts", "topk", "renormalise"), [(128, 8, True), (512, 10, True), (60, 4, False)])
-def test_our_router_chooses_what_vllms_does(experts, topk, renormalise):
-    logits = site().randn(32, experts, label="logits", dtype=torch.bfloat16)  # so coarse that some tie
-    weights, ids = router.choose_experts(logits, topk, renormalise, None, DEVICE)
-    their_weights, their_ids, _ = fused_topk(logits, logits, topk, renormalise)
-    assert torch.equal(ids, their_ids)
-    torch.testing.assert_close(weights, their_weights)
 
 
 def test_a_back_end_that_needs_an_all_to_all_is_not_timed(monkeypatch):

@@ -58,16 +58,9 @@ def plain_router(weights, ids, rows, logits, renormalize):
     return weights.copy_(shares / shares.sum(1, keepdim=True) if renormalize else shares), ids.copy_(chosen)
 
 
-def as_on_a_gpu(cpu_router):
-    """There, a plain softmax router has a class of its own."""
-    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
-
-    def build(**named):
-        if named["scoring_func"] != "softmax" or named["use_grouped_topk"] or named["custom_routing_function"]:
-            return cpu_router(**named)
-        return FusedTopKRouter(named["top_k"], named["global_num_experts"], renormalize=named["renormalize"])
-
-    return build
+def keep_weight(layer, remove_weight):
+    """On a CPU, vLLM would pack a linear layer's weights for oneDNN."""
+    layer.cpu_linear = torch.nn.functional.linear
 
 
 @contextmanager
@@ -82,6 +75,7 @@ def stand_in_for_cuda():
     if HAS_GPU:
         return
     from vllm import _custom_ops
+    from vllm.model_executor.layers import linear, utils
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts, TritonWNA16Experts
@@ -91,6 +85,7 @@ def stand_in_for_cuda():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from autotune.compat import kernel_steps  # noqa: F401 (it mends the interpreter, for vLLM's kernels too)
+    from autotune.engines.vllm import obstacles
     from autotune.engines.vllm.engine import Vllm
     from autotune.engines.vllm.sparse_mla import hook as sparse_hook
 
@@ -117,14 +112,40 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
+    linear.dispatch_unquantized_gemm = lambda backend: utils.default_unquantized_gemm
+    utils.dispatch_cpu_unquantized_gemm = keep_weight
     _custom_ops.scaled_fp8_quant = plain_fp8
-    router_factory.CPURouter = as_on_a_gpu(router_factory.CPURouter)
+    router_factory.current_platform = SimpleNamespace(is_cpu=lambda: False)  # A CPU has one class for all routers.
     fused_topk_router.vllm_topk_softmax = plain_router
     # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.
     FusedMoEConfig.__post_init__ = suppressing(NotImplementedError)(FusedMoEConfig.__post_init__)
+    obstacles.has_graphs = lambda config: True
     Vllm.plugin_obstacle = lambda self: None
     sparse_hook.BACKENDS += ("XPU_MLA_SPARSE",)
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C_cache_ops.concat_and_cache_mla = write_latents
+
+
+def compile_as_on_a_gpu():
+    """On a CPU, vLLM would leave a model to Inductor whole, without its own passes and pieces."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    check = platform.check_and_update_config
+
+    def keep_compiling(config):
+        check(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.ir_enable_torch_wrap = True
+        config.compilation_config.compile_sizes = []
+
+    platform.check_and_update_config = staticmethod(keep_compiling)
+    platform.opaque_attention_op = staticmethod(lambda: True)
+    ops = torch.ops.vllm
+    MoERunner._select_forward = lambda self: ops.moe_forward if self._shared_experts is None else ops.moe_forward_shared
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # It only saves copies, and names CUDA ops.

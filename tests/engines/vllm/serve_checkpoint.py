@@ -4,18 +4,51 @@ If FOLDER/before exists, the engine starts with that checkpoint and then reloads
 Without a GPU it is vLLM's CPU worker, with every Triton kernel, vLLM's too, on the interpreter.
 """
 
-import inspect
 import json
 import os
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
-from torch.fx.passes.split_module import split_module
+from tests.engines.vllm.on_cpu import HAS_GPU, compile_as_on_a_gpu, stand_in_for_cuda
 
-from tests.engines.vllm.on_cpu import HAS_GPU, stand_in_for_cuda
+LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16, "kv_cache_memory_bytes": 1 << 22}
 
-LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16}
+
+def count_launches(launches):
+    """Returns a list that has the last launch's operation."""
+    from autotune.runtime import serving
+
+    last, run = [], serving.run
+
+    def counted(problem, size, device, given, launch, kind=None):
+        run(problem, size, device, given, launch, kind)
+        last[:] = [problem.op]
+        launches.update([problem.op, *["normed"] * (kind == "normed"), *["norm to fp8"] * getattr(problem, "fp8", 0)])
+
+    serving.run = counted
+    return last
+
+
+def with_fault(op, launched):
+    """Makes the first result of one operation a quarter too large."""
+    from autotune.runtime import launch_cache
+
+    def faulty(*call, run=launch_cache.run):
+        results = run(*call)
+        return (results[0].mul_(1.25 if launched == [op] else 1), *results[1:])
+
+    return patch.object(launch_cache, "run", faulty)
+
+
+def answers(llm, prompts, sampling):
+    found = []
+    for result in llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False):
+        (output,) = result.outputs
+        steps = [[(token, each.logprob) for token, each in step.items()] for step in output.logprobs]
+        found.append({"tokens": list(output.token_ids), "logprobs": steps})
+    return found
 
 
 def main(folder):
@@ -23,31 +56,26 @@ def main(folder):
     stand_in_for_cuda()
     from vllm import LLM, SamplingParams
 
-    from autotune.attention import op as attention
     from autotune.engines.vllm.plugin import register
-    from autotune.moe import op as moe
 
     register()
     launches, job = Counter(), json.loads((folder / "job.json").read_text())
-    for module in (moe, attention):
-        module.launch = lambda problem, *rest, real=module.launch, **named: (
-            real(problem, *rest, **named),
-            launches.update([problem.op]),
-        )
+    launched = count_launches(launches)
     options = {}
-    if not HAS_GPU:
+    if not HAS_GPU and job["is_compiled"]:
+        compile_as_on_a_gpu()
+        options = {"distributed_executor_backend": "uni"}
+    elif not HAS_GPU:
         options = {
             "enforce_eager": True,
             "distributed_executor_backend": "uni",
             "compilation_config": {"custom_ops": ["none"]},
         }
-    elif "tuple_return" not in inspect.signature(split_module).parameters:  # vLLM's compiler needs a newer torch
-        options = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     llm = LLM(
         str(folder / "before" if (folder / "before").exists() else folder),
         skip_tokenizer_init=True,
         max_model_len=64,
-        kv_cache_memory_bytes=1 << 22,
+        kernel_config={"enable_jit_warmup": False},
         gpu_memory_utilization=0.02,
         **{**LIMITS, **options, **job["options"]},
     )
@@ -56,12 +84,11 @@ def main(folder):
         llm.generate([{"prompt_token_ids": job["prompts"][0]}], sampling, use_tqdm=False)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         llm.reset_prefix_cache()
-    answers = []
-    for result in llm.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], sampling, use_tqdm=False):
-        (output,) = result.outputs
-        steps = [[(token, each.logprob) for token, each in step.items()] for step in output.logprobs]
-        answers.append({"tokens": list(output.token_ids), "logprobs": steps})
-    (folder / "served.json").write_text(json.dumps({"answers": answers, "launches": launches}))
+    served = {"answers": answers(llm, job["prompts"], sampling), "launches": launches, "faulty": {}}
+    for op in job["faults"]:
+        with with_fault(op, launched):
+            served["faulty"][op] = answers(llm, job["prompts"][:1], sampling)
+    (folder / "served.json").write_text(json.dumps(served))
 
 
 if __name__ == "__main__":

@@ -8,72 +8,21 @@ import torch
 from autotune import DecodeProblem, VarlenProblem
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
-from tests.support import DEVICE, ROOT, package_folder, python, store, store_choice
+from tests.engines.vllm.whole import assert_served_like, checkpoint
+from tests.support import DEVICE, large, store, store_choice
 
-transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.slow, pytest.mark.extra]
-
-SMALL = {
-    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_experts_per_tok": 3,
-}  # fmt: skip
-# A token takes all experts, so that no rounding can tip the router.
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 32},
-    "mixtral": {"num_local_experts": 3, "sliding_window": 7},
-    "gpt_oss": {"num_local_experts": 3, "sliding_window": 7, "head_dim": 64, "intermediate_size": 96},
-    "deepseek_v3": {
-        "n_routed_experts": 3, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1,
-        "first_k_dense_replace": 0, "kv_lora_rank": 512, "q_lora_rank": 32, "num_key_value_heads": 4, "head_dim": 64,
-        "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-    },
-}  # fmt: skip
-
-
-def checkpoint(family, folder, **fields):
-    package_folder("vllm")
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**SMALL, **FAMILIES[family], **fields})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
-    for name, bias in model.named_parameters():
-        if name.endswith("proj_bias"):
-            bias.data.normal_()
-    model.save_pretrained(folder)
-    return model
-
-
-@torch.no_grad()
-def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", **options):
-    """Returns the engine's log."""
-    # A step takes 16 tokens, so prompts are cut and mixed with decode steps. The last shares a page with the second.
-    prompts = [torch.randint(128, (length,)).tolist() for length in (3, 37, 11)]
-    prompts.append([*prompts[1][:18], 5])
-    (tmp_path / "job.json").write_text(json.dumps({"prompts": prompts, "options": options}))
-
-    script, interpret = ROOT / "tests/engines/vllm/serve_checkpoint.py", str(int(DEVICE.is_interpreter))
-    ran = python(script, tmp_path, TRITON_INTERPRET=interpret, AUTOTUNE_VLLM=switch)
-    assert ran.returncode == 0, ran.stderr[-3000:]
-    served = json.loads((tmp_path / "served.json").read_text())
-    assert set(served["launches"]) == kernels and "runs on the kernels of" not in ran.stderr
-    model.float()
-    for prompt, answer in zip(prompts, served["answers"], strict=True):
-        expected = model(torch.tensor([prompt + answer["tokens"]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        for step, likeliest in zip(expected, answer["logprobs"], strict=True):
-            tokens, logprobs = zip(*likeliest, strict=True)
-            torch.testing.assert_close(torch.tensor(logprobs), step[list(tokens)], rtol=0, atol=tolerance)
-    return ran.stderr
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
 def test_log_probabilities_match_transformers(family, tmp_path):
     kernels = {"moe", "mla"} if family == "deepseek_v3" else {"moe", "varlen", "decode"}
-    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.01)
+    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.01, switch=",".join(kernels))
 
 
-def test_after_the_plan_for_a_model_nothing_is_missing_and_ours_runs_only_where_it_won(tmp_path, home, run):
+def test_ours_runs_only_where_it_won(tmp_path, home, run):
     model, flags = checkpoint("qwen3_moe", tmp_path), "--max-num-seqs 3 --max-num-batched-tokens 16 --block-size 16"
-    planned = json.loads(run(f"compare {tmp_path} --engine vllm {flags} --dry-run --json")[1])["problems"]
+    planned = large(json.loads(run(f"compare {tmp_path} --engine vllm {flags} --dry-run --json")[1])["problems"])
     assert [each["op"] for each in planned] == ["moe", "decode", "varlen"]
     theirs = "TRITON_ATTN" if DEVICE.is_interpreter else "FLASH_ATTN"
     # Ours wins the MoE layer's smaller and larger steps but not those between, all decode steps, and no prompt.
@@ -82,19 +31,20 @@ def test_after_the_plan_for_a_model_nothing_is_missing_and_ours_runs_only_where_
         problem = kind(**each)
         store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
         ours = {bucket: 5 if bucket in won else 20 for bucket in buckets}
-        store_choice(home, problem, default, ours, routed_us={1: 4, 16: 4} if default == "TRITON" else {})
+        store_choice(home, problem, default, ours)
     log = assert_served_like(model, tmp_path, {"moe", "decode"}, 0.01, switch="1")
     assert log.count("runs on our kernel at 1 to 3, 13 to 16 tokens, and on vLLM's TRITON elsewhere.") == 1
-    assert log.count("also gets our router where that was faster, up to size 20.") == 1  # as far as 16 serves
     assert log.count(f"stays on vLLM's {theirs}, since ours was not faster.") == 1
-    assert run("missing")[1].startswith("Nothing is missing")
+    assert "stays on vLLM's CUBLAS, because it has not been compared" in log
 
 
 @pytest.mark.gpu
 def test_speculative_steps_under_cuda_graphs(tmp_path):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     model, kernels = checkpoint("qwen3_moe", tmp_path), {"moe", "varlen", "decode"}
-    assert "queries 3" in assert_served_like(model, tmp_path, kernels, 0.01, speculative_config=drafts)
+    assert "queries 3" in assert_served_like(
+        model, tmp_path, kernels | {"linear", "normed", "rope", "route", "norm"}, 0.01, speculative_config=drafts
+    )
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

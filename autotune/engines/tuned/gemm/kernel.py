@@ -14,6 +14,7 @@ from autotune.engines.tuned.moe.kernel import shares
 from autotune.engines.tuned.names import BLOCK, COUNT, DEVICE, FileName, matched
 from autotune.engines.vllm.engine import VLLM
 from autotune.errors import InputError
+from autotune.models.experts import has_experts
 from autotune.models.files import Model
 from autotune.models.quantisation import half_dtype, linear_block
 from autotune.models.split import Split
@@ -46,7 +47,7 @@ class GemmName(FileName):
 
 
 def _fuses_shared_experts(engine: Engine, model: Model, split: Split, device: Device) -> bool:
-    from autotune.moe.model import has_experts, whole_layers
+    from autotune.moe.model import whole_layers
 
     layers = shares(engine, whole_layers(model, MoEFlags()), model, split, device) if has_experts(model) else ()
     return any(isinstance(each, MoELayer) and each.shared_experts for each in layers)
@@ -69,7 +70,7 @@ class TunedGemm(TunedKernel[GemmFlags, DenseLayer, GemmName]):
     def layers(
         self, engine: Engine, model: Model | None, flags: GemmFlags, split: Split, device: Device
     ) -> list[DenseLayer]:
-        from autotune.engines.tuned.gemm.model import dense_layers
+        from autotune.engines.tuned.gemm.layer import block_fp8_layers
 
         if model is None or flags.n is not None or flags.k is not None:
             if flags.n is None or flags.k is None:
@@ -80,7 +81,7 @@ class TunedGemm(TunedKernel[GemmFlags, DenseLayer, GemmName]):
         if not linear_block(model):
             return []
         with_shared_experts = not _fuses_shared_experts(engine, model, split, device)
-        return [_with_flags(layer, flags) for layer in dense_layers(model, split, with_shared_experts)]
+        return [_with_flags(layer, flags) for layer in block_fp8_layers(model, split, with_shared_experts)]
 
     def target(self, engine: Engine, layer: DenseLayer, flags: GemmFlags | None = None) -> "GemmTarget":
         from autotune.engines.tuned.gemm.problem import SglangGemm, VllmGemm

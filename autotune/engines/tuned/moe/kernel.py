@@ -14,6 +14,7 @@ from autotune.engines.tuned.moe.names import MoEName, parse_name
 from autotune.engines.vllm import moe as in_vllm
 from autotune.engines.vllm.engine import VLLM
 from autotune.errors import InputError, UnsupportedError
+from autotune.models.experts import has_experts
 from autotune.models.files import Model
 from autotune.models.split import Split
 from autotune.moe.flags import MoEFlags
@@ -68,7 +69,7 @@ class TunedMoE(TunedKernel[MoEFlags, MoELayer, MoEName]):
 
     def layers_of(self, engine: Engine, server: Server) -> Iterable[MoELayer | UnsupportedError]:
         """The plan for our own kernel has given the notes on the model, so this gives none."""
-        from autotune.moe.model import has_experts, whole_layers
+        from autotune.moe.model import whole_layers
 
         flags = server.flags(MoEFlags)
         if flags.experts is None and not has_experts(server.model):

@@ -1,4 +1,4 @@
-"""Our MoE kernel and our router in vLLM."""
+"""Our MoE kernel in vLLM."""
 
 from collections.abc import Sequence
 
@@ -48,19 +48,6 @@ _EXPERTS_NEED = (
     Need("vllm.model_executor.utils:replace_parameter", "layer param_name new_tensor"),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
 )
-_ROUTER_NEEDS = (
-    *REGISTRIES,
-    Need(f"{_MOE}.runner.moe_runner:MoERunner"),
-    Need(f"{_MOE}.router.base_router:get_moe_padding_mask", "num_tokens"),
-    Need(
-        f"{_MOE}.router.fused_topk_router:FusedTopKRouter",
-        "top_k global_num_experts scoring_func renormalize eplb_state",
-    ),
-    Need(
-        f"{_MOE}.router.fused_topk_router:FusedTopKRouter._compute_routing",
-        "hidden_states router_logits indices_type input_ids",
-    ),
-)
 
 
 def on_each_gpu(layer: MoELayer, model: Model | None, split: Split) -> list[MoELayer]:
@@ -81,10 +68,7 @@ def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Probl
 INTEGRATION = Integration(
     operations=[MOE],
     asks_for=_asks_for,
-    hooks=[
-        Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED),
-        Hook("its own router", f"{__name__}.router", _ROUTER_NEEDS),
-    ],
+    hooks=[Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED)],
     baseline=f"{__name__}.baseline",
     gathers_replicas=True,
 )

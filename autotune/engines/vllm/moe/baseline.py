@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from autotune.engines.baseline import Candidates, LoadedStep
 from autotune.engines.baseline_moe import BaselineMoE, load_experts
 from autotune.engines.vllm import lone_layer
-from autotune.engines.vllm.moe import router
+from autotune.engines.vllm.checkpoints import compressed, fp8_checkpoint
 from autotune.engines.vllm.moe.hook import SAME_LAYOUT
 from autotune.engines.vllm.moe.problem import activation_fields, backend_of
 from autotune.errors import AutotuneError, sentence
@@ -23,7 +23,6 @@ from autotune.moe.activations import Activation
 from autotune.moe.arguments import MoEArguments
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
-from autotune.store.comparisons import ROUTED
 from autotune.target import Site
 
 _NEVER_CHOSEN = -1e4  # a router's score
@@ -43,23 +42,14 @@ def _packed_checkpoint(p: MoEProblem) -> Any:
     if p.dtype == "nvfp4":
         return get_quantization_config("modelopt_fp4")("NVFP4", True)
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": p.group_size}
-    group = {"targets": ["Linear"], "weights": {**weights, "symmetric": not p.zero_points}}
-    described = {"format": "pack-quantized", "config_groups": {"experts": group}, "ignore": []}
-    return get_quantization_config("compressed-tensors").from_config(described)
+    return compressed("pack-quantized", {"weights": {**weights, "symmetric": not p.zero_points}})
 
 
 def _checkpoint(p: MoEProblem, flag: str) -> Any:
     """How a checkpoint would describe these weights. vLLM offers its CUTLASS kernel only to compressed-tensors."""
     if not p.format.quantises_rows:
         return _packed_checkpoint(p) if p.format.is_packed else None
-    if p.scales == "channel" or (p.static_scales and flag == "cutlass"):
-        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-        rows = {**fp8, "strategy": "tensor" if p.static_scales else "token", "dynamic": not p.static_scales}
-        group = {"targets": ["Linear"], "weights": {**fp8, "strategy": p.scales}, "input_activations": rows}
-        described = {"format": "float-quantized", "config_groups": {"experts": group}, "ignore": []}
-        return get_quantization_config("compressed-tensors").from_config(described)
-    block = list(p.block_shape) if p.block_shape else None
-    return get_quantization_config("fp8")(True, "static" if p.static_scales else "dynamic", weight_block_size=block)
+    return fp8_checkpoint(p.block_shape, p.scales, p.static_scales, p.static_scales and flag == "cutlass")
 
 
 def _parallel(p: MoEProblem) -> Any:
@@ -124,9 +114,7 @@ def candidates(p: MoEProblem) -> Candidates:
     taking, refused = _flags(p, config)
     flags = {name: f"--moe-backend {flag}" for name, flag in taking.items()}
     same_layout = [name for name in SAME_LAYOUT if name in flags and not p.format.is_packed]
-    return Candidates(
-        next(iter(flags)), flags, refused, same_layout, lone_layer.largest_graphed(config), {ROUTED: router.MOST_TOKENS}
-    )
+    return Candidates(next(iter(flags)), flags, refused, same_layout, lone_layer.largest_graphed(config))
 
 
 def with_one_global_scale(args: MoEArguments) -> MoEArguments:
@@ -146,10 +134,6 @@ class Layer(BaselineMoE):
         # The candidates were listed in another process. One back end's time must not be stored under another's name.
         if not self.is_ours and (built := backend_of(layer.quant_method)) != self.name:
             raise AutotuneError(f"--moe-backend {value} now gives {built}")
-        if self.name == ROUTED:
-            runner.router._compute_routing = lambda rows, logits, *others, **named: router.route(
-                runner.router, logits, None
-            )
         load_experts(layer, args, p, is_gpt_oss(p))
         layer._ensure_moe_quant_config_init()
         ids = torch.arange(p.routed_experts, device=args.x.device)

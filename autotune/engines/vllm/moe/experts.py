@@ -136,5 +136,5 @@ class _TakingTurns:
 @cache
 def taking_turns(theirs: type, plugin: Plugin, part: Part, scratch_bytes: int) -> type:
     """Returns the subclass of vLLM's experts that all layers with this choice share."""
-    members = {"autotune_steps": ExpertSteps(plugin, part), "autotune_part": part, "scratch_bytes": scratch_bytes}
+    members = {"autotune_steps": ExpertSteps(plugin, part), "scratch_bytes": scratch_bytes}
     return type(f"Autotuned{theirs.__name__}", (_TakingTurns, theirs), members)

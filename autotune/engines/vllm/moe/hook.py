@@ -17,7 +17,7 @@ from autotune.engines.vllm.agreement import all_agree
 from autotune.engines.vllm.moe import packed
 from autotune.engines.vllm.moe.experts import ExpertSteps, gathers_rows, graph_scratch_bytes, taking_turns
 from autotune.engines.vllm.moe.problem import backend_of, problem_of
-from autotune.engines.vllm.obstacles import require_free_layout, require_usual_server
+from autotune.engines.vllm.obstacles import require_free_layout, require_resident_weights
 from autotune.moe.problem import MoEProblem
 
 SAME_LAYOUT = ("TRITON", "VLLM_CUTLASS")  # The other back ends rearrange the weights or their scales.
@@ -26,13 +26,6 @@ _SEND_16_BITS = ("MARLIN", "HUMMING", "TRITON")  # how the names of such back en
 
 def _share_experts(plugin: Plugin, method: Any, part: Part, moe_config: Any) -> None:
     method.experts_cls = taking_turns(method.experts_cls, plugin, part, graph_scratch_bytes(part, moe_config))
-
-
-def _require_usual(config: Any) -> None:
-    require_usual_server(config)
-    offload = config.offload_config
-    is_offloaded = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-    require_none({"its weights may be offloaded, and ours was timed on the GPU's memory": is_offloaded})
 
 
 def _require_replaceable(config: Any, moe_config: Any, problem: MoEProblem, default: str) -> None:
@@ -50,7 +43,7 @@ def _require_replaceable(config: Any, moe_config: Any, problem: MoEProblem, defa
 def _with_ours(plugin: Plugin, name: str, method: Any, moe_config: Any, on_triton: Callable[[], Any]) -> Any:
     """Returns the method that is to serve the layer. `on_triton` makes the one for vLLM's Triton back end."""
     config = get_current_vllm_config()
-    _require_usual(config)
+    require_resident_weights(config)
     problem = problem_of(moe_config, method)
     default = backend_of(method)
     largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size

@@ -1,16 +1,18 @@
-"""A model's dense block-fp8 layers, fused and divided as the engines do it."""
+"""A model's dense layers, fused and divided as the engines do it."""
 
 from collections.abc import Iterator
 
 from autotune.attention.flags import DecodeFlags
 from autotune.attention.model import text_layers
-from autotune.engines.tuned.gemm.layer import DenseLayer
+from autotune.models.experts import expert_count, has_experts, shared_expert
 from autotune.models.files import LAYER_COUNTS, Model, size
-from autotune.models.quantisation import half_dtype, linear_block
-from autotune.models.split import Split, distinct, share
-from autotune.moe.model import has_experts
+from autotune.models.quantisation import half_dtype, linear_format
+from autotune.models.recurrent import mamba_layer
+from autotune.models.split import Split, share
+from autotune.projection.problem import LinearProblem
 
 Linear = tuple[str, int, int]  # a name that it has in checkpoints, and its outputs and inputs on one GPU
+_FLOAT32_ROUTERS = ("deepseek_v4", "glm_moe_dsa", "nemotron_h")
 _GATED_OUTPUT = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
@@ -74,24 +76,53 @@ class _Layers:
         yield "linear_attn.in_proj_qkvz", 2 * (keys + values), self._hidden
         yield "linear_attn.out_proj", self._hidden, values
 
-    def _gated(self, name: str, whole: int) -> Iterator[Linear]:
+    def _mlp(self, name: str, whole: int, is_ungated: bool = False) -> Iterator[Linear]:
         width = self._share("a dense layer's width", whole)
-        yield f"{name}.up_proj", 2 * width, self._hidden
+        yield f"{name}.up_proj", (1 if is_ungated else 2) * width, self._hidden
         yield f"{name}.down_proj", self._hidden, width
 
     def feed_forward(self, with_shared_experts: bool) -> Iterator[Linear]:
         if not has_experts(self._model) or len(self._model.moe_layers()) < self._size(*LAYER_COUNTS):
-            yield from self._gated("mlp", self._size("dense_intermediate_size", "intermediate_size"))
-        if with_shared_experts:
-            counted = self._size("n_shared_experts", "num_shared_experts") * self._size("moe_intermediate_size")
-            yield from self._gated("mlp.shared_experts", counted)
-            yield from self._gated("mlp.shared_expert", self._size("shared_expert_intermediate_size"))
+            yield from self._mlp("mlp", self._size("dense_intermediate_size", "intermediate_size"))
+        if with_shared_experts and (shared := shared_expert(self._model)):
+            yield from self._mlp(shared.module, shared.width, shared.is_ungated)
+
+    def recurrent(self) -> Iterator[Linear]:
+        if (mamba := mamba_layer(self._model)) and mamba.heads > 1:
+            heads = self._share("Mamba's heads", mamba.heads)
+            groups = max(1, mamba.groups // self._split.tp)
+            yield "mixer.in_proj", 2 * (heads * mamba.head_dim + groups * mamba.state) + heads, self._hidden
+            yield "mixer.out_proj", self._hidden, heads * mamba.head_dim
+
+    def decays(self) -> int:
+        """Returns the outputs of the gated delta rule's small projection, which no checkpoint quantises."""
+        return 2 * self._share("linear attention's heads", self._size("linear_num_value_heads"))
+
+    def absorbed(self) -> Iterator[LinearProblem]:
+        """In decoding, MLA multiplies each head's queries into the latent, and its result out of it."""
+        latent, plain, values = map(self._size, ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+        if latent and plain and values:
+            heads = self._share("the number of heads", self._size("num_attention_heads"))
+            yield LinearProblem(latent, plain, half_dtype(self._model), heads=heads, transposed=True)
+            yield LinearProblem(values, latent, half_dtype(self._model), heads=heads)
 
 
-def dense_layers(model: Model, split: Split, with_shared_experts: bool) -> list[DenseLayer]:
+def dense_layers(model: Model, split: Split, with_shared_experts: bool = True) -> list[Linear]:
+    """Returns the layers of attention and of the dense MLPs."""
     layers = _Layers(model, split)
-    return distinct(
-        DenseLayer(n, k, block, half_dtype(model))
-        for name, n, k in (*layers.attention(), *layers.feed_forward(with_shared_experts))
-        if n and k and (block := linear_block(model, name))
-    )
+    return [each for each in (*layers.attention(), *layers.feed_forward(with_shared_experts)) if all(each)]
+
+
+def decode_projections(model: Model, split: Split) -> Iterator[LinearProblem]:
+    """Yields the projections of a decode step, in those formats that our kernels read."""
+    layers, half = _Layers(model, split), half_dtype(model)
+    for name, n, k in (*dense_layers(model, split), *layers.recurrent()):
+        found = linear_format(model, name)
+        if found and found.dtype in (half, "fp8") and not name.endswith("kv_b_proj"):
+            yield LinearProblem(n, k, found.dtype, found.block_shape, found.scales, half)
+    yield from layers.absorbed()
+    hidden = size(model.text, ["hidden_size"])
+    if hidden and layers.decays():
+        yield LinearProblem(layers.decays(), hidden, half)
+    if hidden and has_experts(model) and (experts := expert_count(model)):
+        yield LinearProblem(experts, hidden, half, float32_out=model.is_of(*_FLOAT32_ROUTERS))

@@ -1,0 +1,1 @@
+"""The gated delta rule's decode step, with the short convolution before it."""

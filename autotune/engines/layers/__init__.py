@@ -1,0 +1,1 @@
+"""What the hooks of both engines share for the short launches of a step that no compiler sees."""

@@ -1,0 +1,50 @@
+"""Our RMS norm in vLLM."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.engines.integration import Hook, Integration
+from autotune.engines.interfaces import Need
+from autotune.engines.vllm.graphs import compiles
+from autotune.engines.vllm.needs import GRAPHS, LOADED
+from autotune.models.quantisation import linear_block
+from autotune.norm.operation import NORM
+from autotune.norm.problem import FP8_GROUP
+from autotune.operation import Layers
+from autotune.planning.server import Server
+from autotune.problem import Problem
+
+_NEEDS = (*GRAPHS, Need("vllm.model_executor.layers.layernorm:RMSNormGated.forward_native", "x z"))
+_FP8 = "vllm.model_executor.kernels.linear.fp8"
+_QUANTISING = (
+    *GRAPHS,
+    Need(
+        f"{_FP8}.flashinfer:_dynamic_flashinfer_deepgemm_blockscale_gemm_impl",
+        "input weight weight_scale group_size use_deep_gemm_e8m0",
+    ),
+    Need(f"{_FP8}.deep_gemm:_fp8_gemm_nt_op", "q_input input_scale weight weight_scale output use_deep_gemm_e8m0"),
+)
+
+
+def _asks_for(operation: Any, layers: Layers, server: Server) -> Sequence[Problem]:
+    """Only in a compiled model do we take gated norms, and quantise the rows for a projection in block fp8."""
+    model, problems = server.model, operation.problems(layers, server.split)
+    if not compiles(model):
+        return [each for each in problems if not each.gated]
+    is_block_fp8 = linear_block(model, "self_attn.o_proj") == (FP8_GROUP, FP8_GROUP)
+    can_quantise = is_block_fp8 and server.device.arch.name == "sm_90" and server.split.tp == 1
+    rows = (each for each in problems if not each.heads and each.dtype == "bf16" and each.width % FP8_GROUP == 0)
+    return [*problems, *(replace(each, fp8=True) for each in rows if can_quantise)]
+
+
+INTEGRATION = Integration(
+    operations=[NORM],
+    asks_for=_asks_for,
+    hooks=[
+        Hook("its own norms in compiled models", f"{__name__}.hook", _NEEDS),
+        Hook("its own norms in other models", f"{__name__}.uncompiled", [LOADED]),
+        Hook("its own quantisation after a norm", f"{__name__}.quantising", _QUANTISING),
+    ],
+    baseline=f"{__name__}.baseline",
+)

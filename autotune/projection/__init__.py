@@ -1,0 +1,1 @@
+"""Dense projections of a few tokens, whose time is that of reading their weights."""

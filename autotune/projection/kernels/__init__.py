@@ -1,0 +1,1 @@
+"""The three structures of a projection, and their launcher."""

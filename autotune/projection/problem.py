@@ -1,0 +1,142 @@
+"""The sizes and the format of a projection, and which configs can run it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from autotune.device import Device
+from autotune.errors import InputError, printable
+from autotune.machine import hopper_obstacle
+from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
+from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
+
+CHUNK_BYTES = 128  # of a row of weights, that one warp of `hopper` multiplies in a step
+_MOST_STEPS = 64  # of `hopper`, whose loop is unrolled
+
+
+def is_block(given: object) -> bool:
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    return is_pair and all(type(side) is int and side > 0 for side in given) and given[1] % 32 == 0  # type: ignore[attr-defined, index]
+
+
+@dataclass(frozen=True)
+class LinearProblem(Problem):
+    """`n` outputs from `k` inputs, for each of `heads` matrices. The defaults are Qwen3-30B-A3B's q, k and v."""
+
+    op: ClassVar = "linear"
+    structures: ClassVar = (TiledConfig, DirectConfig, HopperConfig)
+    buckets: ClassVar = (1, 2, 4, 8, 16, 32, 64)
+    most_useful: ClassVar = 64
+    told_kinds: ClassVar = ("normed",)
+
+    n: int = 5120
+    k: int = 2048
+    dtype: str = "bf16"  # of the weights
+    block_shape: tuple[int, ...] | None = None
+    scales: str | None = None  # of fp8 without blocks: "channel" or "tensor"
+    input_dtype: str | None = None  # beside fp8, if it is not bf16
+    heads: int | None = None
+    transposed: bool = False  # The outputs of the weights lie side by side in memory, and not their inputs.
+    float32_out: bool = False
+
+    def __post_init__(self) -> None:
+        self.require_positive("n", "k", "heads", most=1 << 24)
+        self.require_switches("transposed", "float32_out")
+        self.require_one_of("dtype", ("bf16", "fp16", "fp8"))
+        if self.input_dtype is not None:
+            self.require_one_of("input_dtype", ("bf16", "fp16") if self.is_fp8 else (self.dtype,))
+        if self.input_dtype == "bf16" or not self.is_fp8:
+            object.__setattr__(self, "input_dtype", None)
+        if not self.is_fp8 and (self.block_shape or self.scales):
+            raise InputError(f"--dtype {self.dtype} has no scales. Drop --block-shape and --scales, or use fp8.")
+        if self.is_fp8:
+            self._settle_scales()
+
+    def _settle_scales(self) -> None:
+        if self.heads:
+            raise InputError("--heads goes only with 16-bit weights. Drop it, or use --dtype bf16.")
+        if self.scales is not None:
+            self.require_one_of("scales", ("channel", "tensor"))
+            if self.block_shape is not None:
+                raise InputError(f"--scales {self.scales} has no blocks. Drop it, or drop --block-shape.")
+        elif is_block(block := self.block_shape or (128, 128)):
+            object.__setattr__(self, "block_shape", tuple(block))
+        else:
+            raise InputError(
+                f"--block-shape {printable(block)} cannot run: it needs two sizes, the second a multiple of 32. "
+                "Use, for example, --block-shape 128x128."
+            )
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "fp8"
+
+    @property
+    def weight_bytes(self) -> int:
+        return 1 if self.is_fp8 else 2
+
+    @property
+    def row_dtype(self) -> str:
+        return (self.input_dtype or "bf16") if self.is_fp8 else self.dtype
+
+    @property
+    def scale_block(self) -> tuple[int, ...]:
+        """The outputs and the inputs under one scale."""
+        return self.block_shape or (1 if self.scales == "channel" else self.n, self.k)
+
+    def _fits_scales(self, inputs: int) -> bool:
+        """Tells whether so many inputs, which are multiplied at once, always lie under one scale."""
+        return self.block_shape is None or self.block_shape[1] % inputs == 0
+
+    def steps(self, config: HopperConfig) -> int:
+        return cdiv(self.k * self.weight_bytes, CHUNK_BYTES * config.warps)
+
+    def shared_bytes(self, config: Config) -> int:
+        if isinstance(config, TiledConfig):
+            return config.stages * config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
+        if not isinstance(config, HopperConfig):
+            return 0
+        stages = min(config.stages, self.steps(config)) * config.in_shared
+        return config.warps * config.block_n * max(stages * CHUNK_BYTES, 4 * config.block_m)
+
+    def obstacle(self, config: Config, device: Device) -> str | None:
+        if isinstance(config, TiledConfig) and not self._fits_scales(config.block_k):
+            return "block_k must divide the inputs under one scale"
+        if not isinstance(config, HopperConfig):
+            return None
+        obstacles = {
+            "hopper needs weights whose inputs lie side by side, in multiples of 16": self.transposed or self.k % 16,
+            f"hopper needs scales for multiples of {CHUNK_BYTES} inputs": not self._fits_scales(CHUNK_BYTES),
+            f"its warps are too few to take these inputs in {_MOST_STEPS} steps": self.steps(config) > _MOST_STEPS,
+            "its stages do not fit shared memory": self.shared_bytes(config) > device.arch.shared_bytes,
+        }
+        return hopper_obstacle(device) or next((why for why, applies in obstacles.items() if applies), None)
+
+    def portable_config(self, size: int, device: Device) -> Config:
+        if size <= 2 and not self.transposed:
+            return self._direct(device)
+        block_m = ceil_power_of_two(size, 16, 128)
+        is_wide = size > 64 or self.n * (self.heads or 1) >= 64 * device.processors
+        block_k = math.gcd(128 if size <= 64 else 64, self.block_shape[1] if self.block_shape else 0)
+        config = TiledConfig(block_m, 128 if size > 128 else 64 if is_wide else 32, block_k, 8 if size > 128 else 4)
+        fitting = (replace(config, stages=stages) for stages in (4, 3, 2))
+        return next(each for each in fitting if self.shared_bytes(each) <= 0.85 * device.arch.shared_bytes)
+
+    def _direct(self, device: Device) -> DirectConfig:
+        block_k = ceil_power_of_two(self.k, 128, 2048 if self.k % 2048 == 0 else 1024)
+        outputs = self.n * (self.heads or 1)
+        block_n = ceil_power_of_two(min(outputs / (8 * device.processors), (16 << 10) / self.k), 2, 16)
+        if device.is_interpreter:  # The interpreter pays by the program.
+            block_n = 32
+        return DirectConfig(block_n, block_k, ceil_power_of_two(block_k / 256, high=4))
+
+    def _hopper(self, size: int, device: Device) -> HopperConfig:
+        is_narrow = cdiv(self.n, 16) * (self.heads or 1) <= device.processors  # Then an SM has only one program.
+        chunks = cdiv(self.k * self.weight_bytes, CHUNK_BYTES)
+        warps = ceil_power_of_two(chunks / 2, high=(16 if size <= 8 else 8) if is_narrow else 4)
+        return HopperConfig(ceil_power_of_two(size, 8, 32), 16, warps, 4, in_shared=size <= 8 and not is_narrow)
+
+    def default_config(self, size: int, device: Device) -> Config:
+        if 1 < size <= 32 and not self.obstacle(config := self._hopper(size, device), device):
+            return config
+        return self.portable_config(size, device)

@@ -1,0 +1,67 @@
+"""Small whole models in which every launch of a decode step that we have is ours, against transformers."""
+
+import json
+
+import pytest
+
+from autotune.registry import OPERATIONS
+from tests.engines import checkpoints
+from tests.engines.vllm.whole import assert_served_like, checkpoint
+from tests.support import DEVICE, store, store_choice
+
+pytestmark = [pytest.mark.slow, pytest.mark.extra]
+
+UNCOMPILED = {"moe", "route", "linear", "norm", "normed"}
+COMPILED = {*UNCOMPILED, "rope"}
+GQA = {"varlen", "decode"}
+LIMITS = "--max-num-seqs 3 --max-num-batched-tokens 16 --block-size 16"
+
+
+def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missing(tmp_path, home, run):
+    model = checkpoint("qwen3_moe", tmp_path)
+    attention = "TRITON_ATTN" if DEVICE.is_interpreter else "FLASH_ATTN"
+    defaults = {"moe": "TRITON", "decode": attention, "varlen": attention, "linear": "CUBLAS", "route": "FusedTopK"}
+    for each in json.loads(run(f"compare {tmp_path} --engine vllm {LIMITS} --dry-run --json")[1])["problems"]:
+        buckets, op = each.pop("buckets"), each.pop("op")
+        problem = OPERATIONS[op].problem(**each)
+        store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
+        store_choice(home, problem, defaults.get(op, "INDUCTOR"), dict.fromkeys(buckets, 5))
+    faults = "linear", "norm", "rope", "route"
+    assert_served_like(model, tmp_path, COMPILED | GQA, 0.01, switch="1", is_compiled=True, faults=faults)
+    assert run("missing")[1].startswith("Nothing is missing")
+
+
+def test_latent_attention_a_grouped_router_and_a_shared_expert(tmp_path):
+    model, kernels = checkpoint("deepseek_v3", tmp_path), {*COMPILED, "mla", "activate"}
+    assert_served_like(model, tmp_path, kernels, 0.01, is_compiled=True, faults=["activate"])
+
+
+def test_gpt_oss_with_its_biases_and_4_bit_experts(tmp_path):
+    model = checkpoint("gpt_oss", tmp_path, hidden_size=128)
+    described = lambda plain: {"quant_method": "mxfp4", "modules_to_not_convert": plain}  # noqa: E731
+    exact = checkpoints.quantise_experts(model, tmp_path, checkpoints.gpt_oss, described)
+    assert_served_like(exact, tmp_path, COMPILED | GQA, 0.08, is_compiled=True, dtype="bfloat16")
+
+
+def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
+    model = checkpoint("qwen3_moe", tmp_path)
+    options = {} if DEVICE.is_interpreter else {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
+    assert_served_like(model, tmp_path, UNCOMPILED | GQA, 0.01, faults=["norm", "linear"], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "kernels"), [("qwen3_next", COMPILED), ("qwen3_5_moe_text", UNCOMPILED)])
+def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, kernels, tmp_path):
+    limits = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 27, "gdn_prefill_backend": "triton"}
+    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels | GQA | {"delta", "activate"}, 0.02, **limits)
+
+
+@pytest.mark.gpu
+def test_projections_in_block_fp8_and_norms_that_quantise_for_them(tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128, "initializer_range": 0.05}
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    described = lambda plain: {**fp8, "modules_to_not_convert": plain}  # noqa: E731
+    model = checkpoint("qwen3_moe", tmp_path, **sizes)
+    exact = checkpoints.quantise_experts(model, tmp_path, checkpoints.block_fp8, described, also=["_proj"])
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": 128, "lengths": (3, 37, 50)}
+    assert_served_like(exact, tmp_path, COMPILED | GQA | {"norm to fp8"}, 0.3, **options)
