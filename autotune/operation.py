@@ -31,6 +31,7 @@ class Operation(ABC, Generic[Flags, Layer]):
 
     name: ClassVar[str]  # of its command, and the `op` of its problem
     layer_name: ClassVar[str]  # what a model's owner calls it
+    part_name: ClassVar[str | None] = None  # of its share of that layer, if another operation has the rest
     function: ClassVar[str]  # what model code calls
     flags: type[Flags]
     model_flags: ClassVar[Sequence[str]] = ()  # the flags that `autotune model` takes too

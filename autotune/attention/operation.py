@@ -111,6 +111,7 @@ class Decode(Attention):
 
 class LatentDecode(Attention):
     name = "mla"
+    part_name = "MLA's decode steps"
     function = "mla_decode"
     flags = MLAFlags
     problem = MLAProblem
@@ -141,6 +142,7 @@ class SparseMLA(Attention):
 
 class Varlen(Attention):
     name = "varlen"
+    part_name = "attention over prompts"
     function = "varlen_attention"
     flags = VarlenFlags
     problem = VarlenProblem

@@ -67,10 +67,13 @@ def compile_defaults(device: Device) -> Iterator[Built]:
 def table() -> str:
     rows = [["operation", "dtype", *COMPILED_FOR], ["---"] * (2 + len(COMPILED_FOR))]
     for problem, _ in _samples():
-        dtype = vars(problem).get("kv_dtype") or vars(problem).get("dtype", "any")
+        dtype = (
+            "fp8" if "fp8" in problem.shape() else vars(problem).get("kv_dtype") or vars(problem).get("dtype", "any")
+        )
         row = [f"`{problem.op}`", dtype]
         for arch in COMPILED_FOR:
             has_run = dtype in OPERATIONS[problem.op].has_run.get(arch, ())
             row.append("no" if _target(problem).refusal(devices.named(arch)) else "run" if has_run else "compiled only")
-        rows.append(row)
+        if row not in rows:
+            rows.append(row)
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -9,7 +9,18 @@ from autotune.cli.options import Shared, Typed, command_with, engine_named
 from autotune.errors import AutotuneError, InputError
 from autotune.registry import ENGINES
 
-_SHARED = ("engine", "batch_sizes", "out", "device", "seed", "timeout", "dry_run", "device_name", "as_json")
+_SHARED = (
+    "engine",
+    "batch_sizes",
+    "out",
+    "device",
+    "seed",
+    "timeout",
+    "all_backends",
+    "dry_run",
+    "device_name",
+    "as_json",
+)
 
 
 def _run(shared: Shared, given: Typed) -> None:
@@ -43,4 +54,4 @@ def _run(shared: Shared, given: Typed) -> None:
 
 
 compare = command_with(server_flags.parameters(), _run, (*server_flags.SPLIT, *_SHARED))
-compare.__doc__ = """Time every back end that an engine has for a model's layers beside ours, and store the choice."""
+compare.__doc__ = """Time an engine's back ends for a model's layers beside ours, and store the choice."""

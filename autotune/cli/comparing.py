@@ -121,7 +121,7 @@ def compare_all(
     if busy := why_busy(device):
         print(f"warning: {busy}", file=sys.stderr)
     timeout_s = parse_seconds("--timeout", flags.timeout) or TIMEOUT_S
-    with Comparer(engine, device, environment, flags.seed, timeout_s) as comparer:
+    with Comparer(engine, device, environment, flags.seed, timeout_s, flags.all_backends) as comparer:
         for target, buckets in jobs.items():
             problem = target.problem
             print(f"Comparing {problem.in_words()} on {device.name}", file=sys.stderr)

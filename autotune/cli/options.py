@@ -88,6 +88,9 @@ class Shared:
     seed: Annotated[int, Option(help="Seeds the inputs and the search.")] = 0
     jobs: Annotated[int | None, Option(help="Compiling processes for each GPU.  [default: the spare cores]")] = None
     timeout: Annotated[str | None, Option(metavar="90s", help="When a candidate counts as hung.")] = None
+    all_backends: Annotated[
+        bool, Option("--all-backends", help="Also compare with those that take minutes to build.")
+    ] = False
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan. Needs no GPU, writes nothing.")] = False
     device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False

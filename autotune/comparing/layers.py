@@ -31,6 +31,7 @@ _ROUNDS = 7
 _USUAL_CHILDREN = 4  # started at once, since importing an engine takes longer than most comparisons
 _MOST_CHILDREN = 6
 _CONTEXT_BYTES = 2 << 30
+_SPARED = "it takes minutes to build, so it is timed only with --all-backends"
 TIMEOUT_S = 180.0  # some back ends compile with nvcc when they are first called
 
 
@@ -62,12 +63,14 @@ class Comparer:
         environment: Mapping[str, str],
         seed: int = 0,
         timeout_s: float = TIMEOUT_S,
+        builds_all: bool = False,
     ) -> None:
         """`environment` is the server's: it names the folders of tuned files."""
         self._engine = engine
         self._device = device
         self._seed = seed
         self._timeout_s = timeout_s
+        self._builds_all = builds_all
         self._environment = {**environment, engine.switch: "0", "TRITON_INTERPRET": str(int(device.is_interpreter))}
         self._children: list[Supervised] = []  # the first builds only ours, since the plugin cannot be taken out again
 
@@ -141,6 +144,9 @@ class Comparer:
         self._ask({child: ("leave",) for child in everyone if child in wave})
         return times
 
+    def _is_spared(self, name: str) -> bool:
+        return not self._builds_all and name.startswith(self._engine.slow_to_build)
+
     def compare(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> Comparison:
         problem, title = target.problem, self._engine.title
         (candidates,) = self._ask({self._child(1): ("candidates", problem)}).values()
@@ -148,11 +154,12 @@ class Comparer:
             raise AutotuneError(f"{title} could not build {problem.in_words()}: {candidates}.")
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
         job = _Job(target, target.timed_kinds, ours, candidates)
-        not_run = dict(candidates.refused)
+        spared = [name for name in candidates.flags if name != candidates.default and self._is_spared(name)]
+        not_run = {**candidates.refused, **dict.fromkeys(spared, _SPARED)}
         times = {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
         needed_bytes = 2 * target.memory_bytes(max(buckets))
-        for wave in self._waves([OURS, *candidates.flags], needed_bytes):
+        for wave in self._waves([OURS, *(name for name in candidates.flags if name not in spared)], needed_bytes):
             times.update(self._time(job, wave, not_run))
         for name in [name for name, why in not_run.items() if OUT_OF_MEMORY in why]:  # it may fit alone
             del not_run[name]

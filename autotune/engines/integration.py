@@ -50,7 +50,8 @@ class Library(Host):
     def asks_for(self, operation: Operation[Any, Any], layer: Any, server: Server) -> Sequence[Problem]:
         integration = self.integration_of(operation.name)
         if integration is None:
-            raise UnsupportedError(operation.layer_name, f"{self.title} keeps its own kernel: we have no hook for it.")
+            why = f"{self.title} keeps its own kernel: we have no hook for it."
+            raise UnsupportedError(operation.part_name or operation.layer_name, why)
         return integration.asks_for(operation, layer, server)
 
     def gathers_replicas(self, op: str) -> bool:

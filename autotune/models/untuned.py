@@ -84,7 +84,9 @@ def _unknown_by_layer(model: Model) -> Iterator[str]:
 
 def untuned_layers(model: Model) -> list[UnsupportedError]:
     unknown = "autotune does not read that field, so it plans only the sizes that the others give."
+    is_delta_rule = model.text.get("linear_num_value_heads")
+    reasons = {"linear attention": "autotune has a kernel only for its decode steps."} if is_delta_rule else {}
     return [
-        *(UnsupportedError(kind, _NO_KERNEL) for kind in dict.fromkeys(_kinds(model.text))),
+        *(UnsupportedError(kind, reasons.get(kind, _NO_KERNEL)) for kind in dict.fromkeys(_kinds(model.text))),
         *(UnsupportedError(f"what {printable(name, 60)} changes", unknown) for name in _unknown_by_layer(model)),
     ]

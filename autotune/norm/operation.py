@@ -33,7 +33,7 @@ class Norm(SizedOperation):
     flags = NormFlags
     problem = NormProblem
     target_path = "autotune.norm.target:NormTarget"
-    has_run: ClassVar = {"sm_90": ("bf16", "fp16")}
+    has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8")}
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
         gated = NormProblem(128, 32, gated=True, dtype="fp16")

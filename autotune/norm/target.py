@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.backend import CallTarget, OwnKernels
+from autotune.backend import Backend, CallTarget, OwnKernels
 from autotune.device import Device
 from autotune.norm.kernel import LARGEST_FP8, LEAST_PEAK, NormCall, launch, results_of
 from autotune.norm.problem import FP8_GROUP, NormProblem, fp8_refusal
@@ -52,6 +52,12 @@ def seeded_call(problem: NormProblem, case: Case, site: Site) -> NormCall:
     return call._replace(fp8_scales="powers" if case.kind == "powers" else "exact") if problem.fp8 else call
 
 
+def overwritten(backend: Backend, inputs: Any) -> Sequence[Tensor]:
+    """An engine's own norm may write its results over its rows and its residual."""
+    call = backend.plain(inputs)
+    return (call.x, call.residual) if getattr(backend, "is_in_place", False) and call.residual is not None else ()
+
+
 class _Kernels(OwnKernels):
     problem: NormProblem
     results_of = results_of
@@ -89,9 +95,7 @@ class NormTarget(CallTarget):
         return seeded_call(self.problem, case, site)
 
     def updated(self, inputs: Any) -> Sequence[Tensor]:
-        """An engine's own kernel may overwrite the rows and the residual."""
-        call = self.backend.plain(inputs)
-        return (call.x, call.residual) if getattr(self.backend, "is_in_place", False) else ()
+        return overwritten(self.backend, inputs)
 
     def expected(self, call: NormCall) -> Sequence[Expected]:
         (rows, *others), tolerance = reference(call), ROUNDING[call.x.dtype]

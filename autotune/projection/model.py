@@ -113,10 +113,10 @@ def dense_layers(model: Model, split: Split, with_shared_experts: bool = True) -
     return [each for each in (*layers.attention(), *layers.feed_forward(with_shared_experts)) if all(each)]
 
 
-def decode_projections(model: Model, split: Split) -> Iterator[LinearProblem]:
+def decode_projections(model: Model, split: Split, with_shared_experts: bool = True) -> Iterator[LinearProblem]:
     """Yields the projections of a decode step, in those formats that our kernels read."""
     layers, half = _Layers(model, split), half_dtype(model)
-    for name, n, k in (*dense_layers(model, split), *layers.recurrent()):
+    for name, n, k in (*dense_layers(model, split, with_shared_experts), *layers.recurrent()):
         found = linear_format(model, name)
         if found and found.dtype in (half, "fp8") and not name.endswith("kv_b_proj"):
             yield LinearProblem(n, k, found.dtype, found.block_shape, found.scales, half)

@@ -154,6 +154,9 @@ class LinearTarget(CallTarget):
         before = norm.seeded_call(NormProblem(p.k, dtype=p.row_dtype), case, site)
         return call._replace(x=before.x, norm_weight=before.weight, residual=before.residual)
 
+    def updated(self, inputs: Any) -> Sequence[Tensor]:
+        return norm.overwritten(self.backend, inputs)
+
     def expected(self, call: LinearCall) -> Sequence[Expected]:
         """A narrow result may be small by chance, and so it is allowed the error of a usual one too."""
         product, *normed = reference(self.problem, call)

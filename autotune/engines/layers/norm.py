@@ -4,7 +4,7 @@ No family's code is known here. At its first small step, a norm watches which pr
 From then on it makes that product too, and the projection hands it out when it is called with those very rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from autotune.engines.fallback import falling_back
-from autotune.engines.layers.projection import MOST, Ahead, Projection, is_same
-from autotune.engines.plugin import Plugin
-from autotune.engines.steps import Part, Steps, is_capturing
+from autotune.engines.layers.calls import CallSteps
+from autotune.engines.layers.projection import MOST, Ahead, Projection, is_of_text, is_same
+from autotune.engines.steps import is_capturing
 from autotune.norm import op
 from autotune.norm.kernel import NormCall
 from autotune.projection import op as linear
@@ -38,20 +38,12 @@ def _stream_of(rows: Tensor) -> Any:
     return torch.cuda.current_stream(rows.device) if rows.is_cuda else None
 
 
-class NormSteps(Steps[None, NormCall]):
+class NormSteps(CallSteps):
     title = "A norm"
-
-    def __init__(self, plugin: Plugin, default: str, largest: int) -> None:
-        super().__init__(plugin)
-        self._default, self._largest = default, largest
-        self._reader: _Reader | None = None
-        self._has_watched = False
-
-    def parts(self, step: NormCall) -> Mapping[None, Part]:
-        return {None: Part(self.plugin.choice(op.problem_of(step), self._default), self._largest)}
-
-    def warm_up(self, key: None, step: NormCall, sizes: Sequence[int]) -> None:
-        warm_sizes(op.rms_norm, sizes, step._asdict())
+    operation = op
+    function = op.rms_norm
+    _reader: _Reader | None = None
+    _has_watched = False
 
     def _meet(
         self, step: NormCall, normed: Tensor, copy: Tensor, stream: Any, reader: Projection, x: Tensor, bias: Any
@@ -94,3 +86,13 @@ class Norm:
             if results := self._steps.serve(call):
                 return results[0] if residual is None else tuple(results)
         return self._theirs(x, residual, *others, **named)
+
+
+def norms_of_rows(model: Any, text_config: Any, classes: Container[str]) -> Iterator[tuple[Any, str]]:
+    """Yields the norms that a plan has, which are those of a token's whole row. Each comes with its "module:class"."""
+    widths = text_config.hidden_size, getattr(text_config, "q_lora_rank", None)
+    for name, layer in model.named_modules():
+        kind = f"{type(layer).__module__}:{type(layer).__name__}"
+        is_whole = getattr(layer, "has_weight", True) and getattr(layer, "variance_size_override", None) is None
+        if kind in classes and is_of_text(name) and is_whole and len(layer.weight) in widths:
+            yield layer, kind

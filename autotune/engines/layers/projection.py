@@ -1,19 +1,18 @@
 """Takes the place of the call in which one of an engine's linear layers multiplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autotune.engines.fallback import falling_back
+from autotune.engines.layers.calls import CallSteps
 from autotune.engines.plugin import Plugin
-from autotune.engines.steps import Part, Steps
 from autotune.projection import op
 from autotune.projection.kernels.matrix import LinearCall
 from autotune.projection.problem import LinearProblem
-from autotune.runtime.warmup import warm_sizes
 
 CUBLAS = "CUBLAS"
 MOST = LinearProblem.most_useful
@@ -27,21 +26,15 @@ def is_of_text(name: str) -> bool:
     return _TOWERS.isdisjoint(name.split("."))
 
 
-class ProjectionSteps(Steps[None, LinearCall]):
+class ProjectionSteps(CallSteps):
     title = "A projection"
+    operation = op
+    function = op.any_linear
 
     def __init__(self, plugin: Plugin, sample: LinearCall, default: str) -> None:
-        super().__init__(plugin)
+        """Its choice is known before its first step, so that a layer at which ours wins nothing is not entered."""
+        super().__init__(plugin, default, MOST)
         self.choice = plugin.choice(op.problem_of(sample), default)
-
-    def parts(self, step: LinearCall) -> Mapping[None, Part]:
-        return {None: Part(self.choice, MOST)}
-
-    def warm_up(self, key: None, step: LinearCall, sizes: Sequence[int]) -> None:
-        warm_sizes(op.any_linear, sizes, step._asdict())
-
-    def run(self, step: LinearCall) -> Tensor | None:
-        return op.run(step, None, None)[0] if self.choice.is_ours(len(step.x)) else None
 
 
 class Ahead(NamedTuple):
@@ -100,7 +93,7 @@ class Projection(ABC):
         if Projection.watcher:
             Projection.watcher(self, x, bias)
         ours = self.steps.serve(self.call(x, bias))
-        return theirs() if ours is None else ours
+        return theirs() if ours is None else ours[0]
 
 
 def winning_projections(

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
-from autotune.engines.sglang import moe
+from autotune.engines.sglang import attention, moe, norm, projection, routing
 from autotune.engines.sglang.split import as_it_counts
 from autotune.planning.server import Server
 
@@ -16,7 +16,14 @@ class Sglang(Engine):
     variable = "SGLANG_MOE_CONFIG_DIR"
     log_signs = r"MoEkernelconfig|DownMoE|/srt/|/ops/gemm/|triton_\d+_\d+_\d+/|per_channel_quant"
     usual_limits: ClassVar = {"tokens": 8192}
-    integrations = (moe.INTEGRATION,)
+    slow_to_build = ("FLASHINFER",)
+    integrations = (
+        moe.INTEGRATION,
+        attention.INTEGRATION,
+        projection.INTEGRATION,
+        norm.INTEGRATION,
+        routing.INTEGRATION,
+    )
 
     def device_slug(self, device_name: str) -> str:
         return device_name.replace(" ", "_")
@@ -35,6 +42,7 @@ class Sglang(Engine):
             "--ep-size": split.ep > 1 and split.ep,
             "--ep-num-redundant-experts": split.redundant,
             "--disable-shared-experts-fusion": not server.fuses_shared_experts,
+            "--page-size": server.page_size,
             "--chunked-prefill-size": server.max_tokens,
             "--max-running-requests": server.max_requests,
         }

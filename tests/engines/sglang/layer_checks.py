@@ -5,9 +5,9 @@ from tests.engines.sglang.on_cpu import stand_in
 stand_in()
 
 from functools import partial
+from pkgutil import resolve_name
 
 import pytest
-from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from autotune import MoEProblem, MoETarget
@@ -30,11 +30,20 @@ FORMATS = [
     MoEProblem(4, 256, 128, 2, activation="swigluoai", bias=True),
     MoEProblem(4, 256, 128, 2, ungated=True),
 ]
+HOOKED = [
+    "sglang.srt.layers.moe.moe_runner.runner.MoeRunner.run",
+    "sglang.srt.model_executor.model_runner.ModelRunner.load_model",
+    "sglang.srt.layers.attention.flashattention_backend.FlashAttentionBackend.forward_decode",
+    "sglang.kernels.ops.moe.moe_fused_gate.moe_fused_gate",
+    "sglang.srt.layers.moe.topk.biased_grouped_topk",
+    "sglang.srt.layers.moe.topk.biased_grouped_topk_gpu",
+]
 
 
 @pytest.fixture(autouse=True)
 def plugin_is_taken_out_again(monkeypatch):
-    monkeypatch.setattr(MoeRunner, "run", MoeRunner.run)
+    for target in HOOKED:
+        monkeypatch.setattr(target, resolve_name(target))
     HookRegistry.reset()
     forget_plugin(monkeypatch)
 

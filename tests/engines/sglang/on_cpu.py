@@ -17,7 +17,7 @@ from autotune.engines.sglang.engine import SGLANG
 from tests.support import DEVICE
 
 UNUSED = ("sglang.srt.hf_transformers", "sglang.srt.configs.hybrid_arch", "sglang.srt.layers.quantization.gguf")
-OPTIONAL = ("dill", "jsonschema", "referencing")
+OPTIONAL = ("dill", "jsonschema", "referencing", "uvicorn")
 
 
 class Absent(ModuleType):
@@ -68,6 +68,7 @@ def stand_in():
         sys.meta_path.append(FindsAbsent("sgl_kernel"))
     runner = import_module("sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe")
     if DEVICE.is_interpreter:
+        sys.meta_path.append(FindsAbsent("sgl_kernel"))
         type(SGLANG).plugin_obstacle = lambda self: None
         runner.fused_experts = plain_experts
         method = import_module("sglang.srt.layers.quantization.unquant").UnquantizedFusedMoEMethod

@@ -9,9 +9,10 @@ from tests.support import package_folder, passes_apart
 
 
 @pytest.mark.extra
-def test_in_sglangs_own_layers():
+@pytest.mark.parametrize("checks", ["layer", "step"])
+def test_in_sglangs_own_layers(checks):
     package_folder("sglang")
-    passes_apart("engines/sglang/layer_checks.py")
+    passes_apart(f"engines/sglang/{checks}_checks.py")
 
 
 @pytest.mark.extra
@@ -25,5 +26,5 @@ def test_compare_times_its_triton_runner_beside_ours(run, tmp_path, monkeypatch)
     (tmp_path / "config.json").write_text(json.dumps({**sizes, **rest}))
     code, out, err = run(f"compare {tmp_path} --engine sglang --batch-sizes 1,64,1024 --json")
     assert code == 0, err
-    (found,) = json.loads(out)["comparisons"]
+    found = json.loads(out)["comparisons"][0]
     assert found["default"] == "TRITON" and {"TRITON", "autotune"} <= found["rows"]["64"]["times"].keys(), found

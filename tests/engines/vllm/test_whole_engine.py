@@ -8,7 +8,8 @@ import torch
 from autotune import DecodeProblem, VarlenProblem
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
-from tests.engines.vllm.whole import assert_served_like, checkpoint
+from tests.engines.small_models import checkpoint
+from tests.engines.vllm.whole import assert_served_like
 from tests.support import DEVICE, large, store, store_choice
 
 pytestmark = [pytest.mark.slow, pytest.mark.extra]

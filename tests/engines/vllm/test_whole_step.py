@@ -6,7 +6,8 @@ import pytest
 
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
-from tests.engines.vllm.whole import assert_served_like, checkpoint
+from tests.engines.small_models import checkpoint
+from tests.engines.vllm.whole import assert_served_like
 from tests.support import DEVICE, store, store_choice
 
 pytestmark = [pytest.mark.slow, pytest.mark.extra]

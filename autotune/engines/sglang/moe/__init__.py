@@ -7,6 +7,7 @@ from autotune.device import Device
 from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
 from autotune.engines.sglang.moe.shared_experts import fused_shared_experts
+from autotune.engines.sglang.needs import HOOKS
 from autotune.engines.sglang.split import as_it_counts
 from autotune.errors import UnsupportedError
 from autotune.models.files import Model
@@ -18,8 +19,7 @@ from autotune.problem import Problem
 
 _MOE = "sglang.srt.layers.moe"
 _NEEDS = (
-    Need("sglang.srt.plugins.hook_registry:HookRegistry.register", "target hook hook_type source"),
-    Need("sglang.srt.runtime_context:RuntimeContext", members="is_config_namespace_published"),
+    *HOOKS,
     Need(f"{_MOE}.moe_runner.runner:MoeRunner.run", "dispatch_output quant_info lora_info"),
     Need(
         f"{_MOE}.moe_runner.base:MoeRunnerConfig",
@@ -57,6 +57,14 @@ def on_each_gpu(layer: MoELayer, model: Model | None, split: Split, device: Devi
         else each
         for each in shares
     ]
+
+
+def has_fused_shared_expert(server: Server) -> bool:
+    """Tells whether the model's shared expert becomes one more of its routed ones, and so has no layers of its own."""
+    layers = [each for each in MOE.layers_in(server.model, server.flags(MOE.flags)) if isinstance(each, MoELayer)]
+    split = replace(as_it_counts(server.split), dp=1)
+    is_fused = (fused_shared_experts(server.model, each, split, server.device) for each in layers)
+    return server.fuses_shared_experts and any(is_fused)
 
 
 def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:

@@ -1,6 +1,5 @@
 """SGLang's own MoE layer on any of its runners, built as a server of one GPU builds it, for `autotune compare`."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,10 @@ from sglang.srt.layers.moe.utils import MoeRunnerBackend, initialize_moe_config
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang.srt.runtime_context import get_context, get_parallel
 
-from autotune import device as devices
-from autotune.engines.baseline import Candidates, LoadedStep, building
+from autotune.engines.baseline import Candidates, LoadedStep
 from autotune.engines.baseline_moe import BaselineMoE, load_experts
+from autotune.engines.sglang import lone_layer
 from autotune.engines.sglang.moe.activations import activation_fields
 from autotune.engines.sglang.moe.hook import SAME_LAYOUT
 from autotune.errors import AutotuneError, sentence
@@ -25,10 +23,7 @@ from autotune.moe.problem import MoEProblem
 from autotune.store.comparisons import OURS
 from autotune.target import Site
 
-_LARGEST_GRAPHED = 512
 _ROUTED_SCALE = 2.0  # some models scale the layer's result. That is free for SGLang and not for us, so it is timed.
-_ALONE = {"tp_rank": 0, "moe_tp_rank": 0, "moe_ep_rank": 0, "tp_group": None}
-_settings = ExitStack()
 
 
 def _checkpoint(p: MoEProblem) -> Any:
@@ -41,12 +36,10 @@ def _checkpoint(p: MoEProblem) -> Any:
 
 
 def _build(p: MoEProblem, flag: str) -> Any:
-    _settings.close()
-    _settings.enter_context(get_context().override_server_args(moe_runner_backend=flag))
-    _settings.enter_context(get_parallel().override(**_ALONE))
+    lone_layer.start(moe_runner_backend=flag)
     initialize_moe_config()
     fields = activation_fields(p)
-    with building(p.format.input_dtype(p), torch.device(devices.select().torch_name)):
+    with lone_layer.building(p.format.input_dtype(p)):
         layer = FusedMoE(
             num_experts=p.experts,
             hidden_size=p.hidden,
@@ -84,7 +77,7 @@ def candidates(p: MoEProblem) -> Candidates:
             refused[each.name] = sentence(error)
     torch.cuda.empty_cache()
     flags = {name.upper(): f"--moe-runner-backend {name}" for name in names}
-    return Candidates(default.upper(), flags, refused, SAME_LAYOUT, _LARGEST_GRAPHED)
+    return Candidates(default.upper(), flags, refused, SAME_LAYOUT, lone_layer.LARGEST_GRAPHED)
 
 
 @dataclass(frozen=True)

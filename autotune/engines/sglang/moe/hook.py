@@ -10,17 +10,17 @@ from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_context, get_exec, get_schedule
+from sglang.srt.runtime_context import get_exec
 
 from autotune.engines.fallback import require_known, require_none
 from autotune.engines.plugin import Plugin
+from autotune.engines.sglang import settings
 from autotune.engines.sglang.moe.activations import activation_of
 from autotune.engines.steps import Part, Steps
 from autotune.moe.op import fused_moe, problem_of_call
 from autotune.runtime.warmup import warm_sizes
 
 SAME_LAYOUT = ("TRITON",)
-_USUAL_STEP = 8192
 # The fields that we follow, or that concern only the code around the runner. Any other must be unset.
 _KNOWN_SETTINGS = """
     num_experts num_local_experts hidden_size intermediate_size_per_partition layer_id top_k num_fused_shared_experts
@@ -39,16 +39,10 @@ class RunnerStep(NamedTuple):
     weights: Any
 
 
-def _largest_step() -> int:
-    is_known = get_context().is_config_namespace_published("schedule")
-    return max(_USUAL_STEP, get_schedule().chunked_prefill_size or 0) if is_known else _USUAL_STEP
-
-
 def _require_plain(step: RunnerStep, default: str) -> None:
     config, weights = step.runner.config, step.weights
-    has_settings = get_context().is_config_namespace_published("exec")
-    is_deterministic = has_settings and get_exec().deterministic.enable_deterministic_inference
-    fuses_reduction = has_settings and get_exec().moe.enable_fused_moe_sum_all_reduce
+    settings.require_any_bits()
+    fuses_reduction = settings.is_known("exec") and get_exec().moe.enable_fused_moe_sum_all_reduce
     require_none(
         {
             f"its back end is {default}, which holds the weights its own way": default not in SAME_LAYOUT,
@@ -56,7 +50,6 @@ def _require_plain(step: RunnerStep, default: str) -> None:
             f"it is a {type(step.runner).__name__}": type(step.runner) is not MoeRunner,
             f"its weights are a {type(weights).__name__}": type(weights) is not TritonMoeQuantInfo,
             "it has LoRA adapters": step.runner.lora_enabled,
-            "with our kernel a token's bits may depend on its batch, and that is ruled out": is_deterministic,
             "it leaves the sum to its caller": config.no_combine or fuses_reduction,
             "its router's weights go on the input": config.apply_router_weight_on_input,
         }
@@ -92,7 +85,7 @@ class RunnerSteps(Steps[None, RunnerStep]):
         self._activation = activation_of(step.runner.config)
         self._expert_map = _expert_map(step)
         problem = problem_of_call(**self._arguments(step))
-        return {None: Part(self.plugin.choice(problem, default), _largest_step())}
+        return {None: Part(self.plugin.choice(problem, default), settings.most_tokens())}
 
     def _arguments(self, step: RunnerStep) -> dict[str, Any]:
         weights = step.weights

@@ -1,6 +1,6 @@
 """Makes a shared expert one chain of three launches, each of which starts while the one before it still runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from autotune.activation import op
 from autotune.activation.kernel import ActivateCall
 from autotune.engines.fallback import falling_back, require_none
+from autotune.engines.layers.calls import CallSteps
 from autotune.engines.plugin import Plugin
-from autotune.engines.steps import Part, Steps
 from autotune.engines.vllm.loaded import after_loading
 from autotune.engines.vllm.obstacles import require_plain_steps
 from autotune.errors import InputError
@@ -33,22 +33,17 @@ def _activation_of(layer: Any) -> Activation:
     raise InputError(f"it is a {type(layer).__name__}")
 
 
-class ActivateSteps(Steps[None, ActivateCall]):
+class ActivateSteps(CallSteps):
     title = "A shared expert's activation"
+    operation = op
 
     def __init__(self, plugin: Plugin, activation: Activation, largest: int) -> None:
-        super().__init__(plugin)
-        self._activation, self._largest = activation, largest
-
-    def parts(self, step: ActivateCall) -> Mapping[None, Part]:
-        return {None: Part(self.plugin.choice(op.problem_of(step), DEFAULT), self._largest)}
+        super().__init__(plugin, DEFAULT, largest)
+        self._activation = activation
 
     def warm_up(self, key: None, step: ActivateCall, sizes: Sequence[int]) -> None:
         tensors = {"x": step.x, "gate_input": step.gate_input, "gate_weight": step.gate_weight}
         warm_sizes(op.activate, sizes, {**tensors, "activation": self._activation})
-
-    def run(self, step: ActivateCall) -> Tensor | None:
-        return op.run(step, None, None)[0] if self.choices[None].is_ours(len(step.x)) else None
 
     def has_left(self, tokens: int) -> bool:
         """Tells whether it is known already that vLLM is to run a step of this size."""
@@ -64,7 +59,7 @@ class ActivateSteps(Steps[None, ActivateCall]):
 
 def _activate(steps: ActivateSteps, theirs: Any, x: Tensor) -> Tensor:
     ours = steps.activated(x)
-    return theirs(x) if ours is None else ours
+    return theirs(x) if ours is None else ours[0]
 
 
 def _with_its_gate(steps: ActivateSteps, expert: Any, theirs: Any, x: Tensor) -> Tensor:
@@ -72,7 +67,7 @@ def _with_its_gate(steps: ActivateSteps, expert: Any, theirs: Any, x: Tensor) ->
     if steps.has_left(len(x)):
         return theirs(x)
     rows = steps.activated(expert.gate_up_proj(x)[0], x, expert.expert_gate.weight[0])
-    return theirs(x) if rows is None else expert.down_proj(rows)[0]
+    return theirs(x) if rows is None else expert.down_proj(rows[0])[0]
 
 
 def _enter_expert(plugin: Plugin, config: Any, expert: Any) -> None:

@@ -1,6 +1,6 @@
 """Our kernel for MLA's two absorbed products, which vLLM makes with `torch.bmm` in the midst of its attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ _MATRICES = ("W_UK_T", "W_UV")  # each [heads, inputs, outputs]
 class _IntoOut(ProjectionSteps):
     out: Tensor | None = None
 
-    def run(self, step: LinearCall) -> Tensor | None:
-        return op.run(step, None, self.out)[0] if self.choice.is_ours(len(step.x)) else None
+    def run(self, step: LinearCall) -> Sequence[Tensor] | None:
+        return op.run(step, None, self.out) if self.choice.is_ours(len(step.x)) else None
 
 
 class Absorbed(TorchFunctionMode):
