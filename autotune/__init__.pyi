@@ -25,7 +25,6 @@ from .norm.problem import NormProblem
 from .problem import Config, Problem, one_of
 from .projection.op import linear, norm_linear
 from .projection.problem import LinearProblem
-from .projection.target import LinearTarget
 from .rotary.op import rope_and_cache
 from .rotary.problem import RopeProblem
 from .routing.op import route

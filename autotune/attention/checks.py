@@ -57,6 +57,7 @@ class Call(NamedTuple):
     window: int | None = None
     causal: bool = True
     return_lse: bool = False
+    q_rope: Tensor | None = None
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0  # It stays last, since the launch cache leaves it out.
 
@@ -78,13 +79,22 @@ def _queries(call: Call) -> Tensor:
     return q
 
 
+def _rotary_queries(call: Call, q: Tensor) -> Tensor | None:
+    if call.q_rope is None:
+        return None
+    require("q", call.q, (*call.q.shape[:-1], call.v.shape[-1]), HALVES)
+    require("q_rope", call.q_rope, (*call.q.shape[:-1], call.k.shape[-1] - call.v.shape[-1]), (q.dtype,))
+    require_together(q=q, q_rope=call.q_rope)
+    return _dense(call.q_rope if call.q.ndim == 4 else call.q_rope.unsqueeze(1))
+
+
 def _caches(call: Call, q: Tensor, device: Device) -> tuple[Tensor, Tensor]:
     k_name, v_name, *_ = _NAMES[call.op]
     k, v, is_packed = call.k, call.v, call.op == "varlen" and call.block_table is None
     tokens = ("keys",) if is_packed else ("pages", "page_size")
     require(k_name, k, None, (q.dtype, *FP8))
     if call.op == "mla":
-        require(k_name, k[:, :, 0], (*tokens, q.shape[-1]), (k.dtype,))
+        require(k_name, k[:, :, 0], (*tokens, q.shape[-1] if call.q_rope is None else "width"), (k.dtype,))
     else:
         require(k_name, k, (*tokens, "kv_heads", q.shape[-1]), (k.dtype,))
     require(v_name, v, (*k.shape[:-1], "value_dim"), (k.dtype,))
@@ -174,7 +184,7 @@ def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Dev
         return _describe_sparse(call, q, device)
     k_name, v_name, k_scale_name, v_scale_name = _NAMES[call.op]
     (k, v), requests = _caches(call, q, device), _requests(call, q)
-    (heads, head_dim), (page_size, kv_heads, value_dim) = q.shape[-2:], v.shape[1:]
+    heads, head_dim, (page_size, kv_heads, value_dim) = q.shape[-2], k.shape[-1], v.shape[1:]
     if call.seq_starts is not None:
         require("seq_starts", call.seq_starts, (requests,), INDICES)
     if call.sinks is not None:
@@ -202,6 +212,7 @@ def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Dev
         k_scale=k_scale,
         v_scale=v_scale,
         out_scale=_positive(v_scale_name, call.v_factor),
+        q_rope=_rotary_queries(call, q),
     )
 
     dtypes = HALVES[q.dtype], HALVES.get(k.dtype, "fp8")

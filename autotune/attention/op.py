@@ -88,7 +88,7 @@ def _latent_cache(kv_cache: Tensor, latent: int) -> tuple[Tensor, Tensor]:
     return keys, keys[..., :latent]
 
 
-@warmable(MLAProblem, *_BY_REQUEST)
+@warmable(MLAProblem, *_BY_REQUEST, "q_rope")
 def mla_decode(
     q: Tensor,
     kv_cache: Tensor,
@@ -97,6 +97,7 @@ def mla_decode(
     *,
     latent: int,
     scale: float,
+    q_rope: Tensor | None = None,
     kv_scale: Scale = None,
     seq_starts: Tensor | None = None,
     return_lse: bool = False,
@@ -108,6 +109,7 @@ def mla_decode(
     Args:
         q: [batch, heads, latent + rope], or [batch, queries, heads, latent + rope].
         kv_cache: [pages, page_size, latent + rope]. A row is a key, and its first `latent` columns are the value.
+        q_rope: The queries' last `rope` columns, if they lie apart. Then q has only the first `latent`.
 
     Returns:
         q's shape with `latent` last.
@@ -123,6 +125,7 @@ def mla_decode(
         seq_starts=seq_starts,
         **_scales(kv_scale, kv_scale),
         scale=scale,
+        q_rope=q_rope,
         return_lse=return_lse,
     )
     return _dispatch(call, config, out)

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.cli import server_flags
 from autotune.cli.options import Shared, Typed, command_with, engine_named
 from autotune.errors import AutotuneError, InputError
+from autotune.machine import why_busy
 from autotune.registry import ENGINES
 
 _SHARED = (
@@ -46,6 +47,8 @@ def _run(shared: Shared, given: Typed) -> None:
         if shared.dry_run and not shared.as_json:
             print(f"Would compare {problem.in_words()}\nat {', '.join(map(str, buckets))} {problem.bucket_unit}")
     if not shared.dry_run:
+        for busy in filter(None, map(why_busy, shared.planned_devices())):
+            print(f"warning: {busy}", file=sys.stderr)
         answer.update(compare_model(plan, shared, faults))
     if shared.as_json:
         print(json.dumps(answer, indent=2))

@@ -18,7 +18,6 @@ from autotune.device import Device
 from autotune.engines.engine import Engine
 from autotune.engines.tuned.config_file import EngineConfigFile
 from autotune.errors import AutotuneError, InputError, MachineError
-from autotune.machine import why_busy
 from autotune.parsing import parse_seconds
 from autotune.planning.plan import ModelPlan
 from autotune.problem import Problem
@@ -118,8 +117,6 @@ def compare_all(
     folder, found = _out(flags) or folders.home(), {}
     if cause := why_unwritable(choices.folder_of(engine.name, folder)):
         raise InputError(f"Cannot write to {folder}: {cause}. Choose another folder with --out.")
-    if busy := why_busy(device):
-        print(f"warning: {busy}", file=sys.stderr)
     timeout_s = parse_seconds("--timeout", flags.timeout) or TIMEOUT_S
     with Comparer(engine, device, environment, flags.seed, timeout_s, flags.all_backends) as comparer:
         for target, buckets in jobs.items():

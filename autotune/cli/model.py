@@ -48,5 +48,5 @@ def _run(shared: Shared, given: Typed) -> None:
     tuning.run_jobs({**theirs, **plan.ours}, shared, left_out, finish)
 
 
-model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], _run)
+model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], _run, compares=True)
 model.__doc__ = _Flags.__doc__

@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_origin
 
 from typer import Option
@@ -89,7 +89,7 @@ class Shared:
     jobs: Annotated[int | None, Option(help="Compiling processes for each GPU.  [default: the spare cores]")] = None
     timeout: Annotated[str | None, Option(metavar="90s", help="When a candidate counts as hung.")] = None
     all_backends: Annotated[
-        bool, Option("--all-backends", help="Also compare with those that take minutes to build.")
+        bool, Option("--all-backends", help="Also compare with the back ends that take long to build.")
     ] = False
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan. Needs no GPU, writes nothing.")] = False
     device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None
@@ -157,7 +157,9 @@ def command_with(
     return command
 
 
-def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Typed], None]) -> Callable[..., None]:
+def tuning_command(
+    own: Sequence[inspect.Parameter], run: Callable[[Shared, Typed], None], compares: bool = False
+) -> Callable[..., None]:
     """Returns a command that tunes. Its workers start while it imports torch."""
 
     def run_with_workers(common: Shared, typed: Typed) -> None:
@@ -168,4 +170,5 @@ def tuning_command(own: Sequence[inspect.Parameter], run: Callable[[Shared, Type
         with started_early(1 + compilers if uses_a_local_gpu else 0):
             run(common, typed)
 
-    return command_with(own, run_with_workers)
+    unused = () if compares else ("all_backends",)
+    return command_with(own, run_with_workers, [each.name for each in fields(Shared) if each.name not in unused])

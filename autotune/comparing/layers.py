@@ -31,7 +31,7 @@ _ROUNDS = 7
 _USUAL_CHILDREN = 4  # started at once, since importing an engine takes longer than most comparisons
 _MOST_CHILDREN = 6
 _CONTEXT_BYTES = 2 << 30
-_SPARED = "it takes minutes to build, so it is timed only with --all-backends"
+_SPARED = "it takes long to build, so it is timed only with --all-backends"
 TIMEOUT_S = 180.0  # some back ends compile with nvcc when they are first called
 
 

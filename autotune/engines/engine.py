@@ -27,7 +27,7 @@ class Engine(Library):
     log_signs: ClassVar[str]  # a pattern that tells its warning of a missing file from another engine's
     quiet: ClassVar[Mapping[str, str]] = {}  # variables that keep its log out of our output
     whole: ClassVar[str | None] = None  # the module whose `WholeEngine` runs all of it, for `autotune bench`
-    slow_to_build: ClassVar[tuple[str, ...]] = ()  # how the names begin of back ends that take minutes to compile
+    slow_to_build: ClassVar[tuple[str, ...]] = ()  # how the names begin of back ends that take long to compile
 
     def version(self) -> str:
         version = installed_version(self.name)

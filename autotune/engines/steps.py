@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from autotune.compat.cache import reading_the_usual_cache
 from autotune.engines.choosing import Choice
 from autotune.engines.fallback import reason_of, say_once
 from autotune.engines.plugin import Plugin
@@ -34,7 +35,8 @@ def starts(plugin: Plugin, part: Part, warm_up: Callable[[Sequence[int]], None])
     choice = part.choice
     if plugin.is_serving and choice not in _started:
         try:
-            warm_up(choice.sizes_to_warm(part.largest))
+            with reading_the_usual_cache():
+                warm_up(choice.sizes_to_warm(part.largest))
             _started[choice] = True
         except Exception as error:
             _started[choice] = False

@@ -65,6 +65,7 @@ def _direct(shape: MoEShape, tokens: int, device: Device) -> DirectConfig:
         down_block_k=down_block_k,
         down_warps=down_block_k // 256,
         down_registers=0 if device.arch.is_amd or tokens > 1 else 255,
+        together=tokens > 4,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -76,6 +76,7 @@ class _Kernels(OwnKernels):
 class NormTarget(CallTarget):
     problem: NormProblem
     own_kernels = _Kernels
+    is_steady: ClassVar[bool] = True
 
     @property
     def hard_kinds(self) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -98,6 +98,7 @@ class _Kernels(OwnKernels):
 class LinearTarget(CallTarget):
     problem: LinearProblem
     own_kernels = _Kernels
+    is_steady: ClassVar[bool] = True
 
     @property
     def timed_kinds(self) -> Sequence[str]:
@@ -108,7 +109,7 @@ class LinearTarget(CallTarget):
         return ("biased",)
 
     def usual_trials(self, buckets: int) -> int:
-        return 20 + 8 * buckets
+        return 15 + 5 * buckets
 
     @property
     def _bytes(self) -> int:

@@ -47,6 +47,8 @@ class Part(Constants):
 
     heads: int
     width: int
+    first: int  # The columns before this one are only copied.
+    first_block: int
     together: int  # the heads of a program
     half: int  # Twice so many of a head's values are rotated.
     half_block: int  # the power of two that holds those
@@ -99,19 +101,24 @@ def _pieces(x: tl.tensor, weight: tl.tensor, is_head: tl.tensor, angles: tl.tupl
     pieces, squares = (), 0.0  # type: tuple, float
     if PART.half > 0:
         if PART.is_interleaved:
-            span = _span(0, 2 * PART.half, 2 * PART.half_block, PART)
+            span = _span(PART.first, 2 * PART.half, 2 * PART.half_block, PART)
             values, squares = _load(x, weight, is_head, span, PART)
             first, second = tl.split(tl.reshape(values, (PART.together, PART.half_block, 2)))
             first, second = _rotated(first, second, angles, PART)
             pieces = ((tl.reshape(tl.join(first, second), values.shape), span),)
         else:
-            low, high = _span(0, PART.half, PART.half_block, PART), _span(PART.half, PART.half, PART.half_block, PART)
+            low = _span(PART.first, PART.half, PART.half_block, PART)
+            high = _span(PART.first + PART.half, PART.half, PART.half_block, PART)
             first, squares = _load(x, weight, is_head, low, PART)
             second, more = _load(x, weight, is_head, high, PART)
             first, second = _rotated(first, second, angles, PART)
             pieces, squares = ((first, low), (second, high)), squares + more
-    if PART.width > 2 * PART.half:
-        rest = _span(2 * PART.half, PART.width - 2 * PART.half, PART.rest_block, PART)
+    if PART.first > 0:
+        before = _span(0, PART.first, PART.first_block, PART)
+        pieces = pieces + ((_load(x, None, is_head, before, PART)[0], before),)
+    END: tl.constexpr = PART.first + 2 * PART.half
+    if PART.width > END:
+        rest = _span(END, PART.width - END, PART.rest_block, PART)
         unrotated, others = _load(x, weight, is_head, rest, PART)
         pieces, squares = pieces + ((unrotated, rest),), squares + others
     return pieces, squares
@@ -202,16 +209,18 @@ def rotate_and_cache(
             _prepare(v, v_strides, v_weight, angles, v_out, v_cache, v_scale, slot, token, block - K_END, V)
 
 
-def _part(call: RopeCall, x: Tensor, cache: Tensor, rotated: int, config: RopeConfig) -> Part:
+def _part(call: RopeCall, x: Tensor, cache: Tensor, rotated: int, config: RopeConfig, first: int = 0) -> Part:
     heads, width = x.shape[1:]
-    together = max(1, config.heads * ceil_power_of_two(call.q.shape[2]) // ceil_power_of_two(width))
+    together = max(1, config.heads * ceil_power_of_two(call.k.shape[2]) // ceil_power_of_two(width))
     return Part(
         heads=heads,
         width=width,
+        first=first,
+        first_block=ceil_power_of_two(first),
         together=min(together, ceil_power_of_two(heads)),
         half=rotated // 2,
         half_block=ceil_power_of_two(rotated // 2),
-        rest_block=ceil_power_of_two(width - rotated),
+        rest_block=ceil_power_of_two(width - first - rotated),
         is_interleaved=call.interleaved,
         eps=float(call.eps),
         offset=float(call.offset),
@@ -235,7 +244,7 @@ def launch(
 ) -> None:
     rotated = call.cos_sin.shape[1]
     parts: dict[str, Any] = {
-        "Q": _part(call, call.q, call.k_cache, rotated, config),
+        "Q": _part(call, call.q, call.k_cache, rotated, config, call.q.shape[2] - call.k.shape[2]),
         "K": _part(call, call.k, call.k_cache, rotated, config),
         "V": _part(call, call.v, call.v_cache, 0, config),
     }

@@ -56,7 +56,8 @@ def rope_and_cache(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Norms each head, rotates the queries and keys, and writes the keys and values to their caches.
 
-    For MLA, q and k are the rotated parts, v is the latent, and the caches are the two slices of one.
+    For MLA, k is the rotated part, v is the latent, and the caches are the two slices of one. There q may be wider than
+    k, if it has no norm: its first columns are then only copied.
 
     Args:
         q, k, v: [tokens, heads, width], bf16 or fp16.
@@ -97,20 +98,22 @@ def _require_caches(call: RopeCall) -> None:
 def problem_of(call: RopeCall) -> RopeProblem:
     q, k, v = call[:3]
     cache = "fp8" if call.k_cache.dtype in FP8 else None
-    with as_arguments(heads="q's heads", kv_heads="k's heads", head_dim="q's width", value_dim="v's width"):
-        return RopeProblem(q.shape[1], k.shape[1], q.shape[2], v.shape[2], HALVES[q.dtype], cache)
+    with as_arguments(heads="q's heads", kv_heads="k's heads", head_dim="k's width", value_dim="v's width"):
+        return RopeProblem(q.shape[1], k.shape[1], k.shape[2], v.shape[2], HALVES[q.dtype], cache)
 
 
 def _check(call: RopeCall) -> Checked:
     q, k, v = call[:3]
     require("q", q, ("tokens", "heads", "width"), HALVES)
-    require("k", k, (len(q), "kv heads", q.shape[2]), (q.dtype,))
+    require("k", k, (len(q), "kv heads", "width"), (q.dtype,))
+    if k.shape[2] > q.shape[2] or call.q_weight is not None:
+        require("k", k, (len(q), "kv heads", q.shape[2]), (q.dtype,))
     require("v", v, (*k.shape[:2], "width"), (q.dtype,))
     require("positions", call.positions, (len(q),), INDICES)
     require("slots", call.slots, ("tokens",), INDICES)
     require("cos_sin", call.cos_sin, ("positions", "rotated width"), FLOATS)
-    if (rotated := call.cos_sin.shape[1]) % 2 or rotated > q.shape[2]:
-        raise InputError(f"cos_sin has rows of {rotated}. They must be even, and at most a head's {q.shape[2]}.")
+    if (rotated := call.cos_sin.shape[1]) % 2 or rotated > k.shape[2]:
+        raise InputError(f"cos_sin has rows of {rotated}. They must be even, and at most a key's {k.shape[2]}.")
     _require_caches(call)
     for name, rows in zip(("q_weight", "k_weight", "v_weight"), (q, k, v), strict=True):
         if (weight := getattr(call, name)) is not None:

@@ -34,7 +34,8 @@ def prepared(call: RopeCall) -> list[Tensor]:
         x.float() if weight is None else torch.rms_norm(x.float(), x.shape[2:], weight.float() + call.offset, call.eps)
         for x, weight in ((call.q, call.q_weight), (call.k, call.k_weight), (call.v, call.v_weight))
     )
-    return [_rotated(q, call), _rotated(k, call), v]
+    first = q.shape[2] - k.shape[2]
+    return [torch.cat([q[..., :first], _rotated(q[..., first:], call)], 2), _rotated(k, call), v]
 
 
 def reference(call: RopeCall) -> list[Tensor]:

@@ -185,3 +185,14 @@ def test_a_winner_is_checked_with_the_options_that_compile_to_other_code(problem
     correctness.check((out, lse), expected)
     with pytest.raises(correctness.WrongResultError):
         correctness.check((out, 1.1 * lse), expected)
+
+
+@pytest.mark.parametrize("has_queries", [False, True])
+def test_mlas_rotary_queries_may_lie_apart(has_queries):
+    call = mla_call()
+    whole = call.pop("q")[:, None] if has_queries else call.pop("q")
+    latents, ropes = whole[..., :32].contiguous(), whole[..., 32:]
+    assert autotune.mla_decode(latents, q_rope=ropes, **call).equal(autotune.mla_decode(whole, **call))
+    for name, wrong in (("q", (whole, ropes)), ("q_rope", (latents, latents)), ("q_rope", (latents, ropes.float()))):
+        with pytest.raises(autotune.InputError, match=f"^{name} "):
+            autotune.mla_decode(wrong[0], q_rope=wrong[1], **call)

@@ -61,3 +61,21 @@ def test_bad_input_gets_one_line(line, words, model, run, monkeypatch):
     monkeypatch.setattr("autotune.engines.engine.installed_version", lambda name: None)
     code, _, err = run(line.format(model))
     assert code == 2 and words in err.splitlines()[-1] and "Traceback" not in err
+
+
+@pytest.mark.interpreter
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "flags", "timed"), [("SLOW QUICK", "", 2), ("SLOW QUICK", "--all-backends", 3), ("QUICK", "", 2)]
+)
+def test_a_back_end_with_a_long_build_is_timed_only_as_the_default_or_on_request(
+    names, flags, timed, model, run, monkeypatch
+):
+    for registry in (ENGINES, HOSTS):
+        monkeypatch.setitem(registry, "vllm", Fake())
+    monkeypatch.setattr(Fake, "slow_to_build", ("QUI",))
+    monkeypatch.setattr("autotune.comparing.layers._USUAL_CHILDREN", 1)
+    monkeypatch.setenv("FAKE_BACK_ENDS", names)
+    (found,) = json.loads(run(f"compare {model} --engine vllm --batch-sizes 2 --json {flags}")[1])["comparisons"]
+    assert len(found["rows"]["2"]["times"]) == timed
+    assert ("--all-backends" in found["not_run"].get("QUICK", "")) == ("QUICK" not in found["rows"]["2"]["times"])

@@ -69,6 +69,15 @@ def test_rope_with_the_cache_write(problem, kind):
     check(RopeTarget(problem), 6, kind, RopeConfig(4, 1))
 
 
+@pytest.mark.parametrize("kind", ["plain", "interleaved"])
+def test_queries_that_are_wider_than_the_keys_are_rotated_at_their_end(kind):
+    call = RopeTarget(ROPES[2]).call(Case(3, kind), site())
+    plain = rows(3, 4, 24, dtype=call.q.dtype)
+    narrow = autotune.rope_and_cache(**call._asdict())[0]
+    wide = autotune.rope_and_cache(**call._replace(q=torch.cat([plain, call.q], 2))._asdict())[0]
+    assert wide.equal(torch.cat([plain, narrow], 2))
+
+
 def test_tokens_beyond_the_slots_and_slots_beyond_the_cache_are_not_written():
     call = RopeTarget(ROPES[0]).call(Case(4, "plain"), site())
     slots = torch.tensor([5, 1 << 40]).to(call.slots)

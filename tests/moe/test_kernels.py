@@ -57,6 +57,11 @@ def assert_right(problem, args, config):
     return result
 
 
+def test_direct_gives_the_same_bits_when_its_tokens_read_each_block_together():
+    args = inputs(SMALL, 3)
+    assert assert_right(SMALL, args, replace(DIRECT, together=True)).equal(call(SMALL, args, DIRECT))
+
+
 def inputs(problem, tokens, kind="uniform", seed=0):
     return MoETarget(problem).inputs(Case(tokens, kind), site(seed))
 

@@ -18,6 +18,7 @@ OVERLAP, TAIL = DEVICE.arch.has_dependent_launch, 16 * DEVICE.arch.has_tails
 FAST = "plain" if DEVICE.is_interpreter or DEVICE.arch.is_amd else "ptx"
 CONFIGS = {
     "direct": DirectConfig(OVERLAP, up_block_n=32, up_block_k=256, down_block_n=32, down_block_k=128),
+    "together": DirectConfig(OVERLAP, up_block_n=32, up_block_k=256, down_block_n=32, down_block_k=128, together=True),
     "plain": TiledConfig(),
     "deep": TiledConfig(32, OVERLAP, 2, up_block_n=32, up_block_k=256, down_block_k=256, down_walk=2, unpack=FAST),
     "large": TiledConfig(64, up_block_n=128, up_warps=8, down_walk=2, up_tail=TAIL, down_tail=TAIL, unpack=FAST),

@@ -38,6 +38,7 @@ class AttentionArguments(NamedTuple):
     v_scale: Tensor | None = None
     out_scale: float = 1.0
     return_lse: bool = False  # for a back end; `launch` is given the tensor to write
+    q_rope: Tensor | None = None  # MLA's rotary queries, if q has only the latent ones
 
 
 @cache
@@ -59,6 +60,10 @@ def _strides(tensor: Tensor) -> tuple[int, ...]:
     return (0,) * (3 - len(strides)) + tuple(strides)
 
 
+def _rope_strides(args: AttentionArguments) -> tuple[int, ...]:
+    return () if args.q_rope is None else _strides(args.q_rope)
+
+
 def _can_prefetch(cache: Tensor, device: Device) -> bool:
     """A tile must be one aligned run of memory."""
     is_dense = cache.shape[2] == 1 and cache.stride(1) == cache.shape[3]
@@ -71,7 +76,7 @@ def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: 
         block_n=config.block_n,
         swap_ab=swap,
         capped=args.softcap is not None,
-        q_unit=math.gcd(8, *_strides(args.q)),
+        q_unit=math.gcd(8, *_strides(args.q), *_rope_strides(args)),
         kv_unit=math.gcd(16, *_strides(args.k), *_strides(args.v)),
         k_stride_d=args.k.stride(3),
         v_stride_d=args.v.stride(3),
@@ -140,6 +145,8 @@ def launch(
     problem: AttentionProblem, args: AttentionArguments, config: Config, device: Device, out: Tensor, lse: Tensor | None
 ) -> None:
     """`out` and `lse` are contiguous."""
+    if args.q_rope is not None and not isinstance(config, SplitConfig):  # Only `split` reads the two parts apart.
+        args = args._replace(q=torch.cat([args.q, args.q_rope], -1), q_rope=None)
     if isinstance(config, HopperConfig) and not _suits_hopper(args):
         config = problem.portable_config(len(args.q), device)
     if isinstance(config, SplitConfig):
@@ -178,6 +185,8 @@ def _launch_split(
         slots * programs_a_slot,
         **_shared(heads, args, out, lse),
         **plan,
+        q_rope=args.q_rope,
+        q_rope_strides=_rope_strides(args) or None,
         TILING=tiling,
         warps=config.warps,
         stages=config.stages,

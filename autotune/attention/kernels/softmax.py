@@ -67,14 +67,9 @@ def _load_pieces(rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, PIECES:
 
 
 @triton.jit
-def _load_packed(rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
-    """A row's bytes are its latent in fp8, a float32 scale for each piece of that, and its rotary part in bf16."""
+def _load_ropes(ropes: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """Loads the pieces of MLA's rotary part, from rows that begin with it."""
     tiles = ()  # type: tuple
-    for at in tl.static_range(len(HEADS.value_pieces)):
-        codes = _load_piece(rows, live, 1, at * SCALED, SCALED, SCALED).to(tl.float8e4nv, bitcast=True)
-        scale = tl.load((rows + (HEADS.value_dim + 4 * at)).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
-        tiles = tiles + ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
-    ropes = (rows + (HEADS.value_dim + 4 * len(HEADS.value_pieces))).to(tl.pointer_type(tl.bfloat16))
     for at in tl.static_range(len(HEADS.value_pieces), len(HEADS.key_pieces)):
         tiles = tiles + (
             _load_piece(
@@ -90,6 +85,26 @@ def _load_packed(rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tu
 
 
 @triton.jit
+def _load_packed(rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """A row's bytes are its latent in fp8, a float32 scale for each piece of that, and its rotary part in bf16."""
+    tiles = ()  # type: tuple
+    for at in tl.static_range(len(HEADS.value_pieces)):
+        codes = _load_piece(rows, live, 1, at * SCALED, SCALED, SCALED).to(tl.float8e4nv, bitcast=True)
+        scale = tl.load((rows + (HEADS.value_dim + 4 * at)).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
+        tiles = tiles + ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
+    ropes = (rows + (HEADS.value_dim + 4 * len(HEADS.value_pieces))).to(tl.pointer_type(tl.bfloat16))
+    return tiles + _load_ropes(ropes, live, HEADS)
+
+
+@triton.jit
+def _query_rows(
+    q: tl.tensor, strides: tl.tuple, request: tl.tensor, query: tl.tensor, head: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    q += request * aligned(strides[0], TILING.q_unit)
+    return q + query * aligned(strides[1], TILING.q_unit) + head * aligned(strides[2], TILING.q_unit)
+
+
+@triton.jit
 def load_queries(
     q: tl.tensor,
     strides: tl.tuple,
@@ -100,13 +115,23 @@ def load_queries(
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    q += request * aligned(strides[0], TILING.q_unit)
-    return _load_pieces(
-        q + query * aligned(strides[1], TILING.q_unit) + head * aligned(strides[2], TILING.q_unit),
-        live,
-        1,
-        HEADS.key_pieces,
-    )
+    return _load_pieces(_query_rows(q, strides, request, query, head, TILING), live, 1, HEADS.key_pieces)
+
+
+@triton.jit
+def load_queries_apart(
+    parts: tl.tuple,  # MLA's latent queries and its rotary ones
+    strides: tl.tuple,
+    request: tl.tensor,
+    query: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    latents = _query_rows(parts[0], strides[0], request, query, head, TILING)
+    ropes = _query_rows(parts[1], strides[1], request, query, head, TILING)
+    return _load_pieces(latents, live, 1, HEADS.value_pieces) + _load_ropes(ropes, live, HEADS)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from autotune.attention.kernels.softmax import (
     head_scale,
     last_chosen,
     load_queries,
+    load_queries_apart,
     load_sinks,
     store_rows,
     tile_origin,
@@ -50,6 +51,8 @@ def attend_parts(
     capacity: tl.tensor,
     aim: tl.tensor,  # the parts that would fill the GPU
     least_tiles: tl.tensor,
+    q_rope: tl.tensor,  # With it, q has only the latent's columns.
+    q_rope_strides: tl.tuple,
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
     PDL: tl.constexpr,
@@ -78,8 +81,14 @@ def attend_parts(
             end = last_chosen(table, begin, end)
         row_end = last - (HEADS.queries - 1) + query
         row_begin = row_end - HEADS.window if HEADS.window > 0 else row_end * 0
+        if q_rope is None:
+            queries = load_queries(q, q_strides, request, query, head, live, HEADS, TILING)
+        else:
+            queries = load_queries_apart(
+                (q, q_rope), (q_strides, q_rope_strides), request, query, head, live, HEADS, TILING
+            )
         results, log_sum = attend(
-            queries=load_queries(q, q_strides, request, query, head, live, HEADS, TILING),
+            queries=queries,
             k=k,
             v=v,
             k_strides=k_strides,

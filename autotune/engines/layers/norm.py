@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autotune.compat.cache import reading_the_usual_cache
 from autotune.engines.fallback import falling_back
 from autotune.engines.layers.calls import CallSteps
 from autotune.engines.layers.projection import MOST, Ahead, Projection, is_of_text, is_same
@@ -19,7 +20,6 @@ from autotune.norm import op
 from autotune.norm.kernel import NormCall
 from autotune.projection import op as linear
 from autotune.projection.kernels.matrix import LinearCall, with_norm
-from autotune.runtime.warmup import warm_sizes
 
 
 class _Reader(NamedTuple):
@@ -54,7 +54,8 @@ class NormSteps(CallSteps):
             with falling_back("A norm within a projection", self.plugin.engine.title):
                 if copy.any() and x.equal(copy):
                     found = _Reader(reader, bias)
-                    warm_sizes(linear.any_linear, reader.steps.choice.sizes_to_warm(MOST), found.call(step)._asdict())
+                    with reading_the_usual_cache():
+                        reader.steps.warm_up(None, found.call(step), reader.steps.choice.sizes_to_warm(MOST))
                     self._reader = found
 
     def run(self, step: NormCall) -> Sequence[Tensor] | None:

@@ -16,7 +16,7 @@ class Sglang(Engine):
     variable = "SGLANG_MOE_CONFIG_DIR"
     log_signs = r"MoEkernelconfig|DownMoE|/srt/|/ops/gemm/|triton_\d+_\d+_\d+/|per_channel_quant"
     usual_limits: ClassVar = {"tokens": 8192}
-    slow_to_build = ("FLASHINFER",)
+    slow_to_build = ("DEEP_GEMM", "FLASHINFER", "HUMMING")
     integrations = (
         moe.INTEGRATION,
         attention.INTEGRATION,

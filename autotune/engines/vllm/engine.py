@@ -33,7 +33,7 @@ class Vllm(Engine):
     log_signs = r"/model_executor/"
     quiet: ClassVar = {"VLLM_LOGGING_LEVEL": "ERROR"}  # It logs to stdout, where our results go.
     usual_limits: ClassVar = {"tokens": 8192, "requests": 512}  # Its steps reach twice these, as a bucket does.
-    slow_to_build = ("FLASHINFER", "FLEX_ATTENTION")
+    slow_to_build = ("DEEPGEMM", "FLASHINFER", "FLEX_ATTENTION", "HUMMING")
     whole = "autotune.engines.vllm.whole"
     integrations = (
         moe.INTEGRATION,

@@ -28,12 +28,15 @@ def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missi
         store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
         store_choice(home, problem, defaults.get(op, "INDUCTOR"), dict.fromkeys(buckets, 5))
     faults = "linear", "norm", "rope", "route"
-    assert_served_like(model, tmp_path, COMPILED | GQA, 0.01, switch="1", is_compiled=True, faults=faults)
+    assert_served_like(
+        model, tmp_path, COMPILED | GQA, 0.01, switch="1", is_compiled=True, faults=faults, moe_backend="triton"
+    )
     assert run("missing")[1].startswith("Nothing is missing")
 
 
 def test_latent_attention_a_grouped_router_and_a_shared_expert(tmp_path):
     model, kernels = checkpoint("deepseek_v3", tmp_path), {*COMPILED, "mla", "activate"}
+    kernels -= set() if DEVICE.is_interpreter else {"norm"}  # Only the CPU's engine makes a step too large to fuse it.
     assert_served_like(model, tmp_path, kernels, 0.01, is_compiled=True, faults=["activate"])
 
 
@@ -46,7 +49,7 @@ def test_gpt_oss_with_its_biases_and_4_bit_experts(tmp_path):
 
 def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
     model = checkpoint("qwen3_moe", tmp_path)
-    options = {} if DEVICE.is_interpreter else {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
+    options = {} if DEVICE.is_interpreter else {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     assert_served_like(model, tmp_path, UNCOMPILED | GQA, 0.01, faults=["norm", "linear"], **options)
 
 

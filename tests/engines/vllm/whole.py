@@ -30,11 +30,11 @@ def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", is_com
     ran = python(script, tmp_path, TRITON_INTERPRET=interpret, AUTOTUNE_VLLM=switch)
     assert ran.returncode == 0, ran.stderr[-3000:]
     served = json.loads((tmp_path / "served.json").read_text())
-    assert set(served["launches"]) == kernels, served["launches"]
-    assert not (fallen_back := re.findall(".*runs on the kernels of.*", ran.stderr)), fallen_back
     model.float()
     for prompt, answer in zip(prompts, served["answers"], strict=True):
         assert (error := largest_error(model, prompt, answer)) <= tolerance, error
     for op, (answer,) in served["faulty"].items():
         assert largest_error(model, prompts[0], answer) > tolerance, op
+    assert set(served["launches"]) == kernels, served["launches"]
+    assert not (fallen_back := re.findall(".*runs on the kernels of.*", ran.stderr)), fallen_back
     return ran.stderr

@@ -14,7 +14,7 @@ from autotune.engines.vllm import registries
 from autotune.engines.vllm.attention import settings
 from autotune.engines.vllm.mla.impl import LatentImpl, LatentStep, require_full_attention
 from autotune.runtime.checks import HALVES
-from autotune.runtime.warmup import warm_sizes
+from autotune.runtime.warmup import resized, warm_sizes
 
 BACKENDS = ("FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA", "CUTLASS_MLA", "FLASHINFER_MLA", "TOKENSPEED_MLA")
 
@@ -42,7 +42,7 @@ class MLASteps(Steps[int, LatentStep]):
         # With its context split over GPUs, a GPU has all heads, and only some of the keys before a further query.
         for queries in settings.decode_queries(self._config) if impl.dcp_world_size == 1 else [1]:
             problem = MLAProblem(
-                heads=step.whole_queries().shape[1],
+                heads=step.query_parts()[0].shape[1],
                 latent=layer.kv_lora_rank,
                 rope=layer.qk_rope_head_dim,
                 page_size=step.cache.shape[1],
@@ -54,11 +54,13 @@ class MLASteps(Steps[int, LatentStep]):
             parts[queries] = Part(choice, self._config.scheduler_config.max_num_seqs)
         return parts
 
-    def _arguments(self, step: LatentStep, rows: Tensor, table: Tensor, lengths: Tensor) -> dict[str, Any]:
+    def _arguments(self, step: LatentStep, parts: Sequence[Tensor], table: Tensor, lengths: Tensor) -> dict[str, Any]:
+        """`parts` are the whole queries, or the latent and the rotary ones."""
         layer = step.layer
-        rows, scale = settings.widened(rows, layer, layer.impl.scale)
+        rows, scale = settings.widened(parts[0], layer, layer.impl.scale)
         return {
             "q": rows.unflatten(0, (len(lengths), -1)),
+            "q_rope": parts[1].unflatten(0, (len(lengths), -1)) if len(parts) > 1 else None,
             "kv_cache": settings.typed(step.cache),
             "block_table": table,
             "seq_lens": lengths,
@@ -70,8 +72,7 @@ class MLASteps(Steps[int, LatentStep]):
 
     def warm_up(self, key: int, step: LatentStep, sizes: Sequence[int]) -> None:
         batch = step.metadata.decode
-        queries = step.whole_queries()
-        rows = queries.new_zeros((key, *queries.shape[1:]))
+        rows = [resized(each, key) for each in step.query_parts()]
         warm_sizes(mla_decode, sizes, self._arguments(step, rows, batch.block_table[:1], batch.seq_lens.new_zeros(1)))
 
     def run(self, step: LatentStep) -> tuple[Tensor, Tensor | None] | None:
@@ -82,7 +83,7 @@ class MLASteps(Steps[int, LatentStep]):
         choice = self.choices.get(queries) if step.tokens == requests * queries else None
         if not (choice and choice.is_ours(requests) and (queries == 1 or step.metadata.causal)):
             return None
-        result = mla_decode(**self._arguments(step, step.whole_queries(), batch.block_table, batch.seq_lens))
+        result = mla_decode(**self._arguments(step, step.query_parts(), batch.block_table, batch.seq_lens))
         if isinstance(result, Tensor):
             return result.flatten(0, 1), None
         return result[0].flatten(0, 1), result[1].flatten(0, 1)

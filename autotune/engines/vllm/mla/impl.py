@@ -22,6 +22,10 @@ class LatentStep(NamedTuple):
     def tokens(self) -> int:
         return len(self.q[0] if isinstance(self.q, tuple) else self.q)
 
+    def query_parts(self) -> tuple[Tensor, ...]:
+        """Some models have no rotary part."""
+        return tuple(each for each in self.q if each.shape[-1]) if isinstance(self.q, tuple) else (self.q,)
+
     def whole_queries(self) -> Tensor:
         return torch.cat(self.q, dim=-1) if isinstance(self.q, tuple) else self.q
 

@@ -48,6 +48,22 @@ def _norm_over_heads(rows: Any, width: int) -> FoundNorm | None:
     return found if is_plain and nodes.value_of(nodes.unshaped(rows)).shape[-1] == width else None
 
 
+def _whole_queries(rotation: _Rotation) -> tuple[Any, Any] | None:
+    """MLA rotates the end of each head, and copies that back. Returns the nodes of the heads before and after this."""
+    part, rotated = nodes.unshaped(rotation.q), nodes.item_of(rotation.node, 0)
+    if rotated is None or not nodes.is_call(part, nodes.aten.slice) or len(part.args) != 4:
+        return None
+    readers = list(nodes.consumers(rotated))
+    if len(readers) != 1 or not nodes.is_call(readers[0], nodes.aten.copy) or len(readers[0].users) != 1:
+        return None
+    before, (after,) = part.args[0], readers[0].users
+    if not nodes.is_call(after, nodes.aten.slice_scatter) or after.args[2:] != part.args[1:]:
+        return None
+    shape = nodes.value_of(before).shape
+    is_same = nodes.unshaped(after.args[0]) is nodes.unshaped(before) and nodes.value_of(after).shape[1:] == shape[1:]
+    return (before, after) if is_same and len(shape) == 3 and part.args[1] == 2 and part.args[3] >= shape[2] else None
+
+
 def _problem(rows: Sequence[Any], kv_dtype: str | None) -> RopeProblem:
     q, k, v = nodes.value_of(rows)
     heads = math.prod(q.shape[1:]) // k.shape[-1]
@@ -74,11 +90,14 @@ def _fuse(
     if nodes.is_call(cos_sin, torch.ops.prims.convert_element_type):  # vLLM would round the whole table at each step.
         cos_sin = cos_sin.args[0]
     rows = [nodes.as_rows(write, each, *shape) for each, shape in zip(sources, shapes, strict=True)]
+    queries = nodes.item_of(rotation.node, 0)
+    if not norms[0] and (whole := _whole_queries(rotation)):
+        rows[0], queries = whole
     weights = [norm and norm.weight for norm in norms]
     arguments = *rows, rotation.positions, cos_sin, *weights, *settings.pop(), not rotation.is_neox
     tail = write.args[2], piece.first, piece.last, form_of(nodes.value_of(arguments))
     written, *results = nodes.add_results(write, ROTATE, *arguments, *tail)
-    replaced = nodes.item_of(rotation.node, 0), nodes.item_of(rotation.node, 1), norms[2] and norms[2].normed
+    replaced = queries, nodes.item_of(rotation.node, 1), norms[2] and norms[2].normed
     for old, new in zip(replaced, results, strict=False):
         nodes.replace(old, new)
     write.replace_all_uses_with(written)
