@@ -26,7 +26,11 @@ FORMATS = [{}, {"dtype": "fp8"}, {"dtype": "fp8", "scales": "tensor"}, {"dtype":
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
 TELLING = st.sampled_from([0, 1, 3, 8, 128, 10**400, "fp8", "NVFP4", "sliding_attention", "bfloat16", "\ud800"])
 # Every word that the model's readers quote, and so every field that they read.
-READERS = [*(ROOT / "autotune/models").glob("*.py"), *(ROOT / "autotune").glob("*/model.py")]
+READERS = [
+    *(ROOT / "autotune/models").glob("*.py"),
+    *(ROOT / "autotune").glob("*/model.py"),
+    *ROOT.glob("autotune/*/operation.py"),
+]
 MODEL_FIELDS = st.sampled_from(
     sorted({word for path in READERS for word in re.findall(r'"([a-z_]+)"', path.read_text())})
 )

@@ -48,7 +48,8 @@ def _window_of(text: Fields, at: int, window: int | None) -> int | None:
 def _lists_windows(text: Fields, layers: int) -> bool:
     pattern = text.get("hybrid_layer_pattern")
     has_pattern = isinstance(pattern, list) and len(pattern) >= layers
-    return has_pattern or any(map(text.get, ("sliding_windows", "interleaved_sliding_window", "local_layer_ids")))
+    has_ids = isinstance(local := text.get("local_layer_ids"), list) and bool(local)
+    return has_pattern or has_ids or any(map(text.get, ("sliding_windows", "interleaved_sliding_window")))
 
 
 def _softmax_layers(model: Model) -> Iterator[tuple[Fields, int | None]]:

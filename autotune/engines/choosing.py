@@ -1,18 +1,17 @@
 """Decides, from a stored comparison, which steps of a layer go to our kernel."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autotune.device import Device
 from autotune.engines.engine import Engine
-from autotune.errors import InputError
 from autotune.log import log
 from autotune.problem import LARGEST_BUCKET, Problem, powers_of_two
 from autotune.store import choices, missing
 from autotune.store.comparisons import OURS, Comparison, Verdict, takes_all
-from autotune.store.loader import Loader, Served, nearest, served_range
+from autotune.store.loader import Loader, completed, nearest, served_range
 
 _LARGEST = 1 << 31  # No step has as many tokens.
 
@@ -23,16 +22,6 @@ class Span(NamedTuple):
     low: int
     high: int
     verdict: Verdict | None  # on ours; None if these sizes were not compared
-
-
-def _completed(problem: Problem, recorded: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A choice that a kernel has gained since it was compared ran with its default then."""
-    rest = dict(recorded)
-    try:
-        kinds = {kind: problem.parse_config(each) for kind, each in rest.pop("kinds", {}).items()}
-        return Served(problem.parse_config(rest), 0, kinds=kinds).to_dict()
-    except (InputError, AttributeError, TypeError, ValueError):
-        return None
 
 
 class Choice:
@@ -58,7 +47,7 @@ class Choice:
         except choices.NoChoiceError as error:
             self.gap = str(error)
         self._rows = self._comparison.rows if self._comparison else {}
-        self._timed = {bucket: _completed(problem, row.config) for bucket, row in self._rows.items()}
+        self._timed = {bucket: completed(problem, row.config) for bucket, row in self._rows.items()}
         self._ends = self._span_ends()
         self._spans = {
             kind: [Span(low + 1, high, self._verdict(high, kind)) for low, high in pairwise([0, *self._ends])]

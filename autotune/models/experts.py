@@ -56,8 +56,10 @@ class SharedExpert(NamedTuple):
 
 def shared_expert(model: Model) -> SharedExpert | None:
     text = model.text
-    count = size(text, ("n_shared_experts", "num_shared_experts"))
+    count = size(text, ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"))
     width = size(text, list(_SHARED_MODULES)) or (count or 0) * (size(text, ["moe_intermediate_size"]) or 0)
+    if model.is_of("llama4", "llama4_text"):
+        width = size(text, ["intermediate_size"]) or 0
     if not (width and has_experts(model)):
         return None
     module = next((module for field, module in _SHARED_MODULES.items() if text.get(field)), "mlp.shared_experts")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from autotune.models.files import Fields, Model, size
 from autotune.models.quantisation import half_dtype
+from autotune.models.untuned import listed_kinds
 
 TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _FIELDS = {
@@ -78,7 +79,7 @@ def state_of(model: Model, tp: int) -> State | None:
         groups = 0 if mamba.heads == 1 else tp if mamba.groups % tp else mamba.groups  # The first Mamba has none.
         taps = size(text, ("conv_kernel", "mamba_d_conv", "mamba_conv_kernel")) or 4
         return State(inner + 2 * groups * mamba.state, taps, inner * mamba.state, mamba.cache_dtype == "fp32")
-    if "conv" in (text.get("layer_types") or ()):
+    if "conv" in listed_kinds(text):
         hidden, taps = _sizes(text, "hidden_size", "conv_L_cache")
         return State(hidden, taps, 0, is_float32=False)
     return None

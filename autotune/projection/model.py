@@ -13,7 +13,7 @@ from autotune.projection.problem import LinearProblem
 
 Linear = tuple[str, int, int]  # a name that it has in checkpoints, and its outputs and inputs on one GPU
 _FLOAT32_ROUTERS = ("deepseek_v4", "glm_moe_dsa", "nemotron_h")
-_GATED_OUTPUT = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+_GATED_OUTPUT = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 class _Layers:
@@ -94,9 +94,11 @@ class _Layers:
             yield "mixer.in_proj", 2 * (heads * mamba.head_dim + groups * mamba.state) + heads, self._hidden
             yield "mixer.out_proj", self._hidden, heads * mamba.head_dim
 
-    def decays(self) -> int:
-        """Returns the outputs of the gated delta rule's small projection, which no checkpoint quantises."""
-        return 2 * self._share("linear attention's heads", self._size("linear_num_value_heads"))
+    def never_quantised(self) -> Iterator[int]:
+        """Yields the outputs of the gated delta rule's small projection, and of that for an indexer's keys."""
+        yield 2 * self._share("linear attention's heads", self._size("linear_num_value_heads"))
+        if self._size("kv_lora_rank"):
+            yield self._size("index_head_dim") + self._size("index_n_heads")
 
     def absorbed(self) -> Iterator[LinearProblem]:
         """In decoding, MLA multiplies each head's queries into the latent, and its result out of it."""
@@ -122,7 +124,6 @@ def decode_projections(model: Model, split: Split, with_shared_experts: bool = T
             yield LinearProblem(n, k, found.dtype, found.block_shape, found.scales, half)
     yield from layers.absorbed()
     hidden = size(model.text, ["hidden_size"])
-    if hidden and layers.decays():
-        yield LinearProblem(layers.decays(), hidden, half)
+    yield from (LinearProblem(n, hidden, half) for n in layers.never_quantised() if n and hidden)
     if hidden and has_experts(model) and (experts := expert_count(model)):
         yield LinearProblem(experts, hidden, half, float32_out=model.is_of(*_FLOAT32_ROUTERS))

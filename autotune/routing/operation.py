@@ -15,8 +15,14 @@ from autotune.routing.problem import SCORINGS, RouteProblem
 
 _SCORING = ("scoring_func", "score_func", "score_function", "moe_router_activation_func", "moe_router_activation")
 _BIAS = ("use_routing_bias", "use_moe_router_bias", "use_expert_bias", "moe_router_enable_expert_bias")
-_SIGMOID_WITH_BIAS = ("nemotron_h", "glm4_moe", "deepseek_v3")  # Their configs need not say so.
-_OWN_ROUTERS = ("llama4", "llama4_text", "gemma4", "gemma4_text", "phimoe")  # They weight their experts otherwise.
+# The code of these families has their rule, so their configs need not tell it.
+_SIGMOID_WITH_BIAS = (
+    *("afmoe", "beam", "exaone_moe", "glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "hy_v3", "hy_v4", "laguna"),
+    *("lfm2_moe", "mimo_v2_flash", "minicpm5_moe", "minimax_m3_vl_text", "nemotron_h", "step3p5"),
+)
+_SOFTMAX_WITH_BIAS = ("ernie4_5_moe",)
+# These weight their experts otherwise.
+_OWN_ROUTERS = ("llama4", "llama4_text", "gemma4", "gemma4_text", "longcat_flash", "phimoe", "zaya")
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,8 @@ class Route(SizedOperation):
         is_known = model.is_of(*_SIGMOID_WITH_BIAS)
         scoring = next(filter(None, map(text.get, _SCORING)), "sigmoid" if is_known else "softmax")
         if has_experts(model) and experts and topk and scoring in SCORINGS and not model.is_of(*_OWN_ROUTERS):
-            has_bias = text.get("topk_method", "noaux_tc" if is_known else None) == "noaux_tc" or any(
-                map(text.get, _BIAS)
-            )
+            is_usual = is_known or model.is_of(*_SOFTMAX_WITH_BIAS)
+            has_bias = is_usual or text.get("topk_method") == "noaux_tc" or any(map(text.get, _BIAS))
             groups = size(text, ("n_group", "num_expert_group")), size(text, ["topk_group"])
             yield RouteProblem(experts, topk, scoring, has_bias, *(groups if all(groups) else ()))
 

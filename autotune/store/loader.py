@@ -33,6 +33,19 @@ class Served:
         return {**self.config.to_dict(), **({"kinds": kinds} if kinds else {})}
 
 
+def completed(problem: Problem, recorded: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns what a comparison recorded, as today's `Served.to_dict` gives it.
+
+    A choice that the kernel has gained since then ran with its default.
+    """
+    rest = dict(recorded)
+    try:
+        kinds = {kind: problem.parse_config(each) for kind, each in rest.pop("kinds", {}).items()}
+        return Served(problem.parse_config(rest), 0, kinds=kinds).to_dict()
+    except (InputError, AttributeError, TypeError, ValueError):
+        return None
+
+
 def nearest(size: int, buckets: Iterable[int]) -> int:
     return min(buckets, key=lambda bucket: (abs(bucket - size), bucket))
 

@@ -71,7 +71,7 @@ def test_rope_with_the_cache_write(problem, kind):
 
 @pytest.mark.parametrize("kind", ["plain", "interleaved"])
 def test_queries_that_are_wider_than_the_keys_are_rotated_at_their_end(kind):
-    call = RopeTarget(ROPES[2]).call(Case(3, kind), site())
+    call = RopeTarget(ROPES[2]).call(Case(3, kind), site())._replace(q_weight=None)
     plain = rows(3, 4, 24, dtype=call.q.dtype)
     narrow = autotune.rope_and_cache(**call._asdict())[0]
     wide = autotune.rope_and_cache(**call._replace(q=torch.cat([plain, call.q], 2))._asdict())[0]

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import autotune
-from autotune import LinearProblem, LinearTarget
+from autotune import LinearProblem
 from autotune.machine import hopper_obstacle
 from autotune.measure.correctness import WrongResultError
 from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.projection.kernels.matrix import Matrix
+from autotune.projection.target import LinearTarget
 from tests.decode_step.checking import check
 from tests.support import DEVICE, HERE
 

@@ -50,6 +50,6 @@ def test_the_buckets_reach_the_servers_limits_and_an_moe_layer_sees_all_replicas
     assert (found[0]["experts"], found[0]["global_experts"]) == (64, 128)
 
 
-def test_transformers_has_pages_of_one_token_and_sglang_keeps_its_attention(planned):
+def test_transformers_and_sglang_have_pages_of_one_token_and_sglang_keeps_its_prompts(planned):
     assert fields(planned(QWEN, "--engine transformers", "model"), "page_size") == [("decode", 1), ("varlen", 1)]
-    assert [each["op"] for each in planned(QWEN, "--engine sglang")] == ["moe"]
+    assert fields(planned(QWEN, "--engine sglang"), "page_size") == [("decode", 1)]

@@ -14,7 +14,7 @@ from autotune.moe.problem import MoEProblem
 from autotune.registry import OPERATIONS
 from autotune.store import choices, folders, schema
 from autotune.store.listing import list_files
-from autotune.store.loader import Loader
+from autotune.store.loader import Loader, completed
 from tests.support import H100, python, store, user_environment
 
 PROBLEMS = {name: operation.problem for name, operation in OPERATIONS.items()}
@@ -196,7 +196,9 @@ def test_every_shipped_choice_was_timed_with_the_shipped_configs(monkeypatch, us
             use_triton(comparison.software.triton)
             configs = Loader(problem, replace(device, name=file.device))
             assert comparison.software.kernel == problem.kernel_version and comparison.has_timed(comparison.default)
-            assert all(row.config == configs.serve(bucket).to_dict() for bucket, row in comparison.rows.items())
+            assert all(
+                completed(problem, row.config) == configs.serve(at).to_dict() for at, row in comparison.rows.items()
+            )
 
 
 def test_the_store_imports_no_torch():

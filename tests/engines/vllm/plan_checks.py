@@ -5,18 +5,26 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 stand_in_for_cuda()
 
 import json
+from contextlib import suppress
+from dataclasses import fields
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.inc.schemes import inc_wna16_moe
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
+from autotune import InputError, RouteProblem
+from autotune.engines.plugin import Plugin, Switch
+from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.routing.hook import RouterSteps
 from autotune.models.files import read_model
 from autotune.models.quantisation import expert_format
 from tests.engines.vllm import architectures
@@ -77,10 +85,29 @@ def planned_attention(problems):
     return found
 
 
+def built_routers(model):
+    """Returns the rules of those routers that our hook takes."""
+    found = set()
+    for runner in of_type(model, MoERunner):
+        steps = RouterSteps(Plugin(VLLM, Switch(forced=frozenset({"route"}))), runner.router, 1)
+        with suppress(InputError):
+            found.add(steps.parts(torch.zeros(1, runner.moe_config.num_experts))[None].choice.problem)
+    return found
+
+
+def planned_routers(problems):
+    names = [each.name for each in fields(RouteProblem)]
+    return {
+        RouteProblem(**{name: each[name] for name in names if name in each})
+        for each in problems
+        if each["op"] == "route"
+    }
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_architecture(architecture, tmp_path, plan):
     try:
-        _, model = architectures.build_filling_in(tmp_path, architectures.small_config(architecture))
+        config, model = architectures.build_filling_in(tmp_path, architectures.small_config(architecture))
     except Exception as error:
         pytest.skip(f"vLLM does not build it from a small config on a CPU: {error!r:.100}")
     if not (experts := built_experts(model)):
@@ -92,6 +119,8 @@ def test_each_architecture(architecture, tmp_path, plan):
         (built_attention(model), planned_attention(planned["problems"]), "attention"),
     ):
         assert ours == theirs or (ours < theirs and name in left_out)
+    if config.model_config.hf_text_config.model_type != "generic":  # A plan knows a rule by the family's name.
+        assert planned_routers(planned["problems"]) == built_routers(model)
     compared.add(architecture)
 
 

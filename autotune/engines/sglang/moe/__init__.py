@@ -10,6 +10,7 @@ from autotune.engines.sglang.moe.shared_experts import fused_shared_experts
 from autotune.engines.sglang.needs import HOOKS
 from autotune.engines.sglang.split import as_it_counts
 from autotune.errors import UnsupportedError
+from autotune.models.experts import shared_expert
 from autotune.models.files import Model
 from autotune.models.split import Split, share
 from autotune.moe.operation import MOE, MoE
@@ -61,7 +62,11 @@ def on_each_gpu(layer: MoELayer, model: Model | None, split: Split, device: Devi
 
 def has_fused_shared_expert(server: Server) -> bool:
     """Tells whether the model's shared expert becomes one more of its routed ones, and so has no layers of its own."""
-    layers = [each for each in MOE.layers_in(server.model, server.flags(MOE.flags)) if isinstance(each, MoELayer)]
+    from autotune.moe.model import whole_layers
+
+    if shared_expert(server.model) is None:
+        return False
+    layers = [each for each in whole_layers(server.model, server.flags(MOE.flags)) if isinstance(each, MoELayer)]
     split = replace(as_it_counts(server.split), dp=1)
     is_fused = (fused_shared_experts(server.model, each, split, server.device) for each in layers)
     return server.fuses_shared_experts and any(is_fused)
