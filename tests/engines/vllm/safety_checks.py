@@ -196,7 +196,7 @@ def test_4_bit_weights_are_held_once_and_reload_to_the_addresses_that_graphs_hav
 
 
 def is_taken(layer):
-    return hasattr(layer.quant_method.experts_cls, "autotune_part")
+    return layer.quant_method.experts_cls.__name__.startswith("Autotuned")
 
 
 def built(problem=PACKED, change=lambda config: None):
