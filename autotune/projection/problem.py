@@ -119,7 +119,7 @@ class LinearProblem(Problem):
         is_wide = size > 64 or self.n * (self.heads or 1) >= 64 * device.processors
         block_k = math.gcd(128 if size <= 64 else 64, self.block_shape[1] if self.block_shape else 0)
         config = TiledConfig(block_m, 128 if size > 128 else 64 if is_wide else 32, block_k, 8 if size > 128 else 4)
-        fitting = (replace(config, stages=stages) for stages in (4, 3, 2))
+        fitting = (replace(config, block_k=k, stages=stages) for k in (block_k, 32) for stages in (4, 3, 2))
         return next(each for each in fitting if self.shared_bytes(each) <= 0.85 * device.arch.shared_bytes)
 
     def _direct(self, device: Device) -> DirectConfig:

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import autotune
-from autotune import LinearProblem
+from autotune import LinearProblem, device
+from autotune.audit import support
 from autotune.machine import hopper_obstacle
 from autotune.measure.correctness import WrongResultError
+from autotune.problem import powers_of_two
 from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.projection.kernels.matrix import Matrix
 from autotune.projection.target import LinearTarget
@@ -141,3 +143,12 @@ def test_the_command_tunes_a_file_that_the_function_is_served(run, caplog):
     assert run("linear --n 64 --k 128 --dtype fp8 --batch-sizes 1 --trials 2")[0] == 0
     autotune.linear(rows(1, 128), FP8[:64, :128], weight_scale=rows(1, 1).float(), block_shape=(128, 128))
     assert "no tuned config" not in caplog.text
+
+
+@pytest.mark.parametrize("arch", support.COMPILED_FOR)
+def test_every_size_has_a_default_that_fits_each_architecture(arch):
+    gpu = device.named(arch)
+    for problem in (LinearProblem(), LinearProblem(65536, 7168, "fp8"), LinearProblem(64, 64, transposed=True)):
+        for size in powers_of_two(1, 1024):
+            config = problem.default_config(size, gpu)
+            assert problem.obstacle(config, gpu) is None and problem.shared_bytes(config) <= gpu.arch.shared_bytes
