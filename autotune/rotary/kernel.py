@@ -145,7 +145,8 @@ def _prepare(
     pieces, squares = _pieces(x + token * strides[0] + head * strides[1], weight, is_head, angles, PART)
     factors = 1.0 if weight is None else tl.rsqrt(squares / PART.width + PART.eps)
     for at in tl.static_range(len(pieces)):
-        values, (column, is_column) = pieces[at][0] * factors, pieces[at][1]
+        values = pieces[at][0] * factors
+        column, is_column = pieces[at][1]
         if out is not None:
             tl.store(out + (token * PART.heads + head) * PART.width + column, values, mask=is_head & is_column)
         if cache is not None:

@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from autotune.attention.kernels.schedule import SLOTS, find_item, visible_keys
-from autotune.attention.kernels.softmax import LOG2_E, attend, head_scale, load_queries, load_sinks, store_rows
+from autotune.attention.kernels.softmax import (
+    LOG2_E,
+    attend,
+    head_scale,
+    load_queries,
+    load_sinks,
+    query_rows,
+    store_rows,
+)
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 UNSPECIALISED = ["table_stride", "pages", "sequences", "head_group", "k_scale_stride", "v_scale_stride"]
@@ -50,7 +58,7 @@ def attend_ragged(
         live = row < item.rows
         row_begin, row_end, clear_begin, clear_end = visible_keys(item, row, HEADS, TILING)
         results, log_sum = attend(
-            queries=load_queries(q, q_strides, 0, token, head, live, HEADS, TILING),
+            queries=load_queries(query_rows(q, q_strides, 0, token, head, TILING), None, live, HEADS),
             k=k,
             v=v,
             k_strides=k_strides,

@@ -97,7 +97,7 @@ def _load_packed(rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def _query_rows(
+def query_rows(
     q: tl.tensor, strides: tl.tuple, request: tl.tensor, query: tl.tensor, head: tl.tensor, TILING: tl.constexpr
 ) -> tl.tensor:
     q += request * aligned(strides[0], TILING.q_unit)
@@ -105,33 +105,12 @@ def _query_rows(
 
 
 @triton.jit
-def load_queries(
-    q: tl.tensor,
-    strides: tl.tuple,
-    request: tl.tensor,
-    query: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
-) -> tl.tuple:
-    return _load_pieces(_query_rows(q, strides, request, query, head, TILING), live, 1, HEADS.key_pieces)
-
-
-@triton.jit
-def load_queries_apart(
-    parts: tl.tuple,  # MLA's latent queries and its rotary ones
-    strides: tl.tuple,
-    request: tl.tensor,
-    query: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
-) -> tl.tuple:
-    latents = _query_rows(parts[0], strides[0], request, query, head, TILING)
-    ropes = _query_rows(parts[1], strides[1], request, query, head, TILING)
-    return _load_pieces(latents, live, 1, HEADS.value_pieces) + _load_ropes(ropes, live, HEADS)
+def load_queries(rows: tl.tensor, ropes: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """`ropes` are the rows of MLA's rotary queries, if those lie apart from the latent ones."""
+    if ropes is None:
+        return _load_pieces(rows, live, 1, tl.constexpr(HEADS.key_pieces))
+    else:
+        return _load_pieces(rows, live, 1, tl.constexpr(HEADS.value_pieces)) + _load_ropes(ropes, live, HEADS)
 
 
 @triton.jit
@@ -321,13 +300,13 @@ def attend(
         keys = (
             _load_packed(rows, live, HEADS)
             if HEADS.is_packed
-            else _load_pieces(rows, live, TILING.k_stride_d, HEADS.key_pieces)
+            else _load_pieces(rows, live, TILING.k_stride_d, tl.constexpr(HEADS.key_pieces))
         )
         if HEADS.values_in_keys:
             values = keys
         else:
             rows = _locate(v, v_strides, page, start, position, TILING.v_stride_token, HEADS, TILING)
-            values = _load_pieces(rows, live, TILING.v_stride_d, HEADS.value_pieces)
+            values = _load_pieces(rows, live, TILING.v_stride_d, tl.constexpr(HEADS.value_pieces))
         if HEADS.page_size > 0:
             page = _pages(table, start + TILING.block_n, position + TILING.block_n, end, HEADS, TILING)
 

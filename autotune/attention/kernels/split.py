@@ -14,8 +14,8 @@ from autotune.attention.kernels.softmax import (
     head_scale,
     last_chosen,
     load_queries,
-    load_queries_apart,
     load_sinks,
+    query_rows,
     store_rows,
     tile_origin,
 )
@@ -81,14 +81,10 @@ def attend_parts(
             end = last_chosen(table, begin, end)
         row_end = last - (HEADS.queries - 1) + query
         row_begin = row_end - HEADS.window if HEADS.window > 0 else row_end * 0
-        if q_rope is None:
-            queries = load_queries(q, q_strides, request, query, head, live, HEADS, TILING)
-        else:
-            queries = load_queries_apart(
-                (q, q_rope), (q_strides, q_rope_strides), request, query, head, live, HEADS, TILING
-            )
+        rows = query_rows(q, q_strides, request, query, head, TILING)
+        ropes = None if q_rope is None else query_rows(q_rope, q_rope_strides, request, query, head, TILING)
         results, log_sum = attend(
-            queries=queries,
+            queries=load_queries(rows, ropes, live, HEADS),
             k=k,
             v=v,
             k_strides=k_strides,
