@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.compat.constants import Constants
@@ -27,8 +27,7 @@ _LARGEST = {
 _Tiles = TypeVar("_Tiles", SplitConfig, RaggedConfig)
 
 
-@dataclass(frozen=True)
-class Piece(Constants):
+class Piece(NamedTuple):
     """Columns `first` to `first + width` of a head, held in a tile of `block` columns."""
 
     first: int

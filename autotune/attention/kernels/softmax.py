@@ -59,10 +59,22 @@ def _load_piece(
 
 
 @triton.jit
-def _load_pieces(rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
+def _load_pieces(
+    rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, OF_KEYS: tl.constexpr, HEADS: tl.constexpr
+) -> tl.tuple:
+    """The pieces are no argument, since Triton 3.6 cannot pass a tuple of constants."""
     tiles = ()  # type: tuple
-    for at in tl.static_range(len(PIECES)):
-        tiles = tiles + (_load_piece(rows, live, STRIDE, PIECES[at].first, PIECES[at].width, PIECES[at].block),)
+    for at in tl.static_range(len(HEADS.key_pieces) if OF_KEYS else len(HEADS.value_pieces)):
+        tiles = tiles + (
+            _load_piece(
+                rows,
+                live,
+                STRIDE,
+                HEADS.key_pieces[at].first if OF_KEYS else HEADS.value_pieces[at].first,
+                HEADS.key_pieces[at].width if OF_KEYS else HEADS.value_pieces[at].width,
+                HEADS.key_pieces[at].block if OF_KEYS else HEADS.value_pieces[at].block,
+            ),
+        )
     return tiles
 
 
@@ -108,9 +120,9 @@ def query_rows(
 def load_queries(rows: tl.tensor, ropes: tl.tensor, live: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """`ropes` are the rows of MLA's rotary queries, if those lie apart from the latent ones."""
     if ropes is None:
-        return _load_pieces(rows, live, 1, tl.constexpr(HEADS.key_pieces))
+        return _load_pieces(rows, live, 1, True, HEADS)
     else:
-        return _load_pieces(rows, live, 1, tl.constexpr(HEADS.value_pieces)) + _load_ropes(ropes, live, HEADS)
+        return _load_pieces(rows, live, 1, False, HEADS) + _load_ropes(ropes, live, HEADS)
 
 
 @triton.jit
@@ -300,13 +312,13 @@ def attend(
         keys = (
             _load_packed(rows, live, HEADS)
             if HEADS.is_packed
-            else _load_pieces(rows, live, TILING.k_stride_d, tl.constexpr(HEADS.key_pieces))
+            else _load_pieces(rows, live, TILING.k_stride_d, True, HEADS)
         )
         if HEADS.values_in_keys:
             values = keys
         else:
             rows = _locate(v, v_strides, page, start, position, TILING.v_stride_token, HEADS, TILING)
-            values = _load_pieces(rows, live, TILING.v_stride_d, tl.constexpr(HEADS.value_pieces))
+            values = _load_pieces(rows, live, TILING.v_stride_d, False, HEADS)
         if HEADS.page_size > 0:
             page = _pages(table, start + TILING.block_n, position + TILING.block_n, end, HEADS, TILING)
 

@@ -139,6 +139,8 @@ def built_format(layer):
 
 @pytest.mark.parametrize("name", QUANTISED)
 def test_each_quantiser_by_layer(name, tmp_path, monkeypatch):
+    if name == "compressed and stacked" and VLLM.version().startswith("0.35"):
+        pytest.skip("vLLM 0.35 does not match a target that names stacked experts, and so cannot load such weights.")
     # A CPU has no kernels for the quantised dense layers.
     monkeypatch.setattr(linear, "resolve_quant_method", lambda *args, **kwargs: linear.UnquantizedLinearMethod())
     monkeypatch.setattr(modelopt, "init_nvfp4_linear_kernel", MagicMock())

@@ -16,15 +16,6 @@ from autotune.planning.server import Server
 from autotune.problem import Problem
 
 _NEEDS = (*GRAPHS, Need("vllm.model_executor.layers.layernorm:RMSNormGated.forward_native", "x z"))
-_FP8 = "vllm.model_executor.kernels.linear.fp8"
-_QUANTISING = (
-    *GRAPHS,
-    Need(
-        f"{_FP8}.flashinfer:_dynamic_flashinfer_deepgemm_blockscale_gemm_impl",
-        "input weight weight_scale group_size use_deep_gemm_e8m0",
-    ),
-    Need(f"{_FP8}.deep_gemm:_fp8_gemm_nt_op", "q_input input_scale weight weight_scale output use_deep_gemm_e8m0"),
-)
 
 
 def _asks_for(operation: Any, layers: Layers, server: Server) -> Sequence[Problem]:
@@ -44,7 +35,7 @@ INTEGRATION = Integration(
     hooks=[
         Hook("its own norms in compiled models", f"{__name__}.hook", _NEEDS),
         Hook("its own norms in other models", f"{__name__}.uncompiled", [LOADED]),
-        Hook("its own quantisation after a norm", f"{__name__}.quantising", _QUANTISING),
+        Hook("its own quantisation after a norm", f"{__name__}.quantising", GRAPHS),
     ],
     baseline=f"{__name__}.baseline",
 )

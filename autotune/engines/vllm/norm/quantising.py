@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.kernels.linear.fp8 import deep_gemm, flashinfer
 
+from autotune.engines.fallback import require_none
 from autotune.engines.plugin import Plugin
 from autotune.engines.vllm.graphs import INDUCTOR, nodes, rewriting
 from autotune.engines.vllm.graphs.norms import norm_before
@@ -20,6 +20,18 @@ from autotune.norm.problem import FP8_GROUP
 from autotune.runtime.calling import schema_of
 
 _FEWEST = 32  # For fewer tokens vLLM has another kernel, which takes 16-bit rows.
+# vLLM's ops, which exist only once it has imported their kernels, and the arguments that we give them.
+_WHOLE, _PRODUCT = "dynamic_flashinfer_deepgemm_blockscale_gemm", "fp8_gemm_nt_op"
+_ARGUMENTS = {
+    _WHOLE: "input weight weight_scale group_size use_deep_gemm_e8m0",
+    _PRODUCT: "q_input input_scale weight weight_scale output use_deep_gemm_e8m0",
+}
+
+
+def _require_known_ops() -> None:
+    for name, known in _ARGUMENTS.items():
+        taken = [each.name for each in getattr(torch.ops.vllm, name).default._schema.arguments]
+        require_none({f"vLLM's {name} now takes ({', '.join(taken)})": taken != known.split()})
 
 
 def _multiply(*values: Any) -> list[Tensor]:
@@ -29,11 +41,11 @@ def _multiply(*values: Any) -> list[Tensor]:
     has_powers = call.fp8_scales == "powers"
     if len(call.x) < _FEWEST:
         rows, *sums = steps_of(KERNEL, first, _FEWEST - 1, form).results(call._replace(fp8_scales=None))
-        theirs = flashinfer._dynamic_flashinfer_deepgemm_blockscale_gemm_impl
+        theirs = getattr(torch.ops.vllm, _WHOLE)
         return [theirs(rows, weight, weight_scale, FP8_GROUP, has_powers), *sums]
     rows, *sums, scales = steps_of(KERNEL, max(first, _FEWEST), last, (form, "fp8")).results(call)
     product = call.x.new_empty(len(rows), len(weight))
-    deep_gemm._fp8_gemm_nt_op(rows, scales.T, weight, weight_scale, product, has_powers)
+    getattr(torch.ops.vllm, _PRODUCT)(rows, scales.T, weight, weight_scale, product, has_powers)
     return [product, *sums]
 
 
@@ -48,8 +60,9 @@ _MULTIPLY = define("vllm_norm_fp8_gemm", _SCHEMA, _multiply, _fake)
 
 def _rewrite(piece: rewriting.Piece) -> None:
     for node in list(piece.graph.nodes):
-        if not nodes.is_call(node, torch.ops.vllm.dynamic_flashinfer_deepgemm_blockscale_gemm) or node.kwargs:
+        if not nodes.is_call(node, getattr(torch.ops.vllm, _WHOLE, _WHOLE)) or node.kwargs:
             continue
+        _require_known_ops()
         x, weight, weight_scale, group, has_powers = node.args
         found = norm_before(x)
         if not found or list(nodes.consumers(found.normed)) != [node] or group != FP8_GROUP or piece.last < _FEWEST:

@@ -14,13 +14,10 @@ from autotune.problem import Problem
 from autotune.projection.operation import LINEAR
 
 _LAYERS = "vllm.model_executor.layers"
-_FP8 = "vllm.model_executor.kernels.linear.fp8"
 _NEEDS = (
     *GRAPHS,
     Need(f"{_LAYERS}.linear:UnquantizedLinearMethod.apply", "layer x bias"),
     Need(f"{_LAYERS}.utils:cuda_unquantized_gemm", "layer x weight bias"),
-    Need(f"{_FP8}.base:Fp8LinearKernel", members="apply_weights _get_layer_params"),
-    Need(f"{_FP8}.block_base:Fp8BlockLinearKernel", members="apply_weights _get_layer_params"),
     Need(f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear.forward", "x"),
     Need(
         f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner._forward_impl",

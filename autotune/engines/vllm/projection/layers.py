@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearKernel
-from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from autotune.engines.fallback import require_none
+from autotune.engines.interfaces import Need, first_changed
 from autotune.engines.layers.projection import CUBLAS, Projection
 from autotune.engines.vllm.graphs.offers import offer
 from autotune.errors import InputError
 from autotune.projection.kernels.matrix import LinearCall
 
+_FP8 = "vllm.model_executor.kernels.linear.fp8."
 # These keep the weights and their scales as a checkpoint has them.
 _FP8_KERNELS = (
     "ChannelWiseTorchFp8LinearKernel",
@@ -71,13 +71,13 @@ class _Gate(Offering):
 class _Fp8(Offering):
     def call(self, x: Any, bias: Tensor | None) -> LinearCall:
         given = self._owner._get_layer_params(self.layer)
-        if isinstance(self._owner, Fp8BlockLinearKernel):
+        if "Block" in self.default:
             return LinearCall(x, given.weight, given.block_scale, list(self.layer.weight_block_size), bias)
         return LinearCall(x, given[0].t(), given[1], bias=bias)
 
-    def in_their_place(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        if layer is not self.layer:
-            return self.theirs(layer, x, bias)
+    def in_their_place(self, layer: Any, x: Any, bias: Tensor | None = None, **others: Any) -> Tensor:
+        if layer is not self.layer or others:
+            return self.theirs(layer, x, bias, **others)
         return self.project(x, bias, lambda: self.theirs(layer, x, bias))
 
 
@@ -100,9 +100,12 @@ def projection_of(layer: Any) -> Any:
     if type(method) is UnquantizedLinearMethod:
         return _unquantised(layer)
     parts = (*vars(method).values(), *vars(getattr(layer, "scheme", method)).values())
-    kernel = next((each for each in parts if isinstance(each, Fp8LinearKernel | Fp8BlockLinearKernel)), method)
-    if (name := type(kernel).__name__) not in _FP8_KERNELS:
+    kernel = next((each for each in parts if type(each).__name__.endswith("Kernel")), method)
+    if (name := type(kernel).__name__) not in _FP8_KERNELS or not type(kernel).__module__.startswith(_FP8):
         raise InputError(f"we cannot read the weights of {name}")
+    parameters = "layer x bias kwargs" if "Block" in name else "layer x bias"
+    if changed := first_changed([Need(f"{type(kernel).__module__}:{name}.apply_weights", parameters)]):
+        raise InputError(changed)
     found = _Fp8(layer, kernel, "apply_weights", name.removesuffix("LinearKernel"))
     sizes = (
         getattr(layer, "output_size_per_partition", layer.output_size),
