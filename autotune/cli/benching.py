@@ -10,9 +10,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from autotune.cli.display import print_table
+from autotune.cli.display import print_table, say
 from autotune.cli.options import Shared, Typed
-from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, say, setups_of, with_few_layers
+from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, setups_of, with_few_layers
 from autotune.comparing import loads, servers
 from autotune.comparing.gains import gain_on
 from autotune.comparing.room import two_fit_together

@@ -18,6 +18,11 @@ _LOG_EVERY_S = 10
 _PHASES = {"search": "search", "race": "final selection"}
 
 
+def say(text: str) -> None:
+    """Writes a line to standard error, since standard output is for results."""
+    print(text, file=sys.stderr, flush=True)
+
+
 def _clock(seconds: float) -> str:
     return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
 
@@ -46,7 +51,7 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
     def log(state: Progress) -> None:
         if state.phase not in logged or time.monotonic() - logged[state.phase] >= _LOG_EVERY_S:
             logged[state.phase] = time.monotonic()
-            print(f"{_PHASES[state.phase]}: {_status(state)}", file=sys.stderr, flush=True)
+            say(f"{_PHASES[state.phase]}: {_status(state)}")
 
     yield log
 

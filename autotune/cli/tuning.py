@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune import device as devices
 from autotune.cli import display
+from autotune.cli.display import say
 from autotune.cli.options import Shared
 from autotune.device import Device
 from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError
@@ -22,10 +23,6 @@ from autotune.workers.finding import worker_groups
 from autotune.workers.group import WorkerGroup
 
 _LARGEST_INTERPRETED = 256
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 def _planned(plan: Plan) -> dict[str, Any]:
@@ -59,11 +56,11 @@ def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[in
     plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
     plan.require_writable()
     if device.is_interpreter:
-        _say(
+        say(
             'No GPU is in use, so the file is named for the interpreter. Plan for one with --device-name "NVIDIA H200".'
         )
     for caution in filter(None, (*target.cautions(device), plan.memory_caution())):
-        _say(f"warning: {caution}")
+        say(f"warning: {caution}")
     if not flags.as_json:
         print(f"Would tune {target.problem.in_words()} on {device.name}")
         print(f"at {', '.join(map(str, plan.buckets))} {target.problem.bucket_unit}\nand write {plan.path}")
@@ -71,12 +68,12 @@ def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[in
 
 
 def _announce(target: Target, device: Device, flags: Shared) -> None:
-    _say(f"Tuning {target.problem.in_words()}" + ("" if device.is_interpreter else f" on {device.name}"))
+    say(f"Tuning {target.problem.in_words()}" + ("" if device.is_interpreter else f" on {device.name}"))
     for caution in target.cautions(device):
-        _say(f"warning: {caution}")
+        say(f"warning: {caution}")
     if device.is_interpreter:
         cause = "No GPU was found" if flags.device != "cpu" and not devices.interpreting() else "No GPU is in use"
-        _say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
+        say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
 
 
 def _tune(
@@ -88,7 +85,7 @@ def _tune(
         wanted, are_few = buckets, flags.batch_sizes or len(buckets) <= 3
         buckets = [bucket for bucket in buckets if bucket <= _LARGEST_INTERPRETED] if are_few else []
         if len(buckets) < len(wanted):
-            _say("The interpreter leaves out the larger batch sizes.")
+            say("The interpreter leaves out the larger batch sizes.")
     try:
         with display.progress_display() as progress:
             return tune(
@@ -106,7 +103,7 @@ def _tune(
                 progress=progress,
             )
     except KeyboardInterrupt:
-        _say("Interrupted. Finished trials are kept: run the same command to go on.")
+        say("Interrupted. Finished trials are kept: run the same command to go on.")
         sys.exit(130)
 
 
@@ -148,7 +145,7 @@ def run_jobs(
     sampler_name(flags.sampler)
     left_out = list(dict.fromkeys(left_out))
     for layer in left_out:
-        _say(f"Left out: {layer}")
+        say(f"Left out: {layer}")
     if flags.ray is not None and any(target.is_foreign for target in jobs):
         raise InputError("An engine's file is confirmed by its loader on this machine's GPU. Drop --ray.")
     done: list[dict[str, Any]] = []

@@ -2,13 +2,13 @@
 
 import os
 import shlex
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from autotune import machine
 from autotune.cli.comparing import environment_of
+from autotune.cli.display import say
 from autotune.cli.options import Shared, Typed
 from autotune.cli.server_flags import plan_of
 from autotune.comparing import advice, servers
@@ -21,10 +21,6 @@ from autotune.planning.plan import ModelPlan
 from autotune.store import choices
 
 WITHOUT, WITH = "without us", "with us"
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def checked_plan(engine: Engine, flags: Shared, given: Typed) -> tuple[ModelPlan, list[str]]:
