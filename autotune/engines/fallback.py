@@ -48,6 +48,12 @@ def require_none(obstacles: Mapping[str, object]) -> None:
         raise InputError(reason)
 
 
+def unknown_settings(given: Mapping[str, Any], known: str) -> list[str]:
+    """Returns the names that are not among these words, and whose values are tensors or are not empty."""
+    names = known.split()
+    return [name for name, each in given.items() if name not in names and (isinstance(each, torch.Tensor) or each)]
+
+
 def require_known(record: Any, known: str) -> None:
     """Raises if one of an engine's dataclasses has a field that is set, and that is not among these words.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autotune.attention.op import decode_attention
 from autotune.attention.problem import DecodeProblem
-from autotune.engines.fallback import require_none
+from autotune.engines.fallback import require_none, unknown_settings
 from autotune.engines.plugin import Plugin
 from autotune.engines.sglang import settings
 from autotune.engines.sglang.attention import BACKEND
@@ -37,23 +37,20 @@ def _window(call: Call) -> int | None:
     return None if before < 0 else before + 1
 
 
-def _unknown(call: Call) -> list[str]:
-    return [name for name, each in call.items() if name not in _KNOWN.split() and (isinstance(each, Tensor) or each)]
-
-
 class AttentionSteps(Steps[None, Call]):
     title = "An attention layer"
 
     def parts(self, step: Call) -> Mapping[None, Part]:
         settings.require_plain_steps(self.plugin, "decode")
         q, keys, values = step["q"], step["k_cache"], step["v_cache"]
+        unknown = unknown_settings(step, _KNOWN)
         require_none(
             {
                 "it is MLA": "qv" in step,
                 f"it runs FlashAttention-{step['ver']}": step["ver"] != 3,
                 "its cache is fp8": keys.element_size() == 1,
                 "its values are narrower than its keys": keys.shape != values.shape,
-                f"it sets {', '.join(_unknown(step))}, which we do not know": _unknown(step),
+                f"it sets {', '.join(unknown)}, which we do not know": unknown,
             }
         )
         _, page_size, kv_heads, head_dim = keys.shape
@@ -81,7 +78,9 @@ class AttentionSteps(Steps[None, Call]):
         """A later step may ask for more than the first, as one that checks a tree of drafts does."""
         requests = len(step["cache_seqlens"])
         is_plain = step["causal"] and step["max_seqlen_q"] == 1 and len(step["q"]) == requests
-        if not (is_plain and self.choices[None].is_ours(requests)) or _unknown(step) or _window(step) != self._window:
+        if not (is_plain and self.choices[None].is_ours(requests)):
+            return None
+        if unknown_settings(step, _KNOWN) or _window(step) != self._window:
             return None
         return decode_attention(**self._arguments(step), out=step.get("out"))  # type: ignore[return-value]
 

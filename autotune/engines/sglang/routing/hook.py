@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from autotune.engines.fallback import falling_back, require_none
+from autotune.engines.fallback import falling_back, require_none, unknown_settings
 from autotune.engines.layers.calls import CallSteps
 from autotune.engines.plugin import Plugin
 from autotune.engines.sglang import settings
 from autotune.engines.sglang.routing import GATE, GROUPED
+from autotune.errors import InputError
 from autotune.routing import op
 from autotune.routing.kernel import RouteCall
 from autotune.routing.problem import RouteProblem
@@ -34,8 +35,8 @@ class RouterSteps(CallSteps):
 
 def _call_of(given: Mapping[str, Any]) -> RouteCall:
     """Raises `InputError` if an argument asks for a feature that we lack."""
-    is_set = {name: isinstance(each, torch.Tensor) or bool(each) for name, each in given.items()}
-    require_none({f"it sets {name}": is_set[name] for name in given if name not in _FOLLOWED.split()})
+    if unknown := unknown_settings(given, _FOLLOWED):
+        raise InputError(f"it sets {unknown[0]}")
     call = RouteCall(
         logits=given["scores"],
         topk=given["topk"],

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from autotune.engines.fallback import falling_back, require_none
+from autotune.engines.fallback import falling_back, require_none, unknown_settings
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
 from autotune.engines.vllm.loaded import after_loading
@@ -32,12 +32,12 @@ def name_of(router: Any) -> str:
     return type(router).__name__.removesuffix("Router")
 
 
-def _set_in(router: Any) -> set[str]:
-    """Returns the names of the router's own settings that are not empty."""
+def _settings_of(router: Any) -> dict[str, Any]:
+    """Returns the router's own settings, without those that any module has."""
     of_module = vars(torch.nn.Module())
     settings = {name: each for name, each in vars(router).items() if name not in of_module}
     settings.update(router._parameters, **router._buffers, **router._modules)
-    return {name for name, each in settings.items() if isinstance(each, Tensor) or each}
+    return settings
 
 
 class RouterSteps(Steps[None, Tensor]):
@@ -64,7 +64,7 @@ class RouterSteps(Steps[None, Tensor]):
     def parts(self, step: Tensor) -> Mapping[None, Part]:
         kind = type(self._router).__name__
         require_none({f"it is a {kind}": kind not in _KNOWN})
-        unknown = sorted(_set_in(self._router) - {*_KNOWN[kind].split(), "_compute_routing"})
+        unknown = sorted(unknown_settings(_settings_of(self._router), f"{_KNOWN[kind]} _compute_routing"))
         call = self._call(step)
         require_none(
             {
