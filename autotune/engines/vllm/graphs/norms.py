@@ -14,7 +14,7 @@ NORMS = (torch.ops.vllm_ir.rms_norm, torch.ops.vllm_ir.fused_add_rms_norm)
 
 
 class FoundNorm(NamedTuple):
-    """Its fields up to `scale` are those of `rms_norm`."""
+    """A norm in a graph: the arguments that our kernel would get, and the nodes that it would replace."""
 
     x: Any
     weight: Any
@@ -23,12 +23,16 @@ class FoundNorm(NamedTuple):
     eps: float
     offset: float
     scale: float
-    normed: Any  # the nodes of its results
+    normed: Any
     summed: Any
 
     @property
     def call(self) -> NormCall:
         return NormCall(self.x, self.weight, self.residual, self.addend, None, self.eps, self.offset, self.scale)
+
+    @property
+    def results(self) -> tuple[Any, Any]:
+        return self.normed, self.summed
 
 
 def _weight_and_offset(weight: Any) -> tuple[Any, float]:

@@ -41,7 +41,7 @@ def _rewrite(piece: rewriting.Piece) -> None:
         each.settle(_add(piece, each.node, call, nodes.item_of(each.node, 0) if is_alone else None) or each.theirs)
     for node in list(piece.graph.nodes):
         if (found := norm_at(node)) and nodes.value_of(found.x).ndim == 2:
-            for old, new in zip(found[7:], _add(piece, node, found.call, found.normed), strict=False):
+            for old, new in zip(found.results, _add(piece, node, found.call, found.normed), strict=False):
                 nodes.replace(old, new)
 
 

@@ -26,5 +26,5 @@ def rewrite(piece: Piece) -> None:
         form = form_of(nodes.value_of(tuple(call)))
         product, *of_norm = nodes.add_results(offer.node, _LINEAR, *call, piece.first, piece.last, form)
         offer.settle([product])
-        for old, new in zip(norm[7:] if norm else (), of_norm, strict=False):
+        for old, new in zip(norm.results if norm else (), of_norm, strict=False):
             nodes.replace(old, new)
