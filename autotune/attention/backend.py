@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
-from autotune.attention.kernels.launch import AttentionArguments, launch
+from autotune.attention.kernels.launch import AttentionArguments, launch, result_type
 from autotune.attention.problem import AttentionProblem
 from autotune.backend import Backend
 from autotune.device import Device
@@ -34,20 +34,26 @@ class TritonAttention(Backend):
         return None
 
     def launch(self, loaded: AttentionArguments, config: Config, device: Device) -> Tensor | tuple[Tensor, Tensor]:
-        out = loaded.q.new_empty((*loaded.q.shape[:-1], loaded.v.shape[-1]))
+        out = loaded.q.new_empty((*loaded.q.shape[:-1], loaded.v.shape[-1]), dtype=result_type(loaded.q))
         lse = out.new_empty(out.shape[:-1], dtype=torch.float32) if loaded.return_lse else None
         launch(self.problem, loaded, config, device, out, lse)
         return out if lse is None else (out, lse)
 
     def _is_feasible_on_hopper(self, config: HopperConfig, device: Device) -> bool:
         """A thread holds its share of the sums, of a tile's scores, and of the weights of the tile before."""
-        heads = self.problem.geometry()
-        width = sum(piece.block for piece in heads.value_pieces) // (2 if heads.values_in_keys else 1)
-        return (
-            width / 2 + 0.75 * config.block_n <= (128 if config.block_m == 192 else 192)
-            and self.problem.shared_bytes(config, device) <= device.arch.shared_bytes
-            and config.head_group <= heads.kv_heads
-        )
+        heads = self.problem.hopper_geometry()
+        width = sum(piece.block for piece in heads.value_pieces)
+        if self.problem.shared_bytes(config, device) > device.arch.shared_bytes or config.head_group > heads.kv_heads:
+            return False
+        if config.is_swapped:
+            rows = ceil_power_of_two(heads.group * heads.queries, 16)
+            return config.block_m == rows and rows * width * (3 - self.problem.cache_bytes) <= 16384
+        if self.problem.op == "decode" and heads.group * heads.queries <= 16:  # The swapped tiles do that better.
+            return False
+        if config.block_m == 192 and self.problem.cache_bytes == 1:  # Beside a widener, three groups spill registers.
+            return False
+        held = width / (4 if heads.values_in_keys else 2) + 0.75 * config.block_n
+        return held <= (128 if config.block_m == 192 else 192 if self.problem.cache_bytes == 2 else 176)
 
     def feasible(self, config: Config, bucket: int, device: Device) -> bool:
         heads = self.problem.geometry()

@@ -58,13 +58,16 @@ class Call(NamedTuple):
     causal: bool = True
     return_lse: bool = False
     q_rope: Tensor | None = None
+    q_scale: Tensor | None = None
+    q_factor: float = 1.0
+    out_dtype: torch.dtype | None = None  # of `out`, where fp8 queries leave the result's type open
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0  # It stays last, since the launch cache leaves it out.
 
 
 def _queries(call: Call) -> Tensor:
-    q = call.q
-    require("q", q, ("tokens", "heads", "head_dim") if call.op in ("varlen", "sparse-mla") else None, HALVES)
+    q, types = call.q, HALVES if call.op == "sparse-mla" else (*HALVES, *FP8)
+    require("q", q, ("tokens", "heads", "head_dim") if call.op in ("varlen", "sparse-mla") else None, types)
     if call.op != "varlen":
         q = q.unsqueeze(1) if q.ndim == 3 else q
         if q.ndim != 4 or not 0 < q.shape[1] <= MOST_QUERIES or q.shape[0] > _MOST_REQUESTS:
@@ -82,7 +85,7 @@ def _queries(call: Call) -> Tensor:
 def _rotary_queries(call: Call, q: Tensor) -> Tensor | None:
     if call.q_rope is None:
         return None
-    require("q", call.q, (*call.q.shape[:-1], call.v.shape[-1]), HALVES)
+    require("q", call.q, (*call.q.shape[:-1], call.v.shape[-1]), (q.dtype,))
     require("q_rope", call.q_rope, (*call.q.shape[:-1], call.k.shape[-1] - call.v.shape[-1]), (q.dtype,))
     require_together(q=q, q_rope=call.q_rope)
     return _dense(call.q_rope if call.q.ndim == 4 else call.q_rope.unsqueeze(1))
@@ -92,6 +95,8 @@ def _caches(call: Call, q: Tensor, device: Device) -> tuple[Tensor, Tensor]:
     k_name, v_name, *_ = _NAMES[call.op]
     k, v, is_packed = call.k, call.v, call.op == "varlen" and call.block_table is None
     tokens = ("keys",) if is_packed else ("pages", "page_size")
+    if q.dtype in FP8 and isinstance(k, Tensor) and k.dtype != q.dtype:
+        raise InputError(f"q is {q.dtype}, which needs a cache of that type, but {k_name} is {k.dtype}. Convert q.")
     require(k_name, k, None, (q.dtype, *FP8))
     if call.op == "mla":
         require(k_name, k[:, :, 0], (*tokens, q.shape[-1] if call.q_rope is None else "width"), (k.dtype,))
@@ -193,11 +198,18 @@ def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Dev
         raise InputError(f"window is {call.window!r}. It counts the current token, so it is at least 1; None for none.")
     window = None if call.window is None or call.window >= LONGEST else call.window
     k_scale, v_scale = _by_head(k_scale_name, call.k_scale, kv_heads), _by_head(v_scale_name, call.v_scale, kv_heads)
+    if q.dtype not in FP8 and (call.q_scale is not None or call.q_factor != 1):
+        raise InputError(f"q_scale is for fp8 queries, but q is {q.dtype}. Drop it, or multiply scale by it.")
+    q_scale = _by_head("q_scale", call.q_scale, kv_heads)
     indices = {
         name: getattr(call, name) for name in ("block_table", "seq_lens", "seq_starts", "cu_seqlens_q", "cu_seqlens_k")
     }
     require_together(
-        q=q, sinks=call.sinks, **indices, **{k_name: k, v_name: v, k_scale_name: k_scale, v_scale_name: v_scale}
+        q=q,
+        q_scale=q_scale,
+        sinks=call.sinks,
+        **indices,
+        **{k_name: k, v_name: v, k_scale_name: k_scale, v_scale_name: v_scale},
     )
     scale = head_dim**-0.5 if call.scale is None and call.op != "mla" else _positive("scale", call.scale)
     dense: dict[str, Any] = {name: _dense(tensor) for name, tensor in indices.items()}
@@ -205,7 +217,7 @@ def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Dev
         q=q,
         k=k,
         v=v,
-        scale=scale * _positive(k_scale_name, call.k_factor),
+        scale=scale * _positive(k_scale_name, call.k_factor) * _positive("q_scale", call.q_factor),
         **dense,
         softcap=_positive("softcap", call.softcap) if call.softcap else None,
         sinks=_dense(call.sinks),
@@ -213,9 +225,10 @@ def describe(call: Call) -> tuple[AttentionProblem, AttentionArguments, int, Dev
         v_scale=v_scale,
         out_scale=_positive(v_scale_name, call.v_factor),
         q_rope=_rotary_queries(call, q),
+        q_scale=q_scale,
     )
 
-    dtypes = HALVES[q.dtype], HALVES.get(k.dtype, "fp8")
+    dtypes = HALVES.get(q.dtype, "fp8"), HALVES.get(k.dtype, "fp8")
     if call.op == "decode":
         return (
             _decode(heads, kv_heads, head_dim, value_dim, page_size, window, q.shape[1], *dtypes),

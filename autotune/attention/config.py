@@ -51,10 +51,15 @@ class HopperConfig(Config):
     structure: ClassVar[str] = "hopper"
     overlap: ClassVar[bool] = True
 
-    block_m: int = one_of(64, 128, 192, default=128)
+    block_m: int = one_of(16, 32, 64, 128, 192, default=128)
     block_n: int = one_of(32, 64, 128, default=64)
     stages: int = one_of(2, 3, 4, default=2)
     rescale_late: bool = one_of(False, True, default=False)
     head_group: int = one_of(*powers_of_two(1, 64), default=1)
     programs: int = one_of(0, 1, 2, 3, 4, default=1)
     least_tiles: int = one_of(*powers_of_two(1, 32), default=4)
+
+    @property
+    def is_swapped(self) -> bool:
+        """So few rows are the right operand of each product, and the cache the left."""
+        return self.block_m < 64

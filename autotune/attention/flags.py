@@ -16,7 +16,7 @@ Latent = Annotated[int | None, Option(help="The width of the part of a key that 
 Rope = Annotated[int | None, Option(help="In MLA, the width of a key beyond its latent.  [default: 64]")]
 Window = Annotated[int | None, Option(help="The sliding window, counting the current token.")]
 Queries = Annotated[int | None, Option(help="Query tokens of a request, up to 8, for speculative decoding.")]
-Dtype = Annotated[str | None, Option(help="Of the queries: bf16 or fp16.  [default: bf16]")]
+Dtype = Annotated[str | None, Option(help="Of the queries: bf16 or fp16, or fp8 over an fp8 cache.  [default: bf16]")]
 KvDtype = Annotated[str | None, Option("--kv-dtype", "--kv-cache-dtype", help="Of the cache: the same, or fp8.")]
 MaxRequests = Annotated[int | None, Option(help="The largest bucket.  [default: 256]")]
 

@@ -28,8 +28,10 @@ class Batch:
 
 
 def _dtypes(problem: AttentionProblem, site: Site) -> tuple[torch.dtype, torch.dtype]:
-    half = DTYPES[vars(problem)["dtype"]]
-    return half, half if problem.cache_bytes == 2 else getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn")
+    """Returns the types of the queries and of the cache."""
+    fp8 = getattr(torch, site.device.arch.fp8_dtype or "float8_e4m3fn")
+    queries = DTYPES.get(vars(problem)["dtype"], fp8)
+    return queries, queries if problem.cache_bytes == 2 else fp8
 
 
 def _fill(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -76,6 +78,8 @@ def _assemble(
     if problem.cache_bytes == 1:
         scales = torch.linspace(0.7, 1.3, k.shape[2], device=q.device)
         args = args._replace(k_scale=scales, v_scale=scales if problem.geometry().values_in_keys else 4 / scales)
+    if problem.query_bytes == 1:
+        args = args._replace(q_scale=torch.linspace(1.2, 0.8, k.shape[2], device=q.device))
     if batch.queries is None:
         return args._replace(seq_lens=indices(batch.keys))
     offsets = (indices([0, *accumulate(lengths)]) for lengths in (batch.queries, batch.keys))
@@ -91,7 +95,7 @@ def pooled_inputs(
     problem: AttentionProblem, batch: Batch, pool_bytes: int, site: Site, label: object
 ) -> AttentionArguments:
     """These are for timing. All batches draw their pages, or their run of packed keys, from one large pool."""
-    heads, (half, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(label)
+    heads, (q_dtype, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(label)
     tokens = pool_bytes // token_bytes(problem)
     if (problem, pool_bytes) not in site.kept:
         pages, page_size = (cdiv(tokens, heads.page_size), heads.page_size) if heads.page_size else (1, tokens)
@@ -102,12 +106,12 @@ def pooled_inputs(
         )
     k, v = site.kept[problem, pool_bytes]
     shape = _query_shape(heads, batch)
-    if shape not in site.kept:
-        site.kept[shape] = _fill(k.new_empty(shape, dtype=half), site.generator(shape))
+    if (shape, q_dtype) not in site.kept:
+        site.kept[shape, q_dtype] = _fill(k.new_empty(shape, dtype=q_dtype), site.generator(shape))
     if not heads.page_size:
         first = random.Random(repr(label)).randrange(tokens - sum(batch.keys) + 1)
         k, v = (cache[:, first : first + sum(batch.keys)] for cache in (k, v))
-        return _assemble(problem, batch, site.kept[shape], k, v, None)
+        return _assemble(problem, batch, site.kept[shape, q_dtype], k, v, None)
     columns = cdiv(max(CAPACITY, *batch.keys), heads.page_size)
     table = k.new_zeros((len(batch.keys), columns), dtype=torch.int32)
     if site.has_values:
@@ -115,7 +119,7 @@ def pooled_inputs(
         places = (counts.cumsum(0) - counts)[:, None] + torch.arange(int(counts.max()), device=k.device)
         ids = 1 + torch.randperm(len(k) - 1, device=k.device, generator=generator)  # to vLLM, page 0 means none
         table[:, : places.shape[1]] = ids[places % len(ids)]
-    return _assemble(problem, batch, site.kept[shape], k, v, table)
+    return _assemble(problem, batch, site.kept[shape, q_dtype], k, v, table)
 
 
 def far_pages(site: Site, itemsize: int) -> int:
@@ -128,12 +132,14 @@ def far_pages(site: Site, itemsize: int) -> int:
 
 def hostile_inputs(problem: AttentionProblem, batch: Batch, layout: str, site: Site) -> AttentionArguments:
     """These are for checking. Whatever no query sees holds NaN, and pages that none sees are -1 in the table."""
-    heads, (half, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(batch, layout)
+    heads, (q_dtype, kv_dtype), generator = problem.geometry(), _dtypes(problem, site), site.generator(batch, layout)
     shape = _query_shape(heads, batch)
     if not heads.page_size:  # q, k and v are views of one tensor, as a fused projection leaves them
         sizes = [shape[1] * heads.key_dim, heads.kv_heads * heads.key_dim, heads.kv_heads * heads.value_dim]
         keys = sum(batch.keys)
-        packed = _fill(torch.empty((max(shape[0], keys + 3), sum(sizes)), dtype=half, device=site.tensors), generator)
+        packed = _fill(
+            torch.empty((max(shape[0], keys + 3), sum(sizes)), dtype=q_dtype, device=site.tensors), generator
+        )
         q, k, v = packed.split(sizes, 1)
         k[keys:], v[keys:], q[shape[0] - batch.spare_tokens :] = torch.nan, torch.nan, torch.nan
         k, v = (each.unflatten(1, (heads.kv_heads, -1)).to(kv_dtype)[None] for each in (k, v))
@@ -174,7 +180,7 @@ def hostile_inputs(problem: AttentionProblem, batch: Batch, layout: str, site: S
         if not is_far:
             cache.fill_(torch.nan)
         cache.view(raw)[touched] = values.masked_fill_(~is_seen.to(site.tensors), torch.nan).to(kv_dtype).view(raw)
-    q = _fill(torch.empty(shape, dtype=half, device=site.tensors), generator)
+    q = _fill(torch.empty(shape, dtype=q_dtype, device=site.tensors), generator)
     return _assemble(problem, batch, q, k, v, table.to(site.tensors))
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from autotune.attention.checks import Call, describe
-from autotune.attention.kernels.launch import launch
+from autotune.attention.kernels.launch import launch, result_type
 from autotune.attention.problem import LONG_HISTORY, DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 from autotune.errors import InputError
 from autotune.problem import Config
 from autotune.runtime import calling, serving
-from autotune.runtime.checks import may_overlap
+from autotune.runtime.checks import FP8, HALVES, may_overlap
 from autotune.runtime.warmup import resized, warmable
 
 Scale = Tensor | float | None
@@ -33,6 +33,7 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     seq_starts: Tensor | None = None,
+    q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -43,6 +44,7 @@ def decode_attention(
 
     Args:
         q: [batch, heads, head_dim], or [batch, queries, heads, head_dim] for up to 8 causal queries; bf16 or fp16.
+            Over an fp8 cache it may be fp8 too. The result then has the type of `out`, or else bf16.
         k_cache: [pages, page_size, kv_heads, head_dim], with any strides; of q's dtype, or fp8.
         v_cache: [pages, page_size, kv_heads, value_dim].
         block_table: [batch, most pages]. Entries that no query sees are never used, and may be -1.
@@ -52,7 +54,8 @@ def decode_attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         sinks: [heads]: a score for each head that takes part in the softmax, and has no value.
         seq_starts: [batch]: keys before this position are left padding.
-        k_scale, v_scale: What the cache's values are multiplied by: a number, or a tensor of 1 or `kv_heads`.
+        q_scale, k_scale, v_scale: What fp8 queries, keys and values are multiplied by:
+            a number, or a tensor of 1 or `kv_heads`.
         return_lse: Also return the log-sum-exp of the scores and the sink, in float32; -inf where there are none.
         config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
         out: Where to write the result. It may overlap an input, at the cost of a copy.
@@ -69,7 +72,7 @@ def decode_attention(
         seq_lens=seq_lens,
         seq_starts=seq_starts,
         sinks=sinks,
-        **_scales(k_scale, v_scale),
+        **_scales(q_scale, k_scale, v_scale),
         scale=scale,
         softcap=softcap,
         window=window,
@@ -98,6 +101,7 @@ def mla_decode(
     latent: int,
     scale: float,
     q_rope: Tensor | None = None,
+    q_scale: Scale = None,
     kv_scale: Scale = None,
     seq_starts: Tensor | None = None,
     return_lse: bool = False,
@@ -123,7 +127,7 @@ def mla_decode(
         block_table=block_table,
         seq_lens=seq_lens,
         seq_starts=seq_starts,
-        **_scales(kv_scale, kv_scale),
+        **_scales(q_scale, kv_scale, kv_scale),
         scale=scale,
         q_rope=q_rope,
         return_lse=return_lse,
@@ -164,7 +168,7 @@ def _samples_of_each_kind(sample: Mapping[str, Any], size: int) -> Iterator[dict
     for starts, history in (([0, 2], 0), ([0, 2], LONG_HISTORY * size), ([0, 1, 2], 0)):
         offsets, sequences = sample["cu_seqlens_q"].new_tensor(starts), len(starts) - 1
         changes = {"cu_seqlens_q": offsets, "max_seqlen_q": size, "max_seqlen_k": history}
-        for name, rows in (("q", 2), ("block_table", sequences)):
+        for name, rows in (("q", 2), ("out", 2), ("block_table", sequences)):
             changes[name] = None if sample.get(name) is None else resized(sample[name], rows)
         for name, rows in (("seq_lens", sequences), ("cu_seqlens_k", sequences + 1)):
             changes[name] = None if sample.get(name) is None else sample[name].new_zeros(rows)
@@ -188,6 +192,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     block_table: Tensor | None = None,
     seq_lens: Tensor | None = None,
+    q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -220,7 +225,7 @@ def varlen_attention(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         sinks=sinks,
-        **_scales(k_scale, v_scale),
+        **_scales(q_scale, k_scale, v_scale),
         scale=scale,
         softcap=softcap,
         window=window,
@@ -232,16 +237,18 @@ def varlen_attention(
     return _dispatch(call, config, out)
 
 
-def _scales(k_scale: Scale, v_scale: Scale) -> dict[str, Any]:
+def _scales(q_scale: Scale, k_scale: Scale, v_scale: Scale) -> dict[str, Any]:
     """A custom op's argument has one type, so a scale that is a number goes in a field of its own."""
     fields: dict[str, Any] = {}
-    for name, scale in (("k", k_scale), ("v", v_scale)):
+    for name, scale in (("q", q_scale), ("k", k_scale), ("v", v_scale)):
         if scale is not None:
             fields[f"{name}_scale" if isinstance(scale, Tensor) else f"{name}_factor"] = scale
     return fields
 
 
 def _dispatch(call: Call, config: serving.GivenConfig, out: Tensor | None) -> Result:
+    if isinstance(out, Tensor) and out.dtype in HALVES and getattr(call.q, "dtype", None) in FP8:
+        call = call._replace(out_dtype=out.dtype)
     results = _run(call, config, out)
     return (results[0], results[1]) if call.return_lse else results[0]
 
@@ -264,7 +271,7 @@ def _check(call: Call) -> calling.Checked:
 
 def _results(call: Call) -> list[calling.Result]:
     rows = call.q.shape[:-1]
-    result = (*rows, call.v.shape[-1]), call.q.dtype
+    result = (*rows, call.v.shape[-1]), call.out_dtype or result_type(call.q)
     return [result, (rows, torch.float32)] if call.return_lse else [result]
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _HALVES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16"}
 _OTHER_CACHES = r"fp8_|fp4|nvfp4|mxfp|int[48]|turboquant|ultraquant"  # how the engines' further types begin
+_OVER_FP8: tuple[dict[str, Any], ...] = {"kv_dtype": "fp8"}, {"dtype": "fp8", "kv_dtype": "fp8"}
 _COMMANDS = {
     SparseLayer: ("has sparse", "sparse-mla"),
     LatentLayer: ("has", "mla"),
@@ -106,7 +107,7 @@ class Decode(Attention):
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
         wide = DecodeProblem(8, 2, 512, page_size=32, dtype="fp16")
-        return dict.fromkeys((DecodeProblem(), wide, DecodeProblem(kv_dtype="fp8")), (8,))
+        return dict.fromkeys((DecodeProblem(), wide, *(DecodeProblem(**types) for types in _OVER_FP8)), (1, 8))
 
 
 class LatentDecode(Attention):
@@ -119,7 +120,7 @@ class LatentDecode(Attention):
     usual = LatentLayer(heads=16)
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
-        others = MLAProblem(latent=256, dtype="fp16"), MLAProblem(heads=128, kv_dtype="fp8")
+        others = MLAProblem(latent=256, dtype="fp16"), MLAProblem(128, **_OVER_FP8[0]), MLAProblem(**_OVER_FP8[1])
         return dict.fromkeys((MLAProblem(), *others), (8,))
 
 
@@ -151,8 +152,8 @@ class Varlen(Attention):
 
     def samples(self) -> Mapping[Problem, Sequence[int]]:
         wide = VarlenProblem(16, 2, 256, causal=True, page_size=16, dtype="fp16")
-        fp8 = VarlenProblem(16, 2, 128, causal=True, page_size=16, kv_dtype="fp8")
-        return dict.fromkeys((VarlenProblem(head_dim=72), wide, fp8), (1024,))
+        fp8 = (VarlenProblem(16, 2, 128, causal=True, page_size=16, **types) for types in _OVER_FP8)
+        return dict.fromkeys((VarlenProblem(head_dim=72), wide, *fp8), (1024,))
 
     def serves(self, layer: AttentionLayer) -> bool:
         return not isinstance(layer, SparseLayer)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.compat.constants import Constants
-from autotune.device import Device
+from autotune.device import ARCHITECTURES, Device
 from autotune.errors import InputError, printable
 from autotune.machine import hopper_obstacle
 from autotune.problem import Config, Problem, ceil_power_of_two
@@ -18,6 +18,7 @@ WIDEST = 1024
 LONGEST = 1 << 29  # keys of one request
 LONG_HISTORY = 4  # keys for each query, from which a batch counts as cached
 SCALED_COLUMNS = 128  # of a packed cache's latent, under one scale
+_SHORT_WINDOW = 1024
 _LARGEST = {
     **dict.fromkeys(("heads", "kv_heads"), 4096),
     **dict.fromkeys(("page_size", "topk"), LONGEST),
@@ -68,8 +69,13 @@ class Heads(Constants):
         return sum(piece.block for piece in self.key_pieces + (() if self.values_in_keys else self.value_pieces))
 
 
-def _even_pieces(width: int, each: int) -> tuple[Piece, ...]:
-    return tuple(Piece(first, each, each) for first in range(0, width, each))
+def _cut(piece: Piece, widest: int) -> tuple[Piece, ...]:
+    block = min(piece.block, widest)
+    return tuple(Piece(piece.first + at, min(block, piece.width - at), block) for at in range(0, piece.width, block))
+
+
+def _in_one(width: int) -> tuple[Piece, ...]:
+    return (Piece(0, width, ceil_power_of_two(width, 32)),) if width <= 128 else pieces(width)
 
 
 def _latent_heads(problem: MLAProblem | SparseMLAProblem, latent: tuple[Piece, ...], queries: int) -> Heads:
@@ -112,7 +118,7 @@ def _grouped_heads(problem: DecodeProblem | VarlenProblem, causal: bool, queries
 
 @dataclass(frozen=True)
 class AttentionProblem(Problem):
-    """Subclasses have the fields `heads`, `dtype` (of the queries) and `kv_dtype` (None for the same)."""
+    """Subclasses have the fields `heads`, `dtype` (of the queries) and `kv_dtype` (None for the same 16 bits)."""
 
     def geometry(self) -> Heads:
         raise NotImplementedError
@@ -121,35 +127,65 @@ class AttentionProblem(Problem):
     def cache_bytes(self) -> int:
         return 1 if vars(self)["kv_dtype"] else 2
 
+    @property
+    def query_bytes(self) -> int:
+        return 1 if vars(self)["dtype"] == "fp8" else 2
+
     def _settle(self, **implied: object) -> None:
         """Checks what all share. A field that says what is implied anyway becomes None, so has one file name."""
         given = vars(self)
         for name in given:
             if name not in ("dtype", "kv_dtype", "causal", "rope"):
                 self.require_positive(name, most=_LARGEST.get(name, WIDEST))
-        self.require_one_of("dtype", ("bf16", "fp16"))
-        if given["kv_dtype"] is not None:
-            self.require_one_of("kv_dtype", (given["dtype"], "fp8"))
-        for name, value in {"kv_dtype": given["dtype"], **implied}.items():
+        self.require_one_of("dtype", ("bf16", "fp16", "fp8"))
+        if given["dtype"] != "fp8":
+            implied["kv_dtype"] = given["dtype"]
+            if given["kv_dtype"] is not None:
+                self.require_one_of("kv_dtype", (given["dtype"], "fp8"))
+        elif given["kv_dtype"] != "fp8":
+            raise InputError("--dtype fp8 is for queries over an fp8 cache. Add --kv-dtype fp8.")
+        for name, value in implied.items():
             if given[name] == value:
                 object.__setattr__(self, name, None)
         if given["heads"] % given.get("kv_heads", 1):
             raise InputError(f"--heads {given['heads']} must be a multiple of --kv-heads {given['kv_heads']}.")
 
     def hopper_geometry(self) -> Heads:
-        """There, each of two warp groups takes half of a latent's pieces."""
+        """There, each of two warp groups takes half of a latent's pieces.
+
+        Beside a widener, a kernel starts with too few registers for a product that is wider than 128.
+        And an fp8 head of up to 128 is one piece, since a narrow piece takes the loader as long as a wide one.
+        """
         heads = self.geometry()
-        if not heads.values_in_keys or heads.is_packed:
+        if heads.is_packed:
             return heads
-        halves = _even_pieces(heads.value_dim, heads.value_dim // 2)
-        return replace(heads, key_pieces=halves + heads.key_pieces[len(heads.value_pieces) :], value_pieces=halves)
+        if self.cache_bytes == 1 and not heads.values_in_keys:
+            heads = replace(heads, key_pieces=_in_one(heads.key_dim), value_pieces=_in_one(heads.value_dim))
+        widest = min(128 if self.cache_bytes == 1 else WIDEST, heads.value_dim // 2 if heads.values_in_keys else WIDEST)
+        values = tuple(part for piece in heads.value_pieces for part in _cut(piece, widest))
+        keys = values + heads.key_pieces[len(heads.value_pieces) :] if heads.values_in_keys else heads.key_pieces
+        return replace(heads, key_pieces=keys, value_pieces=values)
+
+    def _swapped_obstacle(self, config: HopperConfig) -> str | None:
+        heads = self.hopper_geometry()
+        if not heads.queries or heads.is_packed or config.block_n < 64 or config.rescale_late:
+            return (
+                "a block_m under 64 is for decoding, and needs a block_n from 64, no rescale_late, and no packed cache"
+            )
+        if any(piece.block * self.cache_bytes < 128 for piece in heads.value_pieces) or heads.value_dim > 512:
+            return "a block_m under 64 needs values up to 512 wide, in pieces of 128 bytes"
+        return None
 
     def _hopper_obstacle(self, config: HopperConfig, device: Device) -> str | None:
-        heads = self.geometry()
+        heads = self.hopper_geometry()
         if lacking := hopper_obstacle(device):
             return lacking
         if heads.key_dim % 8 or heads.value_dim % 8:
             return "the structure hopper needs widths that are multiples of 8"
+        if self.cache_bytes == 1 and any(p.width % 16 or p.block < 32 for p in heads.key_pieces + heads.value_pieces):
+            return "over an fp8 cache, the structure hopper needs widths in 16s, and above 128 in 32s"
+        if config.is_swapped:
+            return self._swapped_obstacle(config)
         if not heads.values_in_keys:
             is_held = config.block_m > 64 and heads.value_dim <= 256
             return None if is_held else "the structure hopper needs a block_m of 128 or 192, and values up to 256 wide"
@@ -193,17 +229,34 @@ class AttentionProblem(Problem):
         """Returns None where the portable kernel is as fast."""
         return None
 
+    def _key_tiles(self) -> tuple[int, ...]:
+        """Returns the sizes that the registers allow where warp groups share a tile by rows, the best first."""
+        return (128, 64) if self.geometry().value_dim <= (192 if self.cache_bytes == 2 else 128) else (64,)
+
     def _deepest(self, configs: Iterable[HopperConfig], device: Device) -> HopperConfig | None:
         """Returns the first of these that fits, with as many stages as do."""
         deep = (replace(config, stages=stages) for config in configs for stages in (4, 3, 2))
         return next((each for each in deep if self.shared_bytes(each, device) <= device.arch.shared_bytes), None)
 
+    def _hopper_bytes(self, config: HopperConfig, wide_stages: int) -> int:
+        heads = self.hopper_geometry()
+        keys, values = (sum(piece.block for piece in each) for each in (heads.key_pieces, heads.value_pieces))
+        loaded = config.stages * heads.loaded_width * (2 if heads.is_packed else self.cache_bytes)
+        widened = 2 * wide_stages * (values if self.query_bytes == 1 else heads.loaded_width)
+        rows = self.query_bytes * keys + 2 * config.block_n * (heads.values_in_keys or config.is_swapped)
+        return config.block_n * (loaded + widened) + config.block_m * rows + 1024
+
+    def wide_stages(self, config: HopperConfig) -> int:
+        """Returns how many widened tiles of an fp8 cache the Hopper kernel holds: two where they fit."""
+        if self.cache_bytes == 2 or self.geometry().is_packed or config.is_swapped:
+            return 0
+        return 2 if self._hopper_bytes(config, 2) <= ARCHITECTURES["sm_90"].shared_bytes else 1
+
     def shared_bytes(self, config: SplitConfig | RaggedConfig | HopperConfig, device: Device) -> int:
         """Estimates what the pipeline and the queries hold. The compiler has the last word."""
         heads = self.geometry()
         if isinstance(config, HopperConfig):
-            rows = sum(piece.block for piece in heads.key_pieces) + config.block_n * heads.values_in_keys
-            return 2 * (config.stages * config.block_n * heads.loaded_width + config.block_m * rows) + 1024
+            return self._hopper_bytes(config, self.wide_stages(config))
         is_wide = device.arch.has_wide_mma and (config.block_m >= 64 or getattr(config, "swap", False))
         buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
         tile = config.block_n * heads.loaded_width
@@ -228,9 +281,20 @@ class AttentionProblem(Problem):
 
 @dataclass(frozen=True)
 class SplitProblem(AttentionProblem):
-    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig,)
+    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig, HopperConfig)
     buckets: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     bucket_unit: ClassVar[str] = "requests"
+
+    def _swapped_default(self, device: Device) -> HopperConfig | None:
+        """Two programs share an SM where both fit. MLA's large tiles do better in one deep pipeline."""
+        heads = self.geometry()
+        rows = ceil_power_of_two(heads.group * heads.queries, 16)
+        if rows > 32 or (self.cache_bytes == 1 and rows * heads.value_dim > 8192):  # as the registers allow
+            return None
+        if heads.values_in_keys:
+            return self._deepest([HopperConfig(rows, 64, least_tiles=1 if heads.sparse else 2)], device)
+        keys, together = 128 if heads.loaded_width <= 256 else 64, ceil_power_of_two(heads.kv_heads, 1, 64)
+        return HopperConfig(rows, keys, head_group=together, programs=2, least_tiles=2)
 
     def portable_config(self, size: int, device: Device) -> Config:
         heads, arch = self.geometry(), device.arch
@@ -249,6 +313,11 @@ class SplitProblem(AttentionProblem):
             swap=is_hopper and heads.value_dim >= 64 and block_m < 64 and not heads.is_packed,
             overlap=arch.has_dependent_launch,
         )
+        if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32:
+            # Widening lengthens each warp's chain of steps, which many small programs hide best.
+            warps = 1 if heads.loaded_width <= 128 else 2
+            config = replace(config, block_n=32 * warps, warps=warps, swap=False, programs=8 // warps)
+            return replace(config, in_page=heads.page_size % config.block_n == 0)
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
         in_page = heads.page_size % config.block_n == 0 and not heads.sparse
         return replace(
@@ -282,13 +351,19 @@ class DecodeProblem(SplitProblem):
     def geometry(self) -> Heads:
         return _grouped_heads(self, causal=True, queries=self.queries or 1)
 
+    def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        """It takes one launch more than `split`, which counts in a small batch."""
+        if self.cache_bytes == 2 or self.geometry().loaded_width <= 128 or size * self.kv_heads <= 8:
+            return None
+        wide = (HopperConfig(128, keys, rescale_late=True, head_group=8, least_tiles=2) for keys in self._key_tiles())
+        return self._swapped_default(device) or self._deepest(wide, device)
+
 
 @dataclass(frozen=True)
 class MLAProblem(SplitProblem):
     """Decode with multi-head latent attention: all heads share one key, whose latent part is also the value."""
 
     op: ClassVar[str] = "mla"
-    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig, HopperConfig)
 
     heads: int = 16
     latent: int = 512
@@ -306,6 +381,9 @@ class MLAProblem(SplitProblem):
         return _latent_heads(self, pieces(self.latent), self.queries or 1)
 
     def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
+        if self.cache_bytes == 1:
+            keys = 64 if self.query_bytes == 1 else 32  # Wider queries leave room for fewer.
+            return self._swapped_default(device) or HopperConfig(64, keys, 128 // keys, least_tiles=2)
         has_many_rows = self.heads * (self.queries or 1) > 32
         return self._deepest([HopperConfig(64, 64, least_tiles=2)], device) if has_many_rows else None
 
@@ -315,7 +393,6 @@ class SparseMLAProblem(SplitProblem):
     """MLA in which each token sees only the keys that an indexer chose for it. An fp8 cache is vLLM's packed one."""
 
     op: ClassVar[str] = "sparse-mla"
-    structures: ClassVar[tuple[type[Config], ...]] = (SplitConfig, HopperConfig)
     buckets: ClassVar[tuple[int, ...]] = (1, 4, 16, 32, 64, 128, 512, 2048)
     bucket_unit: ClassVar[str] = "tokens"
 
@@ -343,11 +420,14 @@ class SparseMLAProblem(SplitProblem):
         return self.latent + 4 * (self.latent // SCALED_COLUMNS) + 2 * self.rope
 
     def geometry(self) -> Heads:
-        latent = _even_pieces(self.latent, SCALED_COLUMNS) if self.kv_dtype else pieces(self.latent)
+        latent = _cut(Piece(0, self.latent, self.latent), SCALED_COLUMNS) if self.kv_dtype else pieces(self.latent)
         return replace(_latent_heads(self, latent, 1), sparse=True, is_packed=bool(self.kv_dtype))
 
     def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
-        return self._deepest([HopperConfig(64, 64, least_tiles=1)], device) if self.heads > 32 or size >= 16 else None
+        if self.heads <= 32 and size < 16:
+            return None
+        swapped = None if self.kv_dtype else self._swapped_default(device)
+        return swapped or self._deepest([HopperConfig(64, 64, least_tiles=1)], device)
 
 
 @dataclass(frozen=True)
@@ -385,10 +465,11 @@ class VarlenProblem(AttentionProblem):
         return _grouped_heads(self, causal=self.causal, queries=0)
 
     def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
-        """Widening an fp8 cache holds its loader up, so there only the search may choose it."""
         late = self.geometry().loaded_width != 256  # as measured at widths 64, 128 and 256
-        configs = (HopperConfig(128, block_n, rescale_late=late, head_group=4) for block_n in (128, 64))
-        return None if self.kv_dtype else self._deepest(configs, device)
+        usual = HopperConfig(128, rescale_late=late, head_group=4, least_tiles=2)
+        if self.window and self.window <= _SHORT_WINDOW:  # Small tiles waste less at its edges.
+            return self._deepest([replace(usual, block_n=64, programs=int(4 * self.window > _SHORT_WINDOW))], device)
+        return self._deepest((replace(usual, block_n=keys) for keys in self._key_tiles()), device)
 
     def portable_config(self, size: int, device: Device) -> Config:
         heads = self.geometry()

@@ -60,6 +60,8 @@ def reference(heads: Heads, args: AttentionArguments) -> tuple[Tensor, Tensor]:
             keys = _gather(args.k, args.k_scale, table, position)
             values = _gather(args.v, args.v_scale, table, position)
             rows = q[first:last].float().unflatten(1, (heads.kv_heads, heads.group))
+            if args.q_scale is not None:
+                rows = rows * args.q_scale[:, None, None]
             scores = torch.einsum("qhgd,hkd->hgqk", rows * args.scale, keys)
             if args.softcap:
                 scores = args.softcap * torch.tanh(scores / args.softcap)

@@ -27,6 +27,7 @@ _PREFILL_TOKENS = 8192  # of a timed ragged batch, as in a server's step
 _MOST_REQUESTS = 256
 _HISTORY = 32_768  # tokens of a long conversation
 _LSE_TOLERANCE = 0.002
+_FP8_LSE_TOLERANCE = 0.01  # fp8 tensor cores add a score up in about 14 bits
 
 
 def _sum_of_weights(lse: Tensor) -> Tensor:
@@ -147,7 +148,8 @@ class AttentionTarget(OperationTarget):
         result, lse = self._exact(args)
         # A right kernel rounds the weights, and then the result, to the queries' type.
         expected = self.backend.allowed(Expected(result, 0.002 if args.q.dtype == torch.float16 else 0.01))
-        return (expected, Expected(_sum_of_weights(lse), _LSE_TOLERANCE)) if args.return_lse else expected
+        tolerance = _FP8_LSE_TOLERANCE if self.problem.query_bytes == 1 else _LSE_TOLERANCE
+        return (expected, Expected(_sum_of_weights(lse), tolerance)) if args.return_lse else expected
 
     def cost(self, inputs: Any) -> Cost:
         inputs = self.backend.plain(inputs)

@@ -19,12 +19,14 @@ __all__ = [
     "mma_v2",
     "pack_pairs",
     "pinned",
+    "reinterpret",
     "tma_load",
     "unpack_pairs",
 ]
 
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @jit

@@ -19,6 +19,8 @@ __all__ = [
     "prefetch",
     "prefetch_lines",
     "suits_tma",
+    "takes_ptx",
+    "tanh",
     "wait_for_mma",
 ]
 
@@ -70,6 +72,21 @@ def prefetch_lines(addresses: tl.tensor, PDL: tl.constexpr) -> None:
     if PDL and not _IS_INTERPRETED:
         text: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
         tl.inline_asm_elementwise(text, "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def takes_ptx() -> bool:
+    """Tells whether the kernel is being compiled for an NVIDIA GPU."""
+    return not _INTERPRETING and target_info.is_cuda()
+
+
+@triton.jit
+def tanh(values: tl.tensor) -> tl.tensor:
+    """NVIDIA's GPUs have one instruction for it, where the other way takes two of that slow unit."""
+    if takes_ptx():
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [values], tl.float32, is_pure=True, pack=1)
+    else:
+        return 2 / (1 + tl.exp(-2 * values)) - 1
 
 
 @triton.constexpr_function

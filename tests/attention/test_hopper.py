@@ -5,17 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autotune import MLAProblem, SparseMLAProblem, VarlenProblem, lookup
+from autotune import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem, lookup
 from autotune.attention import sparse
 from autotune.attention.config import HopperConfig, RaggedConfig
 from autotune.attention.inputs import Batch, hostile_inputs, with_options
-from autotune.attention.kernels.launch import launch
+from autotune.attention.kernels.launch import launch, result_type
 from autotune.attention.reference import reference
 from autotune.measure import correctness
 from autotune.target import Expected
 from tests.compat.gluon_on_cpu import hopper_or_its_model
 from tests.support import H100, site, store
 
+FP8 = {"dtype": "fp8", "kv_dtype": "fp8"}
 HOPPER = {
     "128": (VarlenProblem(8, 2, 128, causal=True, page_size=64), HopperConfig(128, 128, rescale_late=True)),
     "64-window": (
@@ -30,9 +31,22 @@ HOPPER = {
         VarlenProblem(4, 1, 128, causal=True, page_size=64, kv_dtype="fp8"),
         HopperConfig(128, 128, rescale_late=True),
     ),
+    "fp8-queries": (
+        VarlenProblem(4, 2, 128, causal=True, page_size=16, **FP8),
+        HopperConfig(128, 128, 4),
+    ),
+    "fp8-256": (VarlenProblem(3, 1, 256, causal=True, page_size=576, **FP8), HopperConfig(128, 64, 3)),
+    "fp8-packed": (VarlenProblem(2, 1, 192, 128, **FP8), HopperConfig(128, 64)),
+    "fp8-decode": (DecodeProblem(8, 2, 64, queries=2, window=300, **FP8), HopperConfig(192, 64, 4)),
+    "few-rows": (DecodeProblem(6, 2, 64, queries=3, dtype="fp16"), HopperConfig(16, 128, 3)),
+    "few-rows-fp8": (DecodeProblem(10, 2, 192, 128, window=500, kv_dtype="fp8"), HopperConfig(16, 64, 4)),
+    "few-rows-fp8-queries": (DecodeProblem(8, 1, 256, queries=5, page_size=7, **FP8), HopperConfig(32, 64, 3)),
+    "few-rows-mla-fp8": (MLAProblem(16, kv_dtype="fp8"), HopperConfig(16, 64)),
+    "few-rows-mla-fp8-queries": (MLAProblem(10, queries=2, **FP8), HopperConfig(32, 64)),
     "mla": (MLAProblem(128), HopperConfig(64, 64)),
     "mla-256": (MLAProblem(20, 256, queries=3, page_size=16), HopperConfig(64, 64, 3)),
     "mla-fp8": (MLAProblem(64, kv_dtype="fp8"), HopperConfig(64, 32, 3)),
+    "mla-fp8-queries": (MLAProblem(20, queries=2, **FP8), HopperConfig(64, 64, 3)),
 }
 
 
@@ -42,12 +56,12 @@ def device(monkeypatch):
 
 
 def assert_right(problem, args, config, device, expected):
-    result = args.q.new_empty(expected[0].shape).fill_(torch.nan)
+    result = args.q.new_empty(expected[0].shape, dtype=result_type(args.q)).fill_(torch.nan)
     lse = torch.full_like(expected[1], torch.nan)
     with correctness.Poison():
         launch(problem, args, replace(config, least_tiles=1), device, result, lse)
     correctness.check(result, Expected(expected[0], 0.002 if problem.dtype == "fp16" else 0.01))
-    torch.testing.assert_close(lse, expected[1], rtol=0, atol=2e-3)
+    torch.testing.assert_close(lse, expected[1], rtol=0, atol=1e-2 if problem.dtype == "fp8" else 2e-3)
 
 
 @pytest.mark.parametrize(("problem", "config"), HOPPER.values(), ids=HOPPER)
@@ -64,12 +78,20 @@ def test_a_mixed_batch_with_all_options(problem, config, device):
         assert_right(problem, args, config, device, reference(problem.geometry(), args))
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "fp8"])
-def test_sparse_rows(kv_dtype, device):
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_bf16_queries_keep_their_range_over_an_fp8_cache(size, device):
+    problem = DecodeProblem(4, 1, 128, kv_dtype="fp8")
+    args = hostile_inputs(problem, Batch([100]), "apart", site())
+    args = args._replace(q=args.q * size, scale=args.scale / size)
+    assert_right(problem, args, HopperConfig(16, 64), device, reference(problem.geometry(), args))
+
+
+@pytest.mark.parametrize(("kv_dtype", "block_m"), [(None, 64), ("fp8", 64), (None, 16)])
+def test_sparse_rows(kv_dtype, block_m, device):
     problem = SparseMLAProblem(24, topk=200 if device.is_interpreter else 2048, kv_dtype=kv_dtype)
     for tokens in (1, 4) if device.is_interpreter else (1, 7, 300):
         args = sparse.hostile_inputs(problem, tokens, tokens == 1, site())
-        assert_right(problem, args, HopperConfig(64, 64), device, sparse.reference(problem, args))
+        assert_right(problem, args, HopperConfig(block_m, 64), device, sparse.reference(problem, args))
 
 
 def test_tensors_that_it_cannot_copy_go_to_the_portable_kernel(device):

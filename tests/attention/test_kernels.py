@@ -26,7 +26,7 @@ each_ragged = pytest.mark.parametrize("config", [None, RAGGED], ids=["default", 
 
 def call(problem, args, config=None, **keywords):
     heads = problem.geometry()
-    shared = {"scale": args.scale, "config": config, "return_lse": True, **keywords}
+    shared = {"scale": args.scale, "config": config, "return_lse": True, "q_scale": args.q_scale, **keywords}
     paged = args.block_table, args.seq_lens
     if problem.op == "mla":
         more = {"latent": problem.latent, "kv_scale": args.k_scale, "seq_starts": args.seq_starts}
@@ -45,9 +45,9 @@ def call(problem, args, config=None, **keywords):
 
 def assert_matches(problem, args, result, lse):
     expected, expected_lse = reference(problem.geometry(), args)
-    assert result.dtype == args.q.dtype
+    assert result.dtype == (torch.float16 if problem.dtype == "fp16" else torch.bfloat16)
     correctness.check(result, Expected(expected, 0.002 if problem.dtype == "fp16" else 0.01))
-    torch.testing.assert_close(lse, expected_lse, rtol=0, atol=2e-3)
+    torch.testing.assert_close(lse, expected_lse, rtol=0, atol=1e-2 if problem.dtype == "fp8" else 2e-3)
 
 
 def assert_right(problem, batch, config=None, layout="apart", **changes):
@@ -70,9 +70,26 @@ def test_decode_and_a_padded_request_gives_zeros(heads, kv_heads, config):
 
 
 @each_split
-@pytest.mark.parametrize(("dtype", "kv_dtype"), [("fp16", None), ("bf16", "fp8"), ("fp16", "fp8")])
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [("fp16", None), ("bf16", "fp8"), ("fp16", "fp8"), ("fp8", "fp8")])
 def test_decode_with_each_cache_type(dtype, kv_dtype, config):
     assert_right(DecodeProblem(4, 2, 64, dtype=dtype, kv_dtype=kv_dtype), Batch([150, 3]), config)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        (DecodeProblem(6, 2, 192, 96, queries=3), replace(FINE, block_n=64, swap=True)),
+        (DecodeProblem(2, 1, 72), FINE),  # Its last piece is too narrow for pairs, and for a product in fp8.
+        (DecodeProblem(2, 1, 61), FINE),
+        (MLAProblem(4, 128, 32), FINE),
+        (VarlenProblem(4, 2, 64, causal=True, page_size=16), RAGGED),
+        (VarlenProblem(2, 2, 64), replace(RAGGED, block_m=64)),
+    ],
+)
+def test_each_way_to_multiply_an_fp8_cache(problem, config, dtype):
+    batch = Batch([90, 3], [20, 3] if problem.op == "varlen" else None)
+    assert_right(replace(problem, dtype=dtype, kv_dtype="fp8"), batch, config)
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 32, 64, 544])

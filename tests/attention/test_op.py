@@ -99,6 +99,19 @@ def test_out_and_torch_compile_give_the_same_bits(name):
     assert all(map(torch.equal, compiled(), (expected, lse)))
 
 
+def test_fp8_queries_give_bf16_or_the_type_of_out_and_take_their_scale_in_any_form():
+    given = decode_call(problem=autotune.DecodeProblem(4, 2, 32, dtype="fp8", kv_dtype="fp8"))
+    wide = autotune.decode_attention(**given | {"q": given["q"].half() * 2})
+    for scale in (2.0, torch.tensor(2.0, device=HERE), torch.full((2,), 2.0, device=HERE)):
+        result = autotune.decode_attention(**given, q_scale=scale)
+        assert result.dtype == torch.bfloat16
+        torch.testing.assert_close(result.half(), wide, rtol=0.01, atol=0.01)
+    compiled = torch.compile(autotune.decode_attention, fullgraph=True, backend="aot_eager")
+    for function in (autotune.decode_attention, compiled):
+        out = function(**given, q_scale=2.0, out=torch.empty_like(wide))
+        torch.testing.assert_close(out, wide, rtol=0.003, atol=0.003)
+
+
 def test_an_empty_batch_launches_nothing(launched):
     given = decode_call()
     empty = {name: given[name][:0] for name in ("q", "block_table", "seq_lens")}
@@ -135,6 +148,9 @@ def test_the_scratch_of_a_ragged_batch_does_not_grow_with_context():
     ("name", "argument", "spoil"),
     [
         ("decode_attention", "q", lambda q: q.float()),
+        ("decode_attention", "q", lambda q: q.to(torch.float8_e4m3fn)),
+        ("decode_attention", "q_scale", lambda given: 2.0),
+        ("sparse_mla", "q", lambda q: q.to(torch.float8_e4m3fn)),
         ("decode_attention", "q", lambda q: q[:, None].expand(-1, 9, -1, -1)),
         ("decode_attention", "q", lambda q: q.mT.contiguous().mT),
         ("decode_attention", "q", lambda q: q[:, :3]),

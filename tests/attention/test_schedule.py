@@ -49,6 +49,19 @@ def test_requests_that_fill_the_device_are_not_split_and_the_longest_runs_first(
     assert list(parts.items()) == [(1, 1), (2, 1), (0, 1)]
 
 
+@pytest.mark.parametrize(("queries", "parts"), [(80, 1), (112, 2), (176, 1)])
+def test_tiles_that_would_fill_one_wave_and_a_bit_are_halved(queries, parts, monkeypatch):
+    problem = VarlenProblem(1, 1, 32, causal=True, page_size=16)
+    assert parts_of(Batch([500], [queries]), monkeypatch, problem=problem, processors=6) == {0: parts}
+
+
+def test_a_prompt_that_would_end_the_batch_late_runs_before_the_decode_steps(monkeypatch):
+    problem = VarlenProblem(1, 1, 32, causal=True, page_size=16)
+    assert (
+        next(iter(parts_of(Batch([96] * 4 + [128], [1] * 4 + [128]), monkeypatch, problem=problem, processors=6))) == 4
+    )
+
+
 def test_with_no_programs_to_aim_at_nothing_is_split(monkeypatch):
     assert parts_of(Batch([300], [2]), monkeypatch, replace(SMALL, programs=0)) == {0: 1}
 

@@ -135,6 +135,10 @@ def warpgroup_mma_wait(outstanding, deps):
     return tuple(deps) if len(deps) > 1 else deps[0]
 
 
+def reinterpret(tiles, dtype, shape, layout):
+    return Shared(tiles.array.view(np.uint16), dtype)
+
+
 def tma_load(source, corner, barrier, into):
     into.store(source.load(corner))
     barrier.array[0].arrive(0, -into.array.nbytes)
@@ -172,6 +176,7 @@ GLUON = SimpleNamespace(
     constexpr_function=lambda function: lambda *args: function(*map(_plain, args)),
     async_load=lambda into, addresses, mask: into.store(tl.load(addresses, mask, None if mask is None else 0.0)),
     tma_load=tma_load,
+    reinterpret=reinterpret,
     TensorDescriptor=lambda *fields: TensorDescriptor(*fields[:4]),
     pinned=lambda number: number,
     pack_pairs=lambda values, like: values.to(like.dtype),

@@ -11,7 +11,7 @@ from torch import Tensor
 from autotune.attention.config import HopperConfig, RaggedConfig, SplitConfig
 from autotune.attention.kernels import merge, ragged, schedule, split
 from autotune.attention.kernels.softmax import Tiling
-from autotune.attention.problem import LONGEST, AttentionProblem, Heads
+from autotune.attention.problem import LONGEST, AttentionProblem, Heads, Piece
 from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
 from autotune.problem import Config, cdiv, ceil_power_of_two
@@ -39,6 +39,12 @@ class AttentionArguments(NamedTuple):
     out_scale: float = 1.0
     return_lse: bool = False  # for a back end; `launch` is given the tensor to write
     q_rope: Tensor | None = None  # MLA's rotary queries, if q has only the latent ones
+    q_scale: Tensor | None = None  # of fp8 queries, as `k_scale` is
+
+
+def result_type(q: Tensor) -> torch.dtype:
+    """Returns the type of the result, unless the caller gives a tensor for it."""
+    return torch.bfloat16 if q.element_size() == 1 else q.dtype
 
 
 @cache
@@ -70,16 +76,38 @@ def _can_prefetch(cache: Tensor, device: Device) -> bool:
     return is_dense and suits_tma(cache[:, :, 0]) and not device.is_interpreter
 
 
-def _tiling(args: AttentionArguments, config: SplitConfig | RaggedConfig, swap: bool = False) -> Tiling:
+def _suits_pairs(cache: Tensor, pieces: tuple[Piece, ...]) -> bool:
+    """Half of a piece must still be as wide as a matrix instruction."""
+    is_even = not math.gcd(cache.data_ptr(), *_strides(cache), *(piece.width for piece in pieces)) % 2
+    return is_even and cache.stride(3) == 1 and all(piece.block >= 32 for piece in pieces)
+
+
+def _widening(heads: Heads, args: AttentionArguments, through_registers: bool) -> dict[str, bool]:
+    """Tells how the portable kernels multiply an fp8 cache."""
+    if args.k.element_size() > 1 or heads.is_packed:
+        return {}
+    # Triton does not pipeline a tile of pairs that serves both products, as MLA's would.
+    takes_pairs = through_registers and not heads.values_in_keys
+    key_pairs = takes_pairs and args.q.element_size() > 1 and _suits_pairs(args.k, heads.key_pieces)
+    value_pairs = takes_pairs and _suits_pairs(args.v, heads.value_pieces)
+    is_too_narrow = any(piece.block < 32 for piece in heads.key_pieces)  # for a product in fp8
+    widens_queries = args.q.element_size() == 1 and is_too_narrow
+    return {"key_pairs": key_pairs, "value_pairs": value_pairs, "widens_queries": widens_queries}
+
+
+def _tiling(heads: Heads, args: AttentionArguments, config: SplitConfig | RaggedConfig, device: Device) -> Tiling:
+    swap = isinstance(config, SplitConfig) and config.swap
+    is_right_operand = device.arch.has_wide_mma and config.block_m >= 64 and not swap  # which lies in shared memory
     tiling = Tiling(
         block_m=config.block_m,
         block_n=config.block_n,
         swap_ab=swap,
         capped=args.softcap is not None,
-        q_unit=math.gcd(8, *_strides(args.q), *_rope_strides(args)),
+        q_unit=math.gcd(16 // args.q.element_size(), *_strides(args.q), *_rope_strides(args)),
         kv_unit=math.gcd(16, *_strides(args.k), *_strides(args.v)),
         k_stride_d=args.k.stride(3),
         v_stride_d=args.v.stride(3),
+        **_widening(heads, args, not (is_right_operand or device.arch.is_amd)),
     )
     if config.in_page:
         return replace(tiling, in_page=True, k_stride_token=_strides(args.k)[1], v_stride_token=_strides(args.v)[1])
@@ -105,6 +133,7 @@ def _shared(heads: Heads, args: AttentionArguments, out: Tensor, lse: Tensor | N
         "table": args.block_table,
         "lengths": args.seq_lens,
         "sinks": args.sinks,
+        "q_scale": args.q_scale,
         "k_scale": args.k_scale,
         "v_scale": args.v_scale,
         "out": out,
@@ -112,6 +141,7 @@ def _shared(heads: Heads, args: AttentionArguments, out: Tensor, lse: Tensor | N
         "q_strides": _strides(args.q),
         "k_strides": _strides(args.k),
         "v_strides": _strides(args.v),
+        "q_scale_stride": None if args.q_scale is None else args.q_scale.stride(0),
         "k_scale_stride": 0 if args.k_scale is None else args.k_scale.stride(0),
         "v_scale_stride": 0 if args.v_scale is None else args.v_scale.stride(0),
         "scale": args.scale,
@@ -127,9 +157,11 @@ def _capacity(heads: Heads, args: AttentionArguments) -> int:
     return min(entries * (1 if heads.sparse else args.k.shape[1]), LONGEST)
 
 
-def _parts(heads: Heads, out: Tensor, slots: int, rows: int) -> dict[str, Tensor]:
+def _parts(heads: Heads, args: AttentionArguments, out: Tensor, slots: int, rows: int) -> dict[str, Tensor]:
+    """Beside the rounding of fp8 queries, that of partial results to 16 bits does not count."""
+    dtype = out.dtype if args.q.element_size() == 1 else torch.float32
     return {
-        "part_out": scratch(out, (slots, rows, heads.value_dim), torch.float32),
+        "part_out": scratch(out, (slots, rows, heads.value_dim), dtype),
         "part_lse": scratch(out, (slots, rows), torch.float32),
     }
 
@@ -153,8 +185,7 @@ def launch(
         _launch_split(_geometry(problem), args, config, device, out, lse)
     else:
         assert isinstance(config, RaggedConfig | HopperConfig)
-        heads = _hopper_geometry(problem) if isinstance(config, HopperConfig) else _geometry(problem)
-        _launch_scheduled(heads, args, config, device, out, lse)
+        _launch_scheduled(problem, args, config, device, out, lse)
 
 
 @cacheable
@@ -166,7 +197,7 @@ def _launch_split(
     aim = max(1, config.programs * device.processors // programs_a_slot)
     slots = max(aim, batch) if heads.sparse else aim + batch
     may_split = not heads.sparse or aim >= 2 * batch
-    tiling = _tiling(args, config, config.swap)
+    tiling = _tiling(heads, args, config, device)
     if config.prefetch and _can_prefetch(args.k, device):
         tiling = replace(tiling, prefetch=True)
 
@@ -176,7 +207,7 @@ def _launch_split(
         "capacity": _capacity(heads, args),
         "aim": aim,
         "least_tiles": config.least_tiles,
-        **_parts(heads, out, slots if may_split else 1, rows),
+        **_parts(heads, args, out, slots if may_split else 1, rows),
         "HEADS": heads,
         "PDL": config.overlap,
     }
@@ -197,16 +228,31 @@ def _launch_split(
         _start_merge(merge.merge_parts, heads, slots, rows, config.overlap, **plan, **results, BLOCK_N=config.block_n)
 
 
-def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> tuple[Any, Any]:
+def _is_narrow(heads: Heads) -> bool:
+    return max(heads.key_dim, heads.value_dim) <= 64
+
+
+def _registers(heads: Heads, groups: int, widens: bool) -> tuple[int, ...]:
+    """Shares a processor's registers out: to the further groups that multiply, the loader, and the widener."""
+    if groups == 1:
+        return (56,)
+    if widens:
+        others: tuple[int, ...] = (32, 32) if groups == 3 else (40 if _is_narrow(heads) else 56, 40)
+    else:
+        others = (32 if groups == 3 else 120 if heads.is_packed else 72 if heads.value_dim <= 128 else 56,)
+    count = groups + len(others)
+    each = (512 // count // 8 * 8 * count - sum(others)) // groups // 8 * 8
+    return *[each] * (groups - 1), *others
+
+
+def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig, wide_stages: int) -> tuple[Any, Any]:
     """Returns the kernel, and its constants. Importing Gluon takes a while, so only those do it who need it."""
     from autotune.attention.kernels.hopper.items import Pipeline
     from autotune.attention.kernels.hopper.kernel import attend_on_hopper
 
-    groups, widens = max(2, config.block_m // 64), args.k.element_size() == 1
+    groups = 1 if config.is_swapped else max(2, config.block_m // 64)
     run = math.gcd(heads.page_size, config.block_n)
     run = 0 if heads.sparse or run < 16 else run
-    to_widen, to_copy = 120 if heads.values_in_keys else 88, 72 if heads.value_dim <= 128 else 56
-    loader_registers = 32 if groups == 3 else to_widen if widens else to_copy
     return attend_on_hopper, Pipeline(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -219,21 +265,23 @@ def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig) -> 
         run=run,
         k_stride_token=_strides(args.k)[1],
         v_stride_token=_strides(args.v)[1],
-        widens=widens,
-        loader_registers=loader_registers,
-        registers=(512 // (groups + 1) // 8 * 8 * (groups + 1) - loader_registers) // groups // 8 * 8,
+        lanes=4 if _is_narrow(heads) and wide_stages else 8,
+        wide_stages=wide_stages,
+        values_apart=not heads.values_in_keys or args.q.element_size() == 1,
+        registers=_registers(heads, groups, wide_stages > 0),
     )
 
 
 @cacheable
 def _launch_scheduled(
-    heads: Heads,
+    problem: AttentionProblem,
     args: AttentionArguments,
     config: RaggedConfig | HopperConfig,
     device: Device,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
+    heads = _hopper_geometry(problem) if isinstance(config, HopperConfig) else _geometry(problem)
     tokens = args.q.shape[:-2].numel()
     if args.cu_seqlens_q is None:
         sequences = requests = len(args.q)
@@ -242,16 +290,24 @@ def _launch_scheduled(
         sequences, requests = len(args.cu_seqlens_q) - 1, len(args.cu_seqlens_q)
         tiles = tokens * heads.group // config.block_m + requests
     aim = config.programs * device.processors / heads.kv_heads
-    most_split = int(aim) + 1  # one more, for rounding
+    usual_split = int(aim) + 1  # one more, for rounding
+    may_halve = args.cu_seqlens_q is not None and config.programs == 1 and aim < tiles < 2 * aim + requests
+    most_split = int(3 * aim) + 1 if may_halve else usual_split  # See `schedule._needs_halving`.
     most_slots, rows = tiles + most_split, config.block_m * heads.kv_heads
     if isinstance(config, HopperConfig):
-        (kernel, tiling), programs, options = _on_hopper(heads, args, config), device.processors, {"warps": 4}
+        kernel, tiling = _on_hopper(heads, args, config, problem.wide_stages(config))
+        is_shared = config.is_swapped and 2 * problem.shared_bytes(config, device) <= device.arch.shared_bytes
+        programs, options = (1 + is_shared) * device.processors, {"warps": 4, "registers": 128 if is_shared else 0}
     else:
-        kernel, tiling, programs = ragged.attend_ragged, _tiling(args, config), most_slots * heads.kv_heads
+        kernel, tiling, programs = (
+            ragged.attend_ragged,
+            _tiling(heads, args, config, device),
+            most_slots * heads.kv_heads,
+        )
         options = {"warps": config.warps, "stages": config.stages}
     named: dict[str, Any] = {
         **_shared(heads, args, out, lse),
-        **_parts(heads, out, most_split, rows),
+        **_parts(heads, args, out, most_split, rows),
         "schedule": scratch(out, (1 + most_slots + most_split, schedule.RECORD.value), torch.int32),
         "sequences": sequences,
         "most_slots": most_slots,
@@ -277,4 +333,4 @@ def _launch_scheduled(
     head_group = math.gcd(config.head_group, heads.kv_heads)
     start(kernel, programs, **named, head_group=head_group, TILING=tiling, **options, overlap=config.overlap)
     if config.programs:
-        _start_merge(merge.merge_scheduled, heads, most_split, rows, config.overlap, **named, BLOCK_M=config.block_m)
+        _start_merge(merge.merge_scheduled, heads, usual_split, rows, config.overlap, **named, BLOCK_M=config.block_m)

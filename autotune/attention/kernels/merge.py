@@ -147,14 +147,13 @@ def merge_scheduled(
 ) -> None:
     """Merges the parts of a schedule."""
     pdl_launch_dependents(PDL)
-    slot = tl.program_id(0) // mergers
-    if slot < tl.load(schedule + SPLIT_SLOTS):
+    for slot in range(tl.program_id(0) // mergers, tl.load(schedule + SPLIT_SLOTS), tl.num_programs(0) // mergers):
         first_token, count, _, _, _, _, parts, first_split = read_record(schedule, most_slots + slot)
         tile = (slot - first_split) // parts
         first_slot, rows = first_split + tile * parts, tl.minimum(count * HEADS.group - tile * BLOCK_M, BLOCK_M)
-        me = tl.program_id(0) - first_slot * mergers
+        me = (slot - first_slot) * mergers + tl.program_id(0) % mergers
         pdl_wait(PDL)
         share = (first_token, tile * BLOCK_M, rows, first_slot, parts, me, parts * mergers)
         _merge((out, lse, part_out, part_lse), share, TILE, SPAN, BLOCK_M, HEADS)
-    elif tl.program_id(0) == tl.num_programs(0) - 1:
+    if tl.program_id(0) == tl.num_programs(0) - 1:
         pdl_wait(PDL)

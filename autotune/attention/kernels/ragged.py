@@ -6,6 +6,7 @@ import triton.language as tl
 from autotune.attention.kernels.schedule import SLOTS, find_item, visible_keys
 from autotune.attention.kernels.softmax import (
     LOG2_E,
+    SCALE_STRIDES,
     attend,
     head_scale,
     load_queries,
@@ -15,7 +16,7 @@ from autotune.attention.kernels.softmax import (
 )
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
-UNSPECIALISED = ["table_stride", "pages", "sequences", "head_group", "k_scale_stride", "v_scale_stride"]
+UNSPECIALISED = ["table_stride", "pages", "sequences", "head_group", *SCALE_STRIDES]
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -26,6 +27,7 @@ def attend_ragged(
     table: tl.tensor,
     schedule: tl.tensor,
     sinks: tl.tensor,
+    q_scale: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     out: tl.tensor,  # [tokens, heads, value_dim]
@@ -35,6 +37,7 @@ def attend_ragged(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
+    q_scale_stride: tl.tensor,
     k_scale_stride: tl.tensor,
     v_scale_stride: tl.tensor,
     scale: tl.tensor,
@@ -73,7 +76,9 @@ def attend_ragged(
             clear_begin=clear_begin,
             clear_end=clear_end,
             sink=load_sinks(sinks, head, live & (item.request < sequences) & (item.part == 0)),
-            scale=head_scale(scale, k_scale, k_scale_stride, item.kv_head),
+            scale=head_scale(
+                head_scale(scale, k_scale, k_scale_stride, item.kv_head), q_scale, q_scale_stride, item.kv_head
+            ),
             cap=cap,
             HEADS=HEADS,
             TILING=TILING,

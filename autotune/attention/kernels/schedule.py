@@ -98,12 +98,60 @@ def _parts(length: tl.tensor, rate: tl.tensor, rounds_up: tl.tensor, least_tiles
 
 
 @triton.jit
+def _urgency(
+    batch: tl.tuple,
+    request: tl.tensor,
+    length: tl.tensor,
+    parts: tl.tensor,
+    rate: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Returns the length by which a request takes its turn.
+
+    A prompt's last tile sees more keys than its mean one. Where it takes half a share, it would end the batch late.
+    """
+    if HEADS.causal and HEADS.queries == 0 and HEADS.window == 0:
+        _, count, _, _ = _extent(batch, request, HEADS)
+        longest = length + tl.cdiv(count // 2, TILING.block_n) + 1
+        length = tl.where((count > TILING.block_n) & (longest * rate > 0.5 * parts), longest, length)
+    return length // parts
+
+
+@triton.jit
+def _needs_halving(
+    batch: tl.tuple,
+    aim: tl.tensor,
+    rate: tl.tensor,
+    least_tiles: tl.tensor,
+    most_split: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Tells whether long items of like length would fill one wave and a bit, which takes as long as two."""
+    alike, halved = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), _BLOCK):
+        request = first + tl.arange(0, _BLOCK)
+        (tiles, length), (_, count, _, _) = _work(batch, request, HEADS, TILING), _extent(batch, request, HEADS)
+        parts = _parts(length, 2 * rate, 1, least_tiles)
+        is_alike = length * TILING.block_n >= 2 * count if HEADS.causal else True
+        alike += tl.where((length * rate > 0.5) & (parts > 1) & is_alike, tiles, 0)
+        halved += tl.where(parts > 1, 1.0 * tiles * parts, 0.0)
+    return (tl.sum(alike) > aim) & (tl.sum(halved) <= most_split)
+
+
+@triton.jit
 def _place(
-    batch: tl.tuple, aim: tl.tensor, least_tiles: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
+    batch: tl.tuple,
+    aim: tl.tensor,
+    least_tiles: tl.tensor,
+    most_split: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> tl.tuple:
     """Returns this program's request's parts, first slot and first slot of scratch, and the batch's counts of both.
 
-    Only the parts of long requests take scratch, and there are no more of them than the aim.
+    Only the parts of long requests take scratch, and there are no more of them than `most_split`.
     """
     me, requests = tl.program_id(0), tl.num_programs(0)
     work = tl.zeros((_BLOCK,), tl.float32)
@@ -119,15 +167,19 @@ def _place(
         long += tl.where(length * rate > 0.5, 1.0 * tiles * _parts(length, rate, 1, least_tiles), 0.0)
     rounds_up = (tl.sum(long) <= aim).to(tl.int32)
 
+    if most_split > aim + 1 and _needs_halving(batch, aim, rate, least_tiles, most_split, HEADS, TILING):
+        rate, rounds_up = 2 * rate, 1
+
     _, my_length = _work(batch, me, HEADS, TILING)
     my_parts = _parts(my_length, rate, rounds_up, least_tiles)
+    my_urgency = _urgency(batch, me, my_length, my_parts, rate, HEADS, TILING)
     counts = tl.zeros((4, _BLOCK), tl.int64)
     which = tl.arange(0, 4)[:, None]
     for first in range(0, requests, _BLOCK):
         request = first + tl.arange(0, _BLOCK)
         tiles, length = _work(batch, request, HEADS, TILING)
         parts = _parts(length, rate, rounds_up, least_tiles)
-        lead = length // parts - my_length // my_parts
+        lead = _urgency(batch, request, length, parts, rate, HEADS, TILING) - my_urgency
         is_before = (lead > 0) | ((lead == 0) & (request < me))
         counts += tl.where(
             (is_before[None, :] | (which >= 2)) & ((parts > 1)[None, :] | (which % 2 == 0)), tiles * parts, 0
@@ -176,7 +228,7 @@ def make_schedule(
         first_slot, slots = request * tiles * parts, sequences * tiles * parts
         first_split, split_slots = first_slot, tl.where(parts > 1, slots, 0)
     else:
-        parts, first_slot, first_split, slots, split_slots = _place(batch, aim, least_tiles, HEADS, TILING)
+        parts, first_slot, first_split, slots, split_slots = _place(batch, aim, least_tiles, most_split, HEADS, TILING)
     record = extent + (request, first_slot, parts, first_split)
     _fill(schedule + RECORD, first_slot, tl.minimum(first_slot + tiles * parts, most_slots), record)
     if parts > 1:

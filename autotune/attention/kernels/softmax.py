@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from autotune.attention.kernels.widening import even_and_odd, rejoined, widen, widen_pairs
 from autotune.attention.problem import SCALED_COLUMNS
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import prefetch
+from autotune.compat.kernel_steps import prefetch, tanh, wait_for_mma
 
 SCALED = tl.constexpr(SCALED_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)
+SCALE_STRIDES = "q_scale_stride", "k_scale_stride", "v_scale_stride"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Tiling(Constants):
     k_stride_token: int = 0  # those distances
     v_stride_token: int = 0
     prefetch: bool = False  # the next tile of keys is called into L2 while this one is worked on
+    key_pairs: bool = False  # an fp8 cache is read two columns at a time, as `widening.py` explains
+    value_pairs: bool = False
+    widens_queries: bool = False  # fp8 queries meet keys that are widened
 
 
 @triton.jit
@@ -51,16 +56,25 @@ def _load_piece(
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr = False,
 ) -> tl.tensor:
     """What is not live is never read, so NaN in unused slots cannot reach a sum."""
-    column = tl.arange(0, BLOCK)[None, :]
-    inside = live[:, None] if WIDTH == BLOCK else live[:, None] & (column < WIDTH)
-    return tl.load(rows[:, None] + (FIRST + column) * STRIDE, mask=inside, other=0.0)
+    EACH: tl.constexpr = 1 + PAIRS
+    if PAIRS:
+        rows = rows.to(tl.pointer_type(tl.uint16))
+    column = tl.arange(0, BLOCK // EACH)[None, :]
+    inside = live[:, None] if WIDTH == BLOCK else live[:, None] & (column < WIDTH // EACH)
+    return tl.load(rows[:, None] + (FIRST // EACH + column) * STRIDE, mask=inside, other=0.0)
 
 
 @triton.jit
 def _load_pieces(
-    rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, OF_KEYS: tl.constexpr, HEADS: tl.constexpr
+    rows: tl.tensor,
+    live: tl.tensor,
+    STRIDE: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr = False,
 ) -> tl.tuple:
     """The pieces are no argument, since Triton 3.6 cannot pass a tuple of constants."""
     tiles = ()  # type: tuple
@@ -73,6 +87,7 @@ def _load_pieces(
                 HEADS.key_pieces[at].first if OF_KEYS else HEADS.value_pieces[at].first,
                 HEADS.key_pieces[at].width if OF_KEYS else HEADS.value_pieces[at].width,
                 HEADS.key_pieces[at].block if OF_KEYS else HEADS.value_pieces[at].block,
+                PAIRS,
             ),
         )
     return tiles
@@ -224,13 +239,31 @@ def _prefetch(
 
 
 @triton.jit
+def _operands(tiles: tl.tuple, DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """Returns a cache's tiles as a product takes them. A tile of pairs becomes two."""
+    operands = ()  # type: tuple
+    for at in tl.static_range(len(tiles)):
+        tile = tl.trans(tiles[at]) if TRANSPOSED else tiles[at]
+        operands = operands + (widen_pairs(tile, DTYPE) if tile.dtype == tl.uint16 else (widen(tile, DTYPE),))
+    return operands
+
+
+@triton.jit
+def _prepared(queries: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    if TILING.widens_queries:
+        queries = _operands(queries, tl.float16, False)
+    return even_and_odd(queries) if TILING.key_pairs else queries
+
+
+@triton.jit
 def _scores(queries: tl.tuple, keys: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
+    operands = _operands(keys, queries[0].dtype, not TILING.swap_ab)
     scores = None
     for at in tl.static_range(len(queries)):
         if TILING.swap_ab:
-            scores = tl.dot(keys[at].to(queries[at].dtype), tl.trans(queries[at]), scores)
+            scores = tl.dot(operands[at], tl.trans(queries[at]), scores)
         else:
-            scores = tl.dot(queries[at], tl.trans(keys[at]).to(queries[at].dtype), scores)
+            scores = tl.dot(queries[at], operands[at], scores)
     return scores
 
 
@@ -238,12 +271,15 @@ def _scores(queries: tl.tuple, keys: tl.tuple, TILING: tl.constexpr) -> tl.tenso
 def _add_values(
     sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, values: tl.tuple, TILING: tl.constexpr
 ) -> tl.tuple:
+    operands = _operands(values, weights.dtype, TILING.swap_ab)
     added = ()  # type: tuple
     for at in tl.static_range(len(sums)):
         if TILING.swap_ab:
-            added = added + (tl.dot(tl.trans(values[at]).to(weights.dtype), weights, sums[at] * rescale),)
+            added = added + (tl.dot(operands[at], weights, sums[at] * rescale),)
         else:
-            added = added + (tl.dot(weights, values[at].to(weights.dtype), sums[at] * rescale),)
+            added = added + (tl.dot(weights, operands[at], sums[at] * rescale),)
+    if TILING.swap_ab and values[0].dtype != weights.dtype:
+        wait_for_mma()
     return added
 
 
@@ -279,8 +315,11 @@ def attend(
     k += kv_head * aligned(k_strides[2], TILING.kv_unit)
     v += kv_head * aligned(v_strides[2], TILING.kv_unit)
     sums = ()  # type: tuple
-    for at in tl.static_range(len(HEADS.value_pieces)):
-        sums = sums + (_zeros(TILING.block_m, HEADS.value_pieces[at].block, TILING),)
+    HALVES: tl.constexpr = 1 + TILING.value_pairs
+    for at in tl.static_range(HALVES * len(HEADS.value_pieces)):
+        sums = sums + (_zeros(TILING.block_m, HEADS.value_pieces[at // HALVES].block // HALVES, TILING),)
+    WEIGHTS: tl.constexpr = tl.float16 if TILING.value_pairs or queries[0].dtype.is_fp8() else queries[0].dtype
+    prepared = _prepared(queries, TILING)
     row_max = sink * LOG2_E
     # Swapped, keys lie across warps, so the weights are added up in place, and across the tile only at the end.
     row_sum = _zeros(TILING.block_m, TILING.block_n, TILING) if TILING.swap_ab else tl.zeros_like(row_max)
@@ -312,19 +351,19 @@ def attend(
         keys = (
             _load_packed(rows, live, HEADS)
             if HEADS.is_packed
-            else _load_pieces(rows, live, TILING.k_stride_d, True, HEADS)
+            else _load_pieces(rows, live, TILING.k_stride_d, True, HEADS, TILING.key_pairs)
         )
         if HEADS.values_in_keys:
             values = keys
         else:
             rows = _locate(v, v_strides, page, start, position, TILING.v_stride_token, HEADS, TILING)
-            values = _load_pieces(rows, live, TILING.v_stride_d, False, HEADS)
+            values = _load_pieces(rows, live, TILING.v_stride_d, False, HEADS, TILING.value_pairs)
         if HEADS.page_size > 0:
             page = _pages(table, start + TILING.block_n, position + TILING.block_n, end, HEADS, TILING)
 
-        scores = _scores(queries, keys, TILING)
+        scores = _scores(prepared, keys, TILING)
         if TILING.capped:
-            scores = 2 * tl.sigmoid(scores * (2 * scale / cap)) - 1  # tanh
+            scores = tanh(scores * (scale / cap))
         if HEADS.sparse:
             scores = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), scores, -float("inf"))
         elif (start < clear_begin) | (start + TILING.block_n > clear_end):
@@ -337,7 +376,7 @@ def attend(
         weights = tl.exp2(scores * to_base_2 - _by_row(shift, TILING))
         rescale = tl.exp2(row_max - shift)
         row_sum = row_sum * rescale[None, :] + weights if TILING.swap_ab else row_sum * rescale + tl.sum(weights, 1)
-        sums = _add_values(sums, _by_row(rescale, TILING), weights.to(queries[0].dtype), values, TILING)
+        sums = _add_values(sums, _by_row(rescale, TILING), weights.to(WEIGHTS), values, TILING)
         row_max = new_max
 
     total = tl.sum(row_sum, 0) if TILING.swap_ab else row_sum
@@ -346,7 +385,7 @@ def attend(
     results = ()  # type: tuple
     for at in tl.static_range(len(sums)):
         results = results + (tl.trans(sums[at] * share) if TILING.swap_ab else sums[at] * share,)
-    return results, row_max + tl.log2(total)
+    return rejoined(results) if TILING.value_pairs else results, row_max + tl.log2(total)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find, key_range
 from autotune.attention.kernels.softmax import (
     LOG2_E,
+    SCALE_STRIDES,
     attend,
     head_scale,
     last_chosen,
@@ -22,7 +23,7 @@ from autotune.attention.kernels.softmax import (
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 
-@triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "table_stride", "pages", "k_scale_stride", "v_scale_stride"])
+@triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "table_stride", "pages", *SCALE_STRIDES])
 def attend_parts(
     q: tl.tensor,  # [batch, queries, heads, key_dim]
     k: tl.tensor,
@@ -31,6 +32,7 @@ def attend_parts(
     lengths: tl.tensor,
     starts: tl.tensor,
     sinks: tl.tensor,
+    q_scale: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     out: tl.tensor,  # [batch, queries, heads, value_dim]
@@ -40,6 +42,7 @@ def attend_parts(
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
+    q_scale_stride: tl.tensor,
     k_scale_stride: tl.tensor,
     v_scale_stride: tl.tensor,
     scale: tl.tensor,
@@ -99,7 +102,7 @@ def attend_parts(
             clear_begin=last - HEADS.window if HEADS.window > 0 else 0,
             clear_end=tl.minimum(end, last - (HEADS.queries - 1)),
             sink=load_sinks(sinks, head, live & (slot == first_slot)),
-            scale=head_scale(scale, k_scale, k_scale_stride, kv_head),
+            scale=head_scale(head_scale(scale, k_scale, k_scale_stride, kv_head), q_scale, q_scale_stride, kv_head),
             cap=cap,
             HEADS=HEADS,
             TILING=TILING,

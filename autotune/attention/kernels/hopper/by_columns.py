@@ -4,7 +4,7 @@ The first also makes the weights. It hands them to the second through shared mem
 """
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.items import ITEM_FIELDS, Cache, Results, Rings, key_tiles
+from autotune.attention.kernels.hopper.items import ITEM_FIELDS, Cache, Results, Rings, key_tiles, sums_layout
 from autotune.attention.kernels.schedule import Item
 from autotune.compat.channels import await_empty, await_full, mark_empty, mark_full, receive_item, stage_of
 from autotune.compat.gluon import gl, hopper, jit
@@ -23,8 +23,8 @@ def take_first_columns(
     items = rings.items
     q_channel, queries = rings.q
     k_channel, keys = rings.k
+    v_channel, values = rings.v.channel, rings.v.tiles[: len(HEADS.value_pieces) // 2]
     channel, shared_weights, shared_factor = handed
-    values = keys[: len(HEADS.value_pieces) // 2]
     done, step = gl.to_tensor(0), gl.to_tensor(0)  # an item has one more hand-over than tiles, hence their sum below
     received = receive_item(items, done, ITEM_FIELDS + 1)  # and the first hole in a sparse table
     while Item(*received[:ITEM_FIELDS]).request >= 0:
@@ -34,16 +34,15 @@ def take_first_columns(
         sums = steps.zero_sums(values)
         await_full(q_channel, done)
         for tile in range(tiles):
-            start, stage = origin + tile * TILING.block_n, stage_of(k_channel, step)
+            start = origin + tile * TILING.block_n
             await_full(k_channel, step)
-            scores = hopper.warpgroup_mma_wait(
-                0,
-                deps=[
-                    steps.start_scores(steps.own_queries(queries, steps.opaque_zero(step), TILING), keys, stage, TILING)
-                ],
-            )
+            rows = steps.own_queries(queries, steps.opaque_zero(step), TILING)
+            scores = steps.await_scores(steps.start_scores(rows, keys, stage_of(k_channel, step), TILING), 0, TILING)
+            if TILING.values_apart:
+                mark_empty(k_channel, step)
             if HEADS.sparse and start + TILING.block_n > received[ITEM_FIELDS]:
-                scores = gl.where(steps.chosen_keys(source, item, start, TILING)[None, :], scores, -float("inf"))
+                at = start + gl.arange(0, TILING.block_n, gl.SliceLayout(0, sums_layout(TILING.block_n)))
+                scores = gl.where(steps.chosen_keys(source, item, at)[None, :], scores, -float("inf"))
             weights, rescale, state = steps.softmax(scores, start, fixed, state, TILING)
             await_empty(channel, step + done)
             shared_weights.store(weights.to(shared_weights.dtype))
@@ -51,8 +50,11 @@ def take_first_columns(
             hopper.fence_async_shared()
             mark_full(channel, step + done)
             left = steps.as_operand(weights, values[0])
-            sums = steps.await_sums(steps.start_sums(left, values, stage, steps.scaled(sums, rescale), True), left)
-            mark_empty(k_channel, step)
+            sums = steps.scaled(sums, rescale)
+            if TILING.values_apart:
+                await_full(v_channel, step)
+            sums = steps.await_sums(steps.start_sums(left, values, stage_of(v_channel, step), sums, True), left)
+            mark_empty(v_channel, step)
             step += 1
         mark_empty(q_channel, done)
         factor = steps.end_softmax(item, 0, state, results, HEADS, TILING)
@@ -69,23 +71,22 @@ def take_last_columns(
     rings: Rings, handed: gl.tuple, results: Results, HEADS: gl.constexpr, TILING: gl.constexpr
 ) -> None:
     items = rings.items
-    k_channel, keys = rings.k
     channel, shared_weights, shared_factor = handed
     FIRST: gl.constexpr = len(HEADS.value_pieces) // 2
-    values = keys[FIRST : len(HEADS.value_pieces)]
+    v_channel, values = rings.v.channel, rings.v.tiles[FIRST : len(HEADS.value_pieces)]
     done, step = gl.to_tensor(0), gl.to_tensor(0)
     item = Item(*receive_item(items, done, ITEM_FIELDS))
     while item.request >= 0:
         sums = steps.zero_sums(values)
         _origin, tiles = key_tiles(item, TILING)
         for _ in range(tiles):
-            await_full(k_channel, step)
+            await_full(v_channel, step)
             await_full(channel, step + done)
             sums = steps.scaled(sums, shared_factor.load(steps.by_row(TILING.block_n)))
-            started = steps.start_sums(shared_weights, values, stage_of(k_channel, step), sums, False)
+            started = steps.start_sums(shared_weights, values, stage_of(v_channel, step), sums, False)
             sums = steps.await_sums(started, shared_weights)
             mark_empty(channel, step + done)
-            mark_empty(k_channel, step)
+            mark_empty(v_channel, step)
             step += 1
         await_full(channel, step + done)
         sums = steps.scaled(sums, shared_factor.load(steps.by_row(TILING.block_n)))

@@ -4,7 +4,7 @@ from autotune.attention.kernels.hopper import steps
 from autotune.attention.kernels.hopper.items import ITEM_FIELDS, Results, Rings, key_tiles
 from autotune.attention.kernels.schedule import Item
 from autotune.compat.channels import GROUP_ROWS, await_full, mark_empty, receive_item, stage_of
-from autotune.compat.gluon import gl, hopper, jit, pack_pairs, unpack_pairs
+from autotune.compat.gluon import gl, jit, pack_pairs, unpack_pairs
 
 
 @jit
@@ -29,7 +29,7 @@ def _attend(
     if TILING.holds_queries:
         mark_empty(q_channel, done)
     await_full(k_channel, step)
-    scores = hopper.warpgroup_mma_wait(0, deps=[steps.start_scores(queries, keys, stage_of(k_channel, step), TILING)])
+    scores = steps.await_scores(steps.start_scores(queries, keys, stage_of(k_channel, step), TILING), 0, TILING)
     mark_empty(k_channel, step)
     weights, rescale, state = steps.softmax(scores, origin, fixed, state, TILING)
     pairs, sums = pack_pairs(weights, values[0]), steps.zero_sums(values)
@@ -43,7 +43,7 @@ def _attend(
             sums = steps.scaled(sums, rescale)
         await_full(v_channel, step)
         started = steps.start_sums(left, values, stage_of(v_channel, step), sums, True)
-        scores = hopper.warpgroup_mma_wait(len(values), deps=[coming])
+        scores = steps.await_scores(coming, len(values), TILING)
         mark_empty(k_channel, step + 1)
         weights, rescale, state = steps.softmax(scores, origin + tile * TILING.block_n, fixed, state, TILING)
         await_full(v_channel, step)  # it is full, but this keeps ptxas from moving the next wait above the softmax

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autotune.attention.kernels.schedule import Item
+from autotune.attention.kernels.softmax import aligned
 from autotune.compat.constants import Constants
 from autotune.compat.gluon import constexpr_function, gl, jit
 
@@ -23,9 +24,10 @@ class Pipeline(Constants):
     run: int  # keys at fixed distances from one address; 0 if each needs its own
     k_stride_token: int  # those distances
     v_stride_token: int
-    widens: bool  # the cache is fp8, so it goes through the loader's registers
-    loader_registers: int
-    registers: int
+    lanes: int  # the threads that copy one row
+    wide_stages: int  # of the buffers that an fp8 cache is widened into; 0 for another cache
+    values_apart: bool  # from the keys, in buffers of their own
+    registers: tuple[int, ...]  # of each warp group but the first, which gets what is left
 
 
 class Ring(NamedTuple):
@@ -63,13 +65,14 @@ class Results(NamedTuple):
 
 
 @constexpr_function
-def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def sums_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """`bits` are those of the operands. They change the layout's name, but no thread's share."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @constexpr_function
-def tile_layout(rows: int, columns: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.bfloat16)
+def tile_layout(rows: int, columns: int, dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([rows, columns], dtype)
 
 
 @jit
@@ -83,3 +86,16 @@ def key_tiles(item: Item, TILING: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 def with_end(item: Item, end: gl.tensor) -> Item:
     request, kv_head, first_token, first_row, rows, first_position, begin, _, scratch, part = item
     return Item(request, kv_head, first_token, first_row, rows, first_position, begin, end, scratch, part)
+
+
+@jit
+def query_rows(source: gl.tuple, item: Item, row: gl.tensor, HEADS: gl.constexpr) -> gl.tensor:
+    """Returns where these rows of an item's request begin."""
+    q, strides = source
+    UNIT: gl.constexpr = 128 // q.dtype.element_ty.primitive_bitwidth
+    token = item.first_token + row // HEADS.group
+    offset = (item.kv_head * HEADS.group + row % HEADS.group) * aligned(strides[2], UNIT)
+    if HEADS.queries > 0:
+        offset += token // HEADS.queries * aligned(strides[0], UNIT)
+        token %= HEADS.queries
+    return q + (offset + token * aligned(strides[1], UNIT))

@@ -6,8 +6,8 @@ keys, where slots that no query sees may hold NaN, is copied under a mask.
 """
 
 from autotune.attention.kernels.hopper import copies
-from autotune.attention.kernels.hopper.copies import ROWS
-from autotune.attention.kernels.hopper.items import Cache, Ring, Rings, key_tiles, with_end
+from autotune.attention.kernels.hopper.copies import rows_layout
+from autotune.attention.kernels.hopper.items import Cache, Ring, Rings, key_tiles, query_rows, with_end
 from autotune.attention.kernels.schedule import NEXT_ITEM, SLOTS, Item, find_item
 from autotune.attention.kernels.softmax import aligned, is_in_pool
 from autotune.compat.channels import GROUP_ROWS, ONE_EACH, await_empty, mark_full_once_copied, send_item
@@ -22,7 +22,7 @@ def _look_up(source: Cache, item: Item, start: gl.tensor, HEADS: gl.constexpr, T
     SPAN: gl.constexpr = 1 if HEADS.sparse else HEADS.page_size  # keys of an entry
     entries = ()  # type: tuple
     for at in gl.static_range(TILING.block_n // TILING.run if TILING.run > 0 else 1):
-        offset = at * TILING.run if TILING.run > 0 else gl.arange(0, TILING.block_n, ROWS)
+        offset = at * TILING.run if TILING.run > 0 else gl.arange(0, TILING.block_n, rows_layout(TILING.lanes))
         if HEADS.page_size > 0:
             table = source.table + item.request.to(gl.int64) * source.table_stride
             if TILING.align % SPAN == 0:  # then all addresses lie at fixed distances from one
@@ -48,9 +48,9 @@ def _rows(
     """Returns the addresses of a tile's keys, and which of them may be read."""
     cache, strides, pages = source.base, source.strides, source.pages
     SIZE: gl.constexpr = cache.dtype.element_ty.primitive_bitwidth // 8
-    offset, entry = gl.arange(0, TILING.block_n, ROWS), entries[0]
-    if TILING.run > 0:  # a thread's rows lie 16 apart, so the compiler knows the run of each
-        entry += gl.zeros([TILING.block_n], gl.int32, ROWS)
+    offset, entry = gl.arange(0, TILING.block_n, rows_layout(TILING.lanes)), entries[0]
+    if TILING.run > 0:  # a thread's rows lie 16 or 32 apart, so the compiler mostly knows the run of each
+        entry += gl.zeros([TILING.block_n], gl.int32, rows_layout(TILING.lanes))
         for at in gl.static_range(1, len(entries)):
             entry = gl.where(offset // TILING.run == at, entries[at], entry)
         key, further = start + offset // TILING.run * TILING.run, offset % TILING.run
@@ -85,32 +85,27 @@ def _load_tile(
     is_whole = (start >= item.begin) & (start + TILING.block_n <= whole_until)
     for at in gl.static_range(len(entries) if TILING.run > 0 and HEADS.page_size > 0 else 0):
         is_whole &= is_in_pool(entries[at], source.pages)
-    if TILING.widens:
+    if HEADS.is_packed:
         rows, live = _rows(source, item, start, entries, TOKEN, HEADS, TILING)
-        copies.widen_rows(ring, step, rows, live, PIECES, HEADS)
+        copies.unpack_rows(ring, step, rows, live, PIECES, HEADS)
     elif (TILING.run > 0 or HEADS.sparse) and is_whole:
         rows, live = _rows(source, item, start, entries, TOKEN, HEADS, TILING)
-        copies.copy_rows(ring, step, rows, None, PIECES)
+        copies.copy_rows(ring, step, rows, None, PIECES, TILING.lanes)
     else:
         rows, live = _rows(source, item, start, entries, TOKEN, HEADS, TILING)
-        copies.copy_rows(ring, step, rows, live, PIECES)
+        copies.copy_rows(ring, step, rows, live, PIECES, TILING.lanes)
 
 
 @jit
 def _load_queries(
     source: gl.tuple, ring: Ring, item: Item, step: gl.tensor, HEADS: gl.constexpr, TILING: gl.constexpr
 ) -> None:
-    (q, strides), (channel, tiles) = source, ring
+    channel, tiles = ring
     await_empty(channel, step)
     for group in range(TILING.block_m // GROUP_ROWS):
-        row = pinned(item.first_row) + group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROWS)
-        token = item.first_token + row // HEADS.group
-        offset = (item.kv_head * HEADS.group + row % HEADS.group) * aligned(strides[2], 8)
-        if HEADS.queries > 0:
-            offset += token // HEADS.queries * aligned(strides[0], 8)
-            token %= HEADS.queries
+        row = pinned(item.first_row) + group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, rows_layout(TILING.lanes))
         copies.start_rows(
-            tiles, group, q + (offset + token * aligned(strides[1], 8)), row < item.rows, HEADS.key_pieces
+            tiles, group, query_rows(source, item, row, HEADS), row < item.rows, HEADS.key_pieces, TILING.lanes
         )
     mark_full_once_copied(channel, step)
 
@@ -159,7 +154,8 @@ def load_items(
             if tile < tiles:
                 _load_tile(k, keys, item, (start, entries, whole_until), step + tile, True, HEADS, TILING)
             if tile == 0:
-                _load_queries(q, queries, item, done, HEADS, TILING)
+                if TILING.groups > 1:  # A lone group fetches its own.
+                    _load_queries(q, queries, item, done, HEADS, TILING)
             elif not HEADS.values_in_keys:
                 before = start - TILING.block_n, earlier, whole_until
                 _load_tile(v, values, item, before, step + tile - 1, False, HEADS, TILING)

@@ -5,6 +5,7 @@ from autotune.attention.kernels.schedule import Item, visible_keys
 from autotune.attention.kernels.softmax import LOG2_E, head_scale, is_in_pool
 from autotune.compat.channels import GROUP_ROWS
 from autotune.compat.gluon import constexpr_function, gl, hopper, jit
+from autotune.compat.kernel_steps import tanh
 
 
 @constexpr_function
@@ -49,7 +50,8 @@ def opaque_zero(step: gl.tensor) -> gl.tensor:
 @jit
 def own_queries(tiles: gl.tuple, group: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
     """Returns a warp group's queries, in shared memory or held in registers."""
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(TILING.block_n), 2)
+    BITS: gl.constexpr = tiles[0].dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(TILING.block_n, BITS), 32 // BITS)
     queries = ()  # type: tuple
     for at in gl.static_range(len(tiles)):
         queries = queries + (tiles[at].index(group).load(LAYOUT) if TILING.holds_queries else tiles[at].index(group),)
@@ -58,11 +60,19 @@ def own_queries(tiles: gl.tuple, group: gl.tensor, TILING: gl.constexpr) -> gl.t
 
 @jit
 def start_scores(queries: gl.tuple, keys: gl.tuple, stage: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
-    scores = gl.zeros([GROUP_ROWS, TILING.block_n], gl.float32, sums_layout(TILING.block_n))
+    LAYOUT: gl.constexpr = sums_layout(TILING.block_n, keys[0].dtype.primitive_bitwidth)
+    scores = gl.zeros([GROUP_ROWS, TILING.block_n], gl.float32, LAYOUT)
     for at in gl.static_range(len(keys)):
         right = keys[at].index(stage).permute((1, 0))
         scores = hopper.warpgroup_mma(queries[at], right, scores, use_acc=at > 0, is_async=True)
     return scores
+
+
+@jit
+def await_scores(started: gl.tensor, LATER: gl.constexpr, TILING: gl.constexpr) -> gl.tensor:
+    """`LATER` products were started after this one, and run on."""
+    scores = hopper.warpgroup_mma_wait(LATER, deps=[started])
+    return gl.convert_layout(scores, sums_layout(TILING.block_n), assert_trivial=True)
 
 
 @jit
@@ -96,25 +106,28 @@ def _thread_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @jit
+def fixed_terms(item: Item, row: gl.tensor, given: gl.tuple, HEADS: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+    """Returns what stays the same through an item: the keys that its rows see, and the factors of their scores."""
+    scale, q_scale, q_scale_stride, k_scale, k_scale_stride, cap = given
+    scale = head_scale(head_scale(scale, k_scale, k_scale_stride, item.kv_head), q_scale, q_scale_stride, item.kv_head)
+    factors = (cap if TILING.capped else scale) * LOG2_E, scale / cap
+    return visible_keys(item, row, HEADS, TILING) + factors
+
+
+@jit
 def begin_softmax(
     item: Item, GROUP: gl.constexpr, given: gl.tuple, HEADS: gl.constexpr, TILING: gl.constexpr
 ) -> gl.tuple:
-    """Returns what stays the same through an item, and then its rows' maxima and sums."""
-    scale, k_scale, k_scale_stride, cap = given
-    scale = head_scale(scale, k_scale, k_scale_stride, item.kv_head)
+    """Returns the fixed terms, and then the rows' maxima and sums."""
     row = item.first_row + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(TILING.block_n))
-    fixed = visible_keys(item, row, HEADS, TILING) + (
-        (cap if TILING.capped else scale) * LOG2_E,
-        -2 * LOG2_E * scale / cap,
-    )
+    fixed = fixed_terms(item, row, given, HEADS, TILING)
     zeros = gl.zeros([GROUP_ROWS, TILING.block_n], gl.float32, sums_layout(TILING.block_n))
     return fixed, (gl.full([GROUP_ROWS], -float("inf"), gl.float32, by_row(TILING.block_n)), _thread_sums(zeros))
 
 
 @jit
-def chosen_keys(source: Cache, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
-    """Tells which entries of a sparse table name a key."""
-    at = start + gl.arange(0, TILING.block_n, gl.SliceLayout(0, sums_layout(TILING.block_n)))
+def chosen_keys(source: Cache, item: Item, at: gl.tensor) -> gl.tensor:
+    """Tells which of these entries of a sparse table name a key."""
     inside = at < item.end
     entries = source.table + item.request.to(gl.int64) * source.table_stride + at
     return is_in_pool(gl.load(entries, mask=inside, other=-1), source.pages)
@@ -126,7 +139,7 @@ def softmax(scores: gl.tensor, start: gl.tensor, fixed: gl.tuple, state: gl.tupl
     row_begin, row_end, clear_begin, clear_end, to_base_2, to_tanh = fixed
     row_max, row_sum = state
     if TILING.capped:
-        scores = 2 / (1 + gl.exp2(scores * to_tanh)) - 1
+        scores = tanh(scores * to_tanh)
     # A key's place is a constant and a part that is one for each thread. Kept apart, they take no registers.
     key = gl.arange(0, TILING.block_n, gl.SliceLayout(0, sums_layout(TILING.block_n)))[None, :]
     if start < clear_begin:
@@ -158,8 +171,8 @@ def end_softmax(
 ) -> gl.tensor:
     """Writes the log-sum-exp, and returns what the sums must be multiplied by."""
     row_max, row_sum = state
-    total = gl.convert_layout(gl.sum(row_sum, 1), by_row(TILING.block_n), assert_trivial=True)
-    row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, by_row(TILING.block_n))
+    total = gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout, assert_trivial=True)
+    row = GROUP * GROUP_ROWS + gl.arange(0, row_max.shape[0], row_max.type.layout)
     whole, part, live = _places(item, row, HEADS, TILING)
     factor = head_scale(results.out_scale, results.v_scale, results.v_scale_stride, item.kv_head)
     if results.sinks is not None:
@@ -178,7 +191,7 @@ def end_softmax(
 
 
 @jit
-def _store(
+def store_piece(
     out: gl.tensor,
     values: gl.tensor,
     item: Item,
@@ -188,13 +201,22 @@ def _store(
     HEADS: gl.constexpr,
     TILING: gl.constexpr,
 ) -> None:
-    row = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, values.type.layout))
+    row = GROUP * GROUP_ROWS + gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))
     whole, part, live = _places(item, row, HEADS, TILING)
     column = gl.arange(0, PIECE.block, gl.SliceLayout(0, values.type.layout))[None, :]
     inside = live[:, None] & (column < PIECE.width)
     gl.store(
         out + (part if IS_PART else whole)[:, None] * HEADS.value_dim + (PIECE.first + column), values, mask=inside
     )
+
+
+@jit
+def _for(out: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """Returns the sums in the type of `out`, and in a layout in which whole sectors of that are written."""
+    if out.dtype.element_ty == gl.float32:
+        return sums
+    else:
+        return gl.convert_layout(sums.to(out.dtype.element_ty), _store_layout(sums.shape[1]))
 
 
 @jit
@@ -210,7 +232,8 @@ def store_sums(
     """`sums` are the pieces of a value from `FIRST` on."""
     for at in gl.static_range(len(sums)):
         if item.scratch < 0:
-            values = gl.convert_layout(sums[at].to(results.out.dtype.element_ty), _store_layout(sums[at].shape[1]))
-            _store(results.out, values, item, GROUP, False, HEADS.value_pieces[FIRST + at], HEADS, TILING)
+            rounded = _for(results.out, sums[at])
+            store_piece(results.out, rounded, item, GROUP, False, HEADS.value_pieces[FIRST + at], HEADS, TILING)
         else:
-            _store(results.part_out, sums[at], item, GROUP, True, HEADS.value_pieces[FIRST + at], HEADS, TILING)
+            values = _for(results.part_out, sums[at])
+            store_piece(results.part_out, values, item, GROUP, True, HEADS.value_pieces[FIRST + at], HEADS, TILING)

@@ -28,12 +28,12 @@ def _asks_for(operation: Attention, layer: AttentionLayer, server: Server) -> Se
     """SGLang's pages hold one token, unless its line says otherwise. Its drafts are checked as prompts."""
     obstacles = {
         "SGLang runs FlashAttention-3, beside which we serve, only on Hopper.": server.device.arch.name != "sm_90",
-        "SGLang keeps its own kernel for an fp8 cache.": layer.kv_dtype == "fp8",
         "SGLang keeps its own kernel for narrower values.": layer.value_dim not in (None, layer.head_dim),
     }
     if why := next((why for why, applies in obstacles.items() if applies and not server.device.is_interpreter), None):
         raise UnsupportedError("decode attention", why)
-    return operation.problems(replace(layer, page_size=server.page_size or 1, queries=1), server.split)
+    dtype = "fp8" if layer.kv_dtype == "fp8" else layer.dtype  # It rounds the queries as it does the cache.
+    return operation.problems(replace(layer, page_size=server.page_size or 1, queries=1, dtype=dtype), server.split)
 
 
 INTEGRATION = Integration(

@@ -61,6 +61,9 @@ class Layer(BaselineLayer):
             "softcap": 0.0,
             "ver": 3,
         }
+        scales = {"k_descale": args.k_scale, "v_descale": args.v_scale}
+        call |= {name: scale.expand(len(args.q), -1) for name, scale in scales.items() if scale is not None}
+        args = args._replace(q_scale=None)  # SGLang rounds its queries as they are.
         if self not in site.kept:
             lone_layer.start()
             site.kept[self] = partial(attend, AttentionSteps(self.plugin), _theirs) if self.is_ours else _theirs

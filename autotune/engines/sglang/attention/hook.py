@@ -23,11 +23,12 @@ from autotune.runtime.checks import HALVES
 from autotune.runtime.warmup import warm_sizes
 
 DEFAULT = "FA3"
+_TYPES = {**HALVES, torch.float8_e4m3fn: "fp8"}
 Call = Mapping[str, Any]  # the named arguments of `flash_attn_with_kvcache`
 # The arguments that we follow, and those that only tune FlashAttention. Any other must be unset.
 _KNOWN = """
     q k_cache v_cache page_table cache_seqlens cu_seqlens_q max_seqlen_q softmax_scale causal window_size softcap sinks
-    out ver num_splits scheduler_metadata pack_gqa
+    k_descale v_descale out ver num_splits scheduler_metadata pack_gqa
 """
 
 
@@ -48,15 +49,14 @@ class AttentionSteps(Steps[None, Call]):
             {
                 "it is MLA": "qv" in step,
                 f"it runs FlashAttention-{step['ver']}": step["ver"] != 3,
-                "its cache is fp8": keys.element_size() == 1,
+                f"its cache is {keys.dtype}": keys.dtype not in _TYPES,
                 "its values are narrower than its keys": keys.shape != values.shape,
                 f"it sets {', '.join(unknown)}, which we do not know": unknown,
             }
         )
         _, page_size, kv_heads, head_dim = keys.shape
-        problem = DecodeProblem(
-            q.shape[1], kv_heads, head_dim, page_size=page_size, window=_window(step), dtype=HALVES[q.dtype]
-        )
+        types = {"dtype": _TYPES[q.dtype], "kv_dtype": _TYPES[keys.dtype]}
+        problem = DecodeProblem(q.shape[1], kv_heads, head_dim, None, page_size, _window(step), None, **types)
         self._window = problem.window
         return {None: Part(self.plugin.choice(problem, DEFAULT), settings.most_requests())}
 
@@ -69,6 +69,8 @@ class AttentionSteps(Steps[None, Call]):
             "window": self._window,
             "softcap": step["softcap"] or None,
             "sinks": step.get("sinks"),
+            # SGLang repeats a layer's scales for each request.
+            **{f"{name}_scale": scales[0] for name in "kv" if (scales := step.get(f"{name}_descale")) is not None},
         }
 
     def warm_up(self, key: None, step: Call, sizes: Sequence[int]) -> None:

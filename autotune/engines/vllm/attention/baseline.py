@@ -41,7 +41,11 @@ def start(p: Any, **limits: int) -> Any:
         fields |= {"num_key_value_heads": p.kv_heads, "head_dim": p.head_dim}
     drafts = {"method": "ngram", "num_speculative_tokens": heads.queries - 1} if heads.queries > 1 else None
     config = lone_layer.start(
-        DTYPES[p.dtype], fields, kv_cache_dtype=p.kv_dtype or "auto", speculative_config=drafts, **limits
+        DTYPES.get(p.dtype, torch.bfloat16),
+        fields,
+        kv_cache_dtype=p.kv_dtype or "auto",
+        speculative_config=drafts,
+        **limits,
     )
     config.cache_config.block_size = p.page_size
     return config
@@ -139,19 +143,28 @@ class Layer(BaselineLayer):
         halves = [each.view(raw).transpose(1, 2).permute(order) for each in (args.k, args.v)]
         return config, layer, torch.cat(halves, -1).contiguous().permute([order.index(axis) for axis in range(4)])
 
+    def _with_their_scales(
+        self, args: AttentionArguments, layer: Any, dtype: torch.dtype
+    ) -> tuple[AttentionArguments, Tensor]:
+        """Returns the arguments that the reference is to follow, and the same queries as this back end takes them."""
+        k_scale = layer._k_scale.expand(args.k.shape[2])
+        v_scale = k_scale if isinstance(self.problem, MLAProblem) else layer._v_scale.expand(args.k.shape[2])
+        rounded = (args.q.float() / _SCALES["q"]).to(args.k.dtype)
+        exact = rounded.to(dtype) * _SCALES["q"]
+        takes_rounded = self.problem.query_bytes == 1 if self.is_ours else layer.impl.supports_quant_query_input
+        return args._replace(
+            q=exact, q_scale=None, k_scale=k_scale, v_scale=v_scale
+        ), rounded if takes_rounded else exact
+
     def load(self, args: AttentionArguments, site: Site) -> LoadedStep:
         if self not in site.kept:
             site.kept[self] = self._loaded(args)
         config, layer, cache = site.kept[self]
-        q, is_mla = args.q.flatten(0, -3), isinstance(self.problem, MLAProblem)
+        is_mla, dtype = isinstance(self.problem, MLAProblem), config.model_config.dtype
+        q = args.q
         if self.problem.cache_bytes == 1:
-            k_scale, v_scale = (layer._k_scale, layer._k_scale if is_mla else layer._v_scale)
-            rounded = (q / _SCALES["q"]).to(args.k.dtype)
-            exact = (rounded.to(q.dtype) * _SCALES["q"]).view_as(args.q)
-            args = args._replace(
-                q=exact, k_scale=k_scale.expand(args.k.shape[2]), v_scale=v_scale.expand(args.k.shape[2])
-            )
-            q = rounded if layer.impl.supports_quant_query_input else exact.flatten(0, -3)
+            args, q = self._with_their_scales(args, layer, dtype)
+        q = q.flatten(0, -3)
         metadata, shape = step_metadata(config, layer, args), (*args.q.shape[:-1], -1)
         if is_mla:
             latent = layer.kv_lora_rank

@@ -14,7 +14,6 @@ from autotune.engines.steps import Part, Steps
 from autotune.engines.vllm import registries
 from autotune.engines.vllm.attention import SAME_LAYOUT, settings
 from autotune.problem import Problem
-from autotune.runtime.checks import HALVES
 from autotune.runtime.warmup import warm_sizes
 
 RAGGED = 0  # the key of the part for any mix of requests; those for decode steps have the queries of each request
@@ -44,8 +43,8 @@ def _require_plain(layer: Any, config: Any) -> None:
     )
 
 
-def parts_of(plugin: Plugin, layer: Any, config: Any, page_size: int, default: str) -> dict[int, Part]:
-    """Returns each kind of batch that the switch covers, by its key."""
+def parts_of(plugin: Plugin, layer: Any, config: Any, page_size: int, dtype: str, default: str) -> dict[int, Part]:
+    """Returns each kind of batch that the switch covers, by its key. `dtype` is that of the queries."""
     _require_plain(layer, config)
     limits = config.scheduler_config
     shape: dict[str, Any] = {
@@ -54,7 +53,7 @@ def parts_of(plugin: Plugin, layer: Any, config: Any, page_size: int, default: s
         "head_dim": layer.head_size,
         "page_size": page_size,
         "window": layer.sliding_window,
-        "dtype": HALVES[layer.act_dtype],
+        "dtype": dtype,
         "kv_dtype": "fp8" if layer.kv_cache_dtype.startswith("fp8") else None,
     }
     kinds: dict[int, tuple[Problem, int]] = {
@@ -86,7 +85,9 @@ class AttentionSteps(Steps[int, AttentionStep]):
 
     def parts(self, step: AttentionStep) -> Mapping[int, Part]:
         default = self._replaced or step.layer.attn_backend.get_name()
-        parts = parts_of(self.plugin, step.layer, self._config, step.kv_cache.shape[2], default)
+        parts = parts_of(
+            self.plugin, step.layer, self._config, step.kv_cache.shape[2], settings.query_type(step.query), default
+        )
         if settings.has_true_counts(self._config):
             self._graphed_queries = settings.graphed_queries(self._config)
         return parts
@@ -113,11 +114,11 @@ class AttentionSteps(Steps[int, AttentionStep]):
         """Returns our operation for the first `requests` of the batch, with its named arguments."""
         layer, batch = step.layer, step.batch
         k, v = settings.typed(step.kv_cache).transpose(1, 2).split(layer.head_size, dim=-1)
-        q, scale = settings.widened(q, layer, layer.impl.scale)
         named = {
             "block_table": batch.block_table[:requests],
             "seq_lens": batch.seq_lens,
-            "scale": scale,
+            "scale": layer.impl.scale,
+            "q_scale": settings.query_scale(q, layer),
             "softcap": layer.impl.logits_soft_cap or None,
             "sinks": layer.impl.sinks,
             "window": layer.sliding_window,
@@ -134,7 +135,8 @@ class AttentionSteps(Steps[int, AttentionStep]):
         query = step.query
         rows = query.new_empty_strided((key or 1, *query.shape[1:]), query.stride()).copy_(query[:1])
         operation, sample = self._call(key, step, rows, 1)
-        warm_sizes(operation, sizes, {**sample, "seq_lens": step.batch.seq_lens.new_zeros(1)})
+        blanks = {"seq_lens": step.batch.seq_lens.new_zeros(1), "out": step.output.new_empty(sample["q"].shape)}
+        warm_sizes(operation, sizes, sample | blanks)
 
     def run(self, step: AttentionStep) -> Tensor | None:
         # Short prefills are bound by the CPU, so a step is not decided again in every layer. The first layer that

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from autotune.attention.flags import DecodeFlags
-from autotune.attention.layers import AttentionLayer, LatentLayer, LayerT
+from autotune.attention.layers import AttentionLayer, LatentLayer, LayerT, SparseLayer
 from autotune.attention.model import text_layers
 from autotune.errors import UnsupportedError
 from autotune.models.recurrent import state_of
@@ -13,6 +13,7 @@ from autotune.problem import cdiv
 
 _USUAL = 64
 _HYBRID_MLA = 128
+_ROUND_QUERIES = ("sm_90", "sm_100", "interpreter")  # There, the default back ends take fp8 queries over an fp8 cache.
 _OWN_ATTENTION = ("kimi_linear", "kimi_k3", "kimi_k31", "inkling_text", "inkling2", "inkling2_model", "flint", "ergo")
 
 
@@ -49,4 +50,6 @@ def paged(layer: LayerT, server: Server) -> LayerT:
         )
     if layer.window and server.model.is_of("cohere2", "cohere2_moe"):  # Their window does not count the current token.
         layer = replace(layer, window=layer.window + 1)
-    return replace(layer, page_size=_page_size(layer, server), skips_cache=False)
+    rounds_queries = layer.kv_dtype == "fp8" and server.device.arch.name in _ROUND_QUERIES
+    dtype = "fp8" if rounds_queries and not isinstance(layer, SparseLayer) else layer.dtype
+    return replace(layer, page_size=_page_size(layer, server), skips_cache=False, dtype=dtype)

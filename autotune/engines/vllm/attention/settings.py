@@ -37,9 +37,13 @@ def typed(cache: Tensor) -> Tensor:
     return cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
 
 
-def widened(q: Tensor, layer: Any, scale: float) -> tuple[Tensor, float]:
-    """Beside an fp8 cache, vLLM rounds the queries to fp8 too. Their scale then goes into that of the scores."""
-    return (q.to(layer.act_dtype), scale * layer._q_scale_float) if q.element_size() == 1 else (q, scale)
+def query_type(q: Tensor) -> str:
+    """Beside an fp8 cache, most of vLLM's back ends have the queries rounded to fp8 too."""
+    return HALVES.get(q.dtype, "fp8")
+
+
+def query_scale(q: Tensor, layer: Any) -> Tensor | None:
+    return layer._q_scale if q.element_size() == 1 else None
 
 
 def graphed_queries(config: Any) -> set[int]:

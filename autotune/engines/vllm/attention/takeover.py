@@ -21,8 +21,13 @@ from autotune.engines.vllm import registries
 from autotune.engines.vllm.agreement import all_agree
 from autotune.engines.vllm.attention.hook import AttentionSteps, parts_of
 from autotune.engines.vllm.obstacles import require_free_layout
+from autotune.runtime.checks import HALVES
 
 _BOTH = frozenset(("decode", "varlen"))
+
+
+def _rounds_queries(layer: Any) -> bool:
+    return layer.query_quant is not None and layer.impl.supports_quant_query_input
 
 
 def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
@@ -38,7 +43,8 @@ def _wins_whole(plugin: Plugin, layer: Any, config: Any, default: str) -> bool:
         }
     )
     deciding = plugin if is_forced else replace(plugin, switch=Switch(is_measured=True))
-    parts = parts_of(deciding, layer, config, config.cache_config.block_size, default)
+    dtype = "fp8" if _rounds_queries(layer) else HALVES.get(layer.act_dtype, "")
+    parts = parts_of(deciding, layer, config, config.cache_config.block_size, dtype, default)
     return is_forced or takes_layer(list(parts.values()))
 
 
@@ -54,7 +60,10 @@ def _take(plugin: Plugin, build: Callable[..., None], layer: Any, args: Any, nam
         return
     require_none({"another rank does not take ours for it": not all_agree(layer.layer_name, True)})
     del config.compilation_config.static_forward_context[layer.layer_name]
+    rounded_before = _rounds_queries(layer)
     build(*args, **{**named, "attn_backend": triton})
+    if not rounded_before:  # Ours never rounds more coarsely than the back end that it replaces.
+        layer.query_quant = None
     layer.impl.autotune_steps = AttentionSteps(replace(plugin, switch=Switch(forced=_BOTH)), config, default)
     registries.compile_apart(plugin, layer.layer_name, default)
 

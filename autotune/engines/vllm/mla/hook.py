@@ -13,7 +13,6 @@ from autotune.engines.steps import Part, Steps
 from autotune.engines.vllm import registries
 from autotune.engines.vllm.attention import settings
 from autotune.engines.vllm.mla.impl import LatentImpl, LatentStep, require_full_attention
-from autotune.runtime.checks import HALVES
 from autotune.runtime.warmup import resized, warm_sizes
 
 BACKENDS = ("FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA", "CUTLASS_MLA", "FLASHINFER_MLA", "TOKENSPEED_MLA")
@@ -47,7 +46,7 @@ class MLASteps(Steps[int, LatentStep]):
                 rope=layer.qk_rope_head_dim,
                 page_size=step.cache.shape[1],
                 queries=queries,
-                dtype=HALVES[layer.act_dtype],
+                dtype=settings.query_type(step.query_parts()[0]),
                 kv_dtype="fp8" if step.cache.element_size() == 1 else None,
             )
             choice = self.plugin.choice(problem, layer.attn_backend.get_name())
@@ -57,15 +56,17 @@ class MLASteps(Steps[int, LatentStep]):
     def _arguments(self, step: LatentStep, parts: Sequence[Tensor], table: Tensor, lengths: Tensor) -> dict[str, Any]:
         """`parts` are the whole queries, or the latent and the rotary ones."""
         layer = step.layer
-        rows, scale = settings.widened(parts[0], layer, layer.impl.scale)
+        q = parts[0].unflatten(0, (len(lengths), -1))
         return {
-            "q": rows.unflatten(0, (len(lengths), -1)),
+            "q": q,
             "q_rope": parts[1].unflatten(0, (len(lengths), -1)) if len(parts) > 1 else None,
             "kv_cache": settings.typed(step.cache),
             "block_table": table,
             "seq_lens": lengths,
             "latent": layer.kv_lora_rank,
-            "scale": scale,
+            "scale": layer.impl.scale,
+            "q_scale": settings.query_scale(q, layer),
+            "out": q.new_empty((*q.shape[:-1], layer.kv_lora_rank), dtype=layer.act_dtype),
             "kv_scale": layer._k_scale if step.cache.element_size() == 1 else None,
             "return_lse": layer.impl.need_to_return_lse_for_decode,
         }
