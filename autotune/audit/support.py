@@ -70,6 +70,8 @@ def table() -> str:
         dtype = (
             "fp8" if "fp8" in problem.shape() else vars(problem).get("kv_dtype") or vars(problem).get("dtype", "any")
         )
+        if "activation_dtype" in problem.shape():
+            dtype = "4 bits by fp8"
         row = [f"`{problem.op}`", dtype]
         for arch in COMPILED_FOR:
             has_run = dtype in OPERATIONS[problem.op].has_run.get(arch, ())

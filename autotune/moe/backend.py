@@ -11,7 +11,7 @@ from autotune.backend import Backend
 from autotune.device import Device
 from autotune.moe import limits
 from autotune.moe.arguments import MoEArguments
-from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, HopperFp8Config, TiledConfig
 from autotune.moe.formats.packed import Packed
 from autotune.moe.kernels.launch import launch
 from autotune.moe.problem import MoEProblem
@@ -43,7 +43,7 @@ class TritonMoE(Backend):
         return shipped("search_spaces") / ("moe-4bit.toml" if self.problem.format.is_packed else "moe.toml")
 
     def refusal(self, device: Device) -> str | None:
-        return self.problem.format.refusal(device)
+        return self.problem.refusal(device)
 
     def load(self, args: MoEArguments, site: Site) -> MoEArguments | Loaded:
         p = self.problem
@@ -51,7 +51,7 @@ class TritonMoE(Backend):
             return args
         given = [getattr(args, name) for name in _MATRICES]
         if self not in site.kept or not all(map(operator.is_, site.kept[self][0], given)):
-            prepared = p.format.for_kernel(args, p.parts, p.format.group_of(p))
+            prepared = p.format.for_kernel(args, p.parts, p.format.group_of(p), for_fp8=bool(p.activation_dtype))
             site.kept[self] = given, {name: getattr(prepared, name) for name in _MATRICES}
         return Loaded(args, args._replace(**site.kept[self][1]))
 
@@ -69,7 +69,9 @@ class TritonMoE(Backend):
             return self._direct_feasible(config, bucket, device)
         if isinstance(config, HopperConfig):
             rows = self.problem.rows_per_expert(bucket)
-            return rows >= 32 and (rows > config.block_m or config.up_group == config.down_group == 1)
+            return rows >= (4 if config.rounds else 32) and (
+                rows > config.block_m or config.up_group == config.down_group == 1
+            )
         assert isinstance(config, TiledConfig)
         if (
             self.problem.format.is_packed
@@ -77,6 +79,8 @@ class TritonMoE(Backend):
             and limits.can_unpack(self.problem, "ptx", device)
         ):
             return False  # which does the same in under half of the instructions
+        if config.rounds and not limits.obstacle(self.problem, HopperFp8Config(), device):
+            return False  # The kernel in Gluon does that much faster.
         return self._suits_load(config, bucket, device) and self._fits(config, device)
 
     def _direct_feasible(self, config: DirectConfig, tokens: int, device: Device) -> bool:
@@ -143,6 +147,8 @@ class TritonMoE(Backend):
         return True
 
     def numerics(self, config: Config) -> Numerics:
+        if getattr(config, "rounds", False):
+            return Numerics(self.problem.hidden, self.problem.intermediate, rounds_between=True, weights_in_fp8=True)
         if (
             not self.problem.format.quantises_rows
             or self.problem.static_scales

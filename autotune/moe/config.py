@@ -36,6 +36,7 @@ class TiledConfig(Config):
     """Group the rows by expert, then two tiled GEMMs and a sum."""
 
     structure: ClassVar[str] = "tiled"
+    row_unit: ClassVar[int] = 0
 
     block_m: int = one_of(*powers_of_two(16, 256), default=16)
     overlap: bool = one_of(False, True, default=False)
@@ -60,6 +61,7 @@ class TiledConfig(Config):
     down_tail: int = one_of(*_TAILS, default=0)
     unpack: str = one_of("plain", "ptx", "scaled", default="plain")
     prefetch_mb: int = one_of(*_MEGABYTES, default=0)
+    rounds: bool = one_of(False, True, default=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class HopperConfig(Config):
     block_m: ClassVar[int] = 128
     up_block_n: ClassVar[int] = block_m
     prefetch_mb: ClassVar[int] = 0
+    rounds: ClassVar[bool] = False
+    row_unit: ClassVar[int] = 0
     step_bytes: ClassVar[int] = 128  # of each row
     stages: ClassVar[int] = 4  # all that fit
 
@@ -77,3 +81,14 @@ class HopperConfig(Config):
     sort_programs: int = one_of(*powers_of_two(1, 64), default=32)
     up_group: int = one_of(*_GROUPS, default=1)
     down_group: int = one_of(*_GROUPS, default=1)
+
+
+@dataclass(frozen=True)
+class HopperFp8Config(HopperConfig):
+    """The same for 4-bit weights that multiply fp8 rows."""
+
+    structure: ClassVar[str] = "hopper_fp8"
+    block_m: ClassVar[int] = 160
+    rounds: ClassVar[bool] = True
+    row_unit: ClassVar[int] = 32  # An expert's tiles share its rows evenly, in multiples of this.
+    stages: ClassVar[int] = 5

@@ -4,17 +4,23 @@ from dataclasses import replace
 
 from autotune.device import Device
 from autotune.moe import limits
-from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, HopperFp8Config, TiledConfig
 from autotune.moe.formats import format_of
 from autotune.moe.shape import MoEShape
 from autotune.problem import Config, cdiv, ceil_power_of_two
 
+_LEAST_ROUNDED = 25  # rows of an expert, from which fp8 activations are faster; half as many for a wide one
 _HELD_WIDTH = 512  # of a 4-bit expert whose rows the down GEMM can keep in shared memory
 
 
 def default_config(shape: MoEShape, size: int, device: Device) -> Config:
     """Rules drawn from the tuned files of the benchmark shapes. A tuning run shows how near they come."""
     rows = shape.rows_per_expert(size)
+    if shape.activation_dtype and device.is_interpreter:  # It has no speed to go by, so it shows the rounding.
+        return replace(default_tiled(shape, size, device), rounds=True)
+    pays = rows * (2 if shape.intermediate > _HELD_WIDTH else 1) >= _LEAST_ROUNDED
+    if pays and limits.obstacle(shape, HopperFp8Config(), device) is None:
+        return HopperFp8Config()
     if size <= 8 and rows <= 0.25 and shape.topk <= 16:
         if not format_of(shape).is_packed and _direct_bytes(shape, size) <= 256 << 20:
             return _direct(shape, size, device)

@@ -23,7 +23,16 @@ from autotune.moe.problem import MoEProblem
 from autotune.problem import suggest
 from autotune.runtime import serving
 from autotune.runtime.calling import Checked, wrap
-from autotune.runtime.checks import FLOATS, FP8, HALVES, require, require_fp8, require_output, require_together
+from autotune.runtime.checks import (
+    FLOATS,
+    FP8,
+    HALVES,
+    as_arguments,
+    require,
+    require_fp8,
+    require_output,
+    require_together,
+)
 from autotune.runtime.warmup import warmable
 
 
@@ -68,6 +77,8 @@ class Experts(torch.nn.Module):
         interleaved: The rows of w1 are gate, up, gate, up, as in gpt-oss. Its scales and its bias follow them.
         weight_on_input: The router's weight multiplies an expert's input, as in Llama 4, and not its output.
         repack: False reads 4-bit weights where they lie, for a caller that must keep them. That is slower.
+        activation_dtype: "fp8" lets 4-bit weights multiply on the fp8 tensor cores, at sizes where that is faster.
+            The rows and the scaled weights are then rounded to fp8, which moves a result by a few percent.
 
     The other arguments are those of `fused_moe`.
     """
@@ -98,6 +109,7 @@ class Experts(torch.nn.Module):
         interleaved: bool = False,
         weight_on_input: bool = False,
         repack: bool = True,
+        activation_dtype: str | None = None,
     ) -> None:
         super().__init__()
         weight_format = _format(dtype, w1)
@@ -108,6 +120,10 @@ class Experts(torch.nn.Module):
         args = args._replace(activation=activation, swiglu_limit=swiglu_limit, w1_bias=w1_bias, w2_bias=w2_bias)
         args, fields = check_weights(args, weight_format, block_shape, INTERPRETER)  # the device is known at a call
         require_together(**named_tensors(args))
+        if activation_dtype is not None:
+            fields["activation_dtype"] = activation_dtype
+            with as_arguments():
+                MoEProblem(dtype=weight_format.name, activation_dtype=activation_dtype)
         if isinstance(weight_format, Packed):
             hidden = fields["hidden"]
             args, fields = with_padding(args, fields, bool(interleaved))
@@ -118,7 +134,7 @@ class Experts(torch.nn.Module):
         moved = {name for name, tensor in named_tensors(args).items() if tensor is not in_callers_order[name]}
         if isinstance(weight_format, Packed):
             args = weight_format.for_kernel(
-                args, 2 - fields["ungated"], fields["group_size"], repack, bool(interleaved)
+                args, 2 - fields["ungated"], fields["group_size"], repack, bool(interleaved), bool(activation_dtype)
             )
             interleaved = interleaved and not repack
             moved &= {"w1_bias"}  # Repacked scales have a shape that no checkpoint's fit.
@@ -220,7 +236,12 @@ def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Exper
     """Returns the module for a target's seeded weights."""
     named: dict[str, Any] = {name: each for name, each in named_tensors(args).items() if name in _HELD}
     return Experts(
-        **named, dtype=problem.dtype, block_shape=problem.block_shape, activation=problem.activation_function, **options
+        **named,
+        dtype=problem.dtype,
+        block_shape=problem.block_shape,
+        activation=problem.activation_function,
+        activation_dtype=problem.activation_dtype,
+        **options,
     )
 
 
@@ -294,6 +315,9 @@ def _check(call: _Call) -> Checked:
     if weights in FP8:
         require_fp8("w1", call.w1, device)
     problem, args = check_step(MoEArguments(**named), fields)
+    if problem.activation_dtype and (refusal := problem.refusal(device)):
+        with as_arguments():
+            raise InputError(refusal)
     return checked_layer(problem, args, device, interleaved=interleaved)
 
 

@@ -39,6 +39,9 @@ class MoEFlags:
     group_size: Annotated[int | None, Option(help="Integer weights under one scale.  [default: 128 for int4]")] = None
     zero_points: Annotated[bool, Option("--zero-points", help="Each group of int4 weights has one.")] = False
     input_dtype: Annotated[str | None, Option(help="Beside quantised weights: bf16 or fp16.  [default: bf16]")] = None
+    activation_dtype: Annotated[
+        str | None, Option(help="fp8 lets 4-bit weights multiply fp8 rows, which rounds more coarsely.")
+    ] = None
     global_experts: Annotated[int | None, Option(help="Experts on all GPUs, when --experts are one GPU's.")] = None
     shared_experts: Annotated[
         int | None,

@@ -2,7 +2,7 @@
 
 from autotune.device import Device
 from autotune.machine import hopper_obstacle, triton_series
-from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, HopperFp8Config, TiledConfig
 from autotune.moe.formats import format_of
 from autotune.moe.shape import MoEShape
 from autotune.problem import Config
@@ -34,9 +34,21 @@ def _hopper_obstacle(shape: MoEShape) -> str | None:
     return None
 
 
+def _rounding_obstacle(shape: MoEShape, config: Config, device: Device) -> str | None:
+    if shape.activation_dtype is None:
+        return "this config rounds the rows to fp8, which needs 4-bit weights and activation_dtype fp8"
+    if device.arch.fp8_dtype != "float8_e4m3fn":
+        return f"rounds needs float8_e4m3fn, which {device.name} lacks"
+    return "rounds needs unpack = ptx or plain" if getattr(config, "unpack", None) == "scaled" else None
+
+
 def obstacle(shape: MoEShape, config: Config, device: Device) -> str | None:
     if getattr(config, "prefetch_mb", 0) and (device.is_interpreter or not device.arch.has_tma):
         return f"prefetch_mb needs TMA, which {device.name} lacks"
+    if getattr(config, "rounds", False) and (reason := _rounding_obstacle(shape, config, device)):
+        return reason
+    if isinstance(config, HopperFp8Config):
+        return hopper_obstacle(device)
     if isinstance(config, HopperConfig):
         return hopper_obstacle(device) or _hopper_obstacle(shape)
     assert isinstance(config, DirectConfig | TiledConfig)
@@ -59,6 +71,8 @@ def shared_bytes(shape: MoEShape, config: Config, device: Device) -> int:
     """Estimates what the larger of the two GEMMs' pipelines holds. The compiler has the last word."""
     if isinstance(config, DirectConfig):
         return 0
+    if isinstance(config, HopperFp8Config):  # The scales take up to a fifth of the room of the weights.
+        return int((config.block_m + 1.2 * config.up_block_n) * config.step_bytes * config.stages)
     if isinstance(config, HopperConfig):
         return (config.block_m + 2 * config.up_block_n) * config.step_bytes * config.stages
     assert isinstance(config, TiledConfig)
@@ -72,7 +86,9 @@ def shared_bytes(shape: MoEShape, config: Config, device: Device) -> int:
             tile = parts * block_n * format_of(shape).moved_bits(shape) / 8 * max(1, stages - 1)
             holds_rows = gemm == "down" and block_k >= shape.intermediate and config.down_walk > 1
             rows = config.block_m * (1 if holds_rows else max(1, stages - spare))
-            needs.append((tile + 2 * rows) * max(block_k, 128) + is_staged * parts * block_n * 128 * 2)
+            needs.append(
+                (tile + (2 - config.rounds) * rows) * max(block_k, 128) + is_staged * parts * block_n * 128 * 2
+            )
         else:
             needs.append(
                 (parts * block_n + config.block_m) * block_k * max(1, stages - spare) * format_of(shape).stored_bytes

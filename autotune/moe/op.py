@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from autotune.device import Device
-from autotune.errors import InputError
+from autotune.errors import InputError, printable
 from autotune.moe.activations import Activation
 from autotune.moe.arguments import MoEArguments
 from autotune.moe.checks import activation_parts, check_step, check_weights
@@ -19,6 +19,8 @@ from autotune.runtime import serving
 from autotune.runtime.calling import Checked, Result, wrap
 from autotune.runtime.checks import FP8, HALVES, may_overlap, require
 from autotune.runtime.warmup import warmable
+
+LAYOUTS = {"plain": 0, "flashinfer": 32}  # each with the rows of w1 after which up and gate take turns
 
 
 @warmable(MoEProblem, "x", "topk_weights", "topk_ids", "out")
@@ -39,6 +41,7 @@ def fused_moe(
     activation: str | Activation = "silu",
     swiglu_limit: float | None = None,
     expert_map: Tensor | None = None,
+    layout: str = "plain",
     config: serving.GivenConfig = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -58,6 +61,7 @@ def fused_moe(
         activation: A name that `autotune.Activation` takes, or such an object. For "relu2", w1 has no gate rows.
         swiglu_limit: Clamps the gate from above, and up from both sides.
         expert_map: [global experts], from an id to its place in the weights, or to -1 if it is held elsewhere.
+        layout: "flashinfer" reads a 16-bit w1 as FlashInfer holds it on Hopper: 32 up rows, 32 gate rows, and so on.
         config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
         out: Where to write the result. It may be x.
 
@@ -66,7 +70,9 @@ def fused_moe(
     """
     function = activation_parts(activation, swiglu_limit)
     scales = w1_scale, w2_scale, a1_scale, a2_scale
-    call = _Call(x, w1, w2, topk_weights, topk_ids, *scales, expert_map, w1_bias, w2_bias, *function, block_shape)
+    call = _Call(
+        x, w1, w2, topk_weights, topk_ids, *scales, expert_map, w1_bias, w2_bias, *function, block_shape, layout
+    )
     return _run(call, config, out)[0]
 
 
@@ -95,16 +101,23 @@ class _Call(NamedTuple):
     limit: float | None
     constants: Sequence[float] | None
     block_shape: Sequence[int] | None
+    layout: str
 
 
 def _check(call: _Call) -> Checked:
     activation = Activation(call.activation, call.limit, None if call.constants is None else tuple(call.constants))
     tensors = {name: value for name, value in call._asdict().items() if name in MoEArguments._fields}
     args = MoEArguments(**{**tensors, "activation": activation})
-    return checked_layer(*_describe(args, call.block_shape))
+    problem, args, device = _describe(args, call.block_shape)
+    if call.layout not in LAYOUTS:
+        raise InputError(f"layout is {printable(call.layout)}. It must be {' or '.join(LAYOUTS)}.")
+    turn = LAYOUTS[call.layout]
+    if turn and (problem.format.bits != 16 or problem.ungated or problem.intermediate % turn):
+        raise InputError(f"layout {call.layout} is for gated 16-bit experts whose width {turn} divides. Drop it.")
+    return checked_layer(problem, args, device, turn=turn)
 
 
-def checked_layer(problem: MoEProblem, args: MoEArguments, device: Device, **options: bool) -> Checked:
+def checked_layer(problem: MoEProblem, args: MoEArguments, device: Device, **options: Any) -> Checked:
     """`options` go to `launch`."""
 
     def launch_layer(config: Config, out: Tensor) -> None:

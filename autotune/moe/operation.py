@@ -36,7 +36,7 @@ class MoE(Operation[MoEFlags, MoELayer]):
         *("experts", "hidden", "intermediate", "topk", "dtype", "per_channel_quant", "routing"),
         *("activation", "swiglu_limit", "shared_experts", "disable_shared_experts_fusion"),
     )
-    has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8", "mxfp4", "nvfp4", "int4")}
+    has_run: ClassVar = {"sm_90": ("bf16", "fp16", "fp8", "mxfp4", "nvfp4", "int4", "4 bits by fp8")}
 
     @property
     def problem(self) -> type[Problem]:
@@ -54,6 +54,7 @@ class MoE(Operation[MoEFlags, MoELayer]):
             MoEProblem(32, 2880, 736, 2, "mxfp4", activation="swigluoai", bias=True): (1, 64, 4096),
             MoEProblem(128, 2688, 1856, 2, "nvfp4", ungated=True, input_dtype="fp16"): (1, 64),
             MoEProblem(128, 2048, 768, 2, "int4", zero_points=True): (1, 64),
+            MoEProblem(32, 2048, 768, 2, "nvfp4", activation_dtype="fp8"): (1024,),
         }
 
     def layers(self, model: Model | None, flags: MoEFlags) -> Iterable[MoELayer | UnsupportedError]:

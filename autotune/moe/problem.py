@@ -11,7 +11,7 @@ from autotune.device import Device
 from autotune.errors import InputError
 from autotune.moe import defaults, limits
 from autotune.moe.activations import Activation
-from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, HopperFp8Config, TiledConfig
 from autotune.moe.formats import INT4_NAMES, WeightFormat, format_of
 from autotune.moe.shape import MoEShape
 from autotune.problem import Config, Problem
@@ -28,7 +28,7 @@ class MoEProblem(MoEShape, Problem):
     """One GPU's share of an MoE layer. With `dtype="fp8"` and nothing more, scales are 128 x 128 blocks."""
 
     op: ClassVar[str] = "moe"
-    structures: ClassVar[tuple[type[Config], ...]] = (TiledConfig, DirectConfig, HopperConfig)
+    structures: ClassVar[tuple[type[Config], ...]] = (TiledConfig, DirectConfig, HopperConfig, HopperFp8Config)
     buckets: ClassVar[tuple[int, ...]] = _BUCKETS
     dtypes: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "fp8", "mxfp4", "nvfp4", "int4")  # those that its kernel runs
 
@@ -44,6 +44,10 @@ class MoEProblem(MoEShape, Problem):
             self.require_one_of("scales", ("channel", "tensor"))
         if self.input_dtype is not None:
             self.require_one_of("input_dtype", ("bf16", "fp16"))
+        if self.activation_dtype is not None:
+            self.require_one_of("activation_dtype", ("fp8",))
+            if not self.format.is_packed:
+                raise InputError(f"--activation-dtype is for 4-bit weights, but these are {self.dtype}. Drop it.")
         name = ("relu2" if self.ungated else "silu") if self.activation is None else self.activation
         activation = Activation(name, self.swiglu_limit, self.activation_constants)
         if self.ungated and activation.is_gated:
@@ -87,6 +91,11 @@ class MoEProblem(MoEShape, Problem):
     def inner_group(self, config: TiledConfig | HopperConfig) -> int:
         """Returns the same for the activated rows, of which one program sees only its own columns."""
         return min(self.input_group, config.up_block_n)
+
+    def refusal(self, device: Device) -> str | None:
+        if self.activation_dtype and device.arch.fp8_dtype is None:
+            return f"--activation-dtype fp8 needs fp8 tensor cores, which {device.name} lacks. Drop it."
+        return self.format.refusal(device)
 
     def obstacle(self, config: Config, device: Device) -> str | None:
         return limits.obstacle(self, config, device)

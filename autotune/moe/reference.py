@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autotune.moe.arguments import MoEArguments
+from autotune.moe.formats.packed import Packed
 from autotune.moe.problem import MoEProblem
 from autotune.target import Expected
 
@@ -29,6 +30,7 @@ class Numerics:
     rounds_between: bool = False  # the first GEMM's result and the activation's pass through x's type
     power_of_two_scales: bool = False
     rounds_weights: bool = False  # to x's type, once they are scaled
+    weights_in_fp8: bool = False  # 4-bit weights are rounded to it, once their groups are scaled
 
 
 def local_experts(args: MoEArguments) -> Tensor:
@@ -68,6 +70,10 @@ def reference(problem: MoEProblem, args: MoEArguments, numerics: Numerics | None
     numerics, weight_format = numerics or Numerics(), problem.format
     w1_block, w2_block = weight_format.blocks(problem)
     (tokens, hidden), topk, fp8 = args.x.shape, args.topk_ids.shape[1], args.w1.dtype
+    dequantise = weight_format.dequantise
+    if numerics.weights_in_fp8:
+        assert isinstance(weight_format, Packed)
+        fp8, dequantise = torch.float8_e4m3fn, partial(weight_format.dequantise, through_fp8=True)
     quantise = partial(through_fp8, dtype=fp8, coarse=numerics.power_of_two_scales)
     x = quantise(args.x.float(), numerics.input_group, args.a1_scale)
     requantise = partial(quantise, group=numerics.inner_group, static=args.a2_scale)
@@ -89,8 +95,8 @@ def reference(problem: MoEProblem, args: MoEArguments, numerics: Numerics | None
     while at < len(by_load) and (busiest := sorted_loads[at]):
         experts = by_load[at : at + max(1, min(chunk_elements // w1_elements, most_rows // busiest))]
         at += len(experts)
-        w1 = weight_format.dequantise(args.w1, args.w1_scale, experts, w1_block)
-        w2 = weight_format.dequantise(args.w2, args.w2_scale, experts, w2_block)
+        w1 = dequantise(args.w1, args.w1_scale, experts, w1_block)
+        w2 = dequantise(args.w2, args.w2_scale, experts, w2_block)
         if numerics.rounds_weights:
             w1, w2 = w1.to(args.x.dtype).float(), w2.to(args.x.dtype).float()
         for nth in torch.arange(busiest, device=x.device).split(most_rows):

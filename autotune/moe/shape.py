@@ -24,6 +24,7 @@ class MoEShape:
     input_dtype: str | None = field(default=None, kw_only=True)  # "fp16" beside quantised weights; None for bf16
     group_size: int | None = field(default=None, kw_only=True)  # integer weights under one scale
     zero_points: bool = field(default=False, kw_only=True)  # each such group has one
+    activation_dtype: str | None = field(default=None, kw_only=True)  # "fp8" lets 4-bit weights multiply such rows
 
     @property
     def routed_experts(self) -> int:

@@ -124,7 +124,7 @@ class MoETarget(OperationTarget):
         chosen = local_experts(args)
         chosen = chosen[chosen >= 0]
         moved = len(chosen.unique()) * p.expert_elements * p.format.moved_bits(p) / 8 + 2 * args.x.nbytes
-        return Cost(moved, 2 * len(chosen) * p.expert_elements, p.format.quantises_rows)
+        return Cost(moved, 2 * len(chosen) * p.expert_elements, p.format.quantises_rows or bool(p.activation_dtype))
 
 
 def with_workload(target: TargetT, flags: MoEFlags | None) -> TargetT:

@@ -24,8 +24,8 @@ def launched(monkeypatch):
     """The configs that were launched."""
     configs, launch = [], op.launch
 
-    def spy(problem, args, config, *rest):
-        launch(problem, args, config, *rest)
+    def spy(problem, args, config, *rest, **order):
+        launch(problem, args, config, *rest, **order)
         configs.append(config)
 
     monkeypatch.setattr(op, "launch", spy)
@@ -132,7 +132,7 @@ def test_a_config_that_will_not_launch_gives_one_warning_and_the_next_source(
     monkeypatch.setenv("AUTOTUNE_CONFIG_DIR", str(path.parent))
     if DEVICE.is_interpreter:  # which has no shared memory to run out of
         launch = op.launch
-        monkeypatch.setattr(op, "launch", lambda p, a, use, *rest: 1 / (use != huge) and launch(p, a, use, *rest))
+        monkeypatch.setattr(op, "launch", lambda p, a, use, *rest, turn: 1 / (use != huge) and launch(p, a, use, *rest))
     results = [autotune.fused_moe(**arguments(tokens, problem)) for tokens in (1, 2, 1)]
     assert results[1].isfinite().all() and torch.equal(results[0], results[2])
     assert launched[:2] == [MANY, problem.default_config(2, DEVICE)] and huge not in launched

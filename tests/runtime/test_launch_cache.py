@@ -54,7 +54,7 @@ def checked(monkeypatch):
         monkeypatch.setattr(launcher, "stream_getter", lambda: int)
     calls = []
     for op in (moe, attention):
-        monkeypatch.setattr(op, "launch", lambda *given, launch=op.launch: (calls.append(1), launch(*given)))
+        monkeypatch.setattr(op, "launch", lambda *given, launch=op.launch, **named: (calls.append(1), launch(*given, **named)))
     return calls
 
 

@@ -42,10 +42,10 @@ def test_a_default_that_does_not_compile_gives_way_to_the_portable_kernel(monkey
     expected = autotune.fused_moe(**arguments(1, PROBLEM), config=PROBLEM.portable_config(1, DEVICE))
     assert isinstance(autotune.lookup(PROBLEM, 1), DirectConfig)
 
-    def launch(problem, given, config, *others, launch=op.launch):
+    def launch(problem, given, config, *others, launch=op.launch, **named):
         if isinstance(config, DirectConfig):
             raise AttributeError("module 'gluon' has no attribute 'gone'")
-        launch(problem, given, config, *others)
+        launch(problem, given, config, *others, **named)
 
     monkeypatch.setattr(op, "launch", launch)
     for _ in range(2):
@@ -54,7 +54,7 @@ def test_a_default_that_does_not_compile_gives_way_to_the_portable_kernel(monkey
 
 
 def test_a_portable_kernels_fault_is_raised(monkeypatch):
-    monkeypatch.setattr(op, "launch", lambda *given: 1 / 0)
+    monkeypatch.setattr(op, "launch", lambda *given, **named: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         autotune.fused_moe(**arguments(1, PROBLEM))
 

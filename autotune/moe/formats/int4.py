@@ -1,6 +1,6 @@
 """4-bit integers, with a 16-bit scale and perhaps a zero point for each group of a row."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ _DEVIATION = 4.64  # of all codes alike
 
 
 class Int4(Packed):
+    largest_for_fp8: ClassVar[float] = 1.0
+
     def settle(self, problem: MoEShape) -> dict[str, Any]:
         super().settle(problem)
         group = problem.group_size or _USUAL_GROUP

@@ -17,6 +17,7 @@ _NAN, _SIGN = 0x7F, 0x80
 
 class NVFP4(Packed):
     group: ClassVar[int] = 16
+    largest_for_fp8: ClassVar[float] = 448.0
 
     def checked(self, name: str, scales: Scales, shape: tuple[int, int, int], parts: int) -> Scales:
         require_absent(name, self.name, zero=scales.zeros)

@@ -1,4 +1,4 @@
-"""What the 4-bit formats share: two weights in a byte, the even column in the low nibble, and 16-bit activations.
+"""What the 4-bit formats share: two weights in a byte, the even column in the low nibble.
 
 Scales are rearranged once, by `for_kernel`. The kernels read weights where they lie, or faster once repacked.
 """
@@ -58,6 +58,7 @@ def _in_blocks(values: Tensor, group: int) -> Tensor:
 class Packed(WeightFormat):
     is_packed: ClassVar[bool] = True
     group: ClassVar[int | None] = None  # columns under one scale, where the format fixes that
+    largest_for_fp8: ClassVar[float | None] = None  # of the groups' scales; None if `_rebased` sees to that
 
     @property
     def stored_bytes(self) -> float:
@@ -100,7 +101,7 @@ class Packed(WeightFormat):
         """Checks uint8 weights, with their `Scales` as a checkpoint has them."""
         for name, given in (("a1_scale", args.a1_scale), ("a2_scale", args.a2_scale), ("block_shape", block_shape)):
             if given is not None:
-                raise InputError(f"{name} is for fp8, but {self.name} has 16-bit activations and groups. Drop it.")
+                raise InputError(f"{name} is for fp8 weights, but {self.name} has its scales in groups. Drop it.")
         (experts, rows, _), hidden = args.w1.shape, args.w2.shape[1]
         unit = self.group or WIDTH_UNIT
         if hidden % unit or rows % (parts * unit):
@@ -126,16 +127,33 @@ class Packed(WeightFormat):
     def _rebased(self, scales: Scales, parts: int) -> Scales:
         """Returns the same weights, from scales that suit `kernels.unpack.multiplier`."""
 
+    def _filling_fp8(self, scales: Scales, parts: int) -> Scales:
+        """Returns the same weights, from scales whose largest suits `kernels.unpack.STRETCH`, and an overall scale."""
+        assert self.largest_for_fp8 is not None
+        by_part = scales.groups.unflatten(1, (parts, -1)).float()
+        peak = by_part.abs().amax((2, 3)).nan_to_num(0, 0).clamp(min=1e-30)
+        unit = (peak / self.largest_for_fp8).log2().ceil().exp2()  # A power of two changes no weight.
+        groups = by_part.div_(unit[..., None, None]).flatten(1, 2).to(scales.groups.dtype)
+        return Scales(groups, unit if scales.overall is None else unit * scales.overall, scales.zeros)
+
     def for_kernel(
-        self, args: MoEArguments, parts: int, group: int, repack: bool = True, interleaved: bool = False
+        self,
+        args: MoEArguments,
+        parts: int,
+        group: int,
+        repack: bool = True,
+        interleaved: bool = False,
+        for_fp8: bool = False,
     ) -> MoEArguments:
         """Repacks, given scales that have gate's rows before up's. Once repacked, w1 has them so too."""
         if repack:
             args = args._replace(w1=_repacked(args.w1, interleaved), w2=_repacked(args.w2))
-        first, second = self._arranged(args.w1_scale, parts, group), self._arranged(args.w2_scale, 1, group)
-        return args._replace(w1_scale=first, w2_scale=second)
+        first = self._arranged(args.w1_scale, parts, group, for_fp8)
+        return args._replace(w1_scale=first, w2_scale=self._arranged(args.w2_scale, 1, group, for_fp8))
 
-    def _arranged(self, scales: Scales, parts: int, group: int) -> Scales:
+    def _arranged(self, scales: Scales, parts: int, group: int, for_fp8: bool) -> Scales:
+        if for_fp8 and self.largest_for_fp8:
+            scales = self._filling_fp8(scales, parts)
         groups, overall, zeros = self._rebased(scales, parts)
         overall = None if overall is None else overall.contiguous()
         return Scales(_in_blocks(groups, group), overall, None if zeros is None else _in_blocks(zeros, group))
@@ -159,13 +177,16 @@ class Packed(WeightFormat):
         1].
         """
 
-    def dequantise(self, w: Tensor, scale: Scales, experts: Tensor, block: Block) -> Tensor:
+    def dequantise(self, w: Tensor, scale: Scales, experts: Tensor, block: Block, through_fp8: bool = False) -> Tensor:
         """Works from the checkpoint's own layout, with nothing of the kernels."""
         chosen, groups = w[experts], scale.groups.view(torch.uint8)[experts].view(scale.groups.dtype)
         codes = torch.stack([chosen & 15, chosen >> 4], -1).view(*groups.shape, -1)
         values = self._values(
             codes, groups[..., None], None if scale.zeros is None else scale.zeros[experts, ..., None]
         )
+        if through_fp8:  # by way of fp16, and under a power of two that leaves room for the largest
+            unit = values.abs().amax((1, 2, 3), keepdim=True).clamp_(min=1e-30).log2_().ceil_().sub_(8).exp2_()
+            values = values.div_(unit).half().to(torch.float8_e4m3fn).float().mul_(unit)
         if scale.overall is not None:
             values.view(len(experts), scale.overall.shape[1], -1).mul_(scale.overall[experts, :, None])
         return values.flatten(2)

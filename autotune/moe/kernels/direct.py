@@ -8,7 +8,15 @@ import triton.language as tl
 
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.machine import triton_series
-from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, scale_statically, token_choices
+from autotune.moe.kernels.steps import (
+    activate,
+    load_bias,
+    local_expert,
+    row_and_block,
+    scale_statically,
+    token_choices,
+    weight_row,
+)
 
 # Tiles are [outputs, runs, RUN], and threads go along the runs. A thread then holds the same run of the row, of the
 # weights and of the scales, so no value moves between threads until the last sum. Of two axes that are not contiguous,
@@ -48,10 +56,7 @@ def _load_block(
     """Weights, and the scale of each run; zeros without an expert."""
     n = tl.expand_dims(tl.minimum(first_n + tl.arange(0, BLOCK_N), MATRIX.n - 1), _RUNS)
     k = _inputs(start, BLOCK_K)
-    w += (
-        expert.to(tl.int64) * MATRIX.stride_e
-        + (UP * MATRIX.up_row + n * MATRIX.row_step).to(tl.int64)[:, :, None] * MATRIX.stride_n
-    )
+    w += expert.to(tl.int64) * MATRIX.stride_e + weight_row(n, UP, MATRIX).to(tl.int64)[:, :, None] * MATRIX.stride_n
     weights = tl.load(w + k * MATRIX.stride_k, mask=(expert >= 0) & (k < MATRIX.k), other=0.0)
     if scale is None:
         scales = 1.0

@@ -1,11 +1,10 @@
 """A grouped GEMM in Gluon, for large batches on Hopper. It stands for either of the two in `tiled.py`.
 
-One program on each SM takes the next item that is left: 128 rows of one expert, by two sets of 128 weight rows.
+An item is 128 rows of one expert, by two sets of 128 weight rows.
 Those sets are gate and up, or else neighbouring outputs. One warp group only loads, and runs ahead into the next item
 while the other two finish theirs. Each of those multiplies 64 of the rows, and sits out an item that has none for it.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,23 +26,15 @@ from autotune.compat.channels import (
     send_item,
     stage_of,
 )
-from autotune.compat.constants import Constants
 from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.config import HopperConfig
-from autotune.moe.kernels.routing import EXPERT, FIRST, ROWS, TAKEN, TILE_FIELDS
-from autotune.moe.kernels.steps import activate, load_bias
+from autotune.moe.kernels.hopper_items import ITEM_FIELDS, Item, find_item, input_rows, item_count, take_number
+from autotune.moe.kernels.steps import activate, gate_and_up, load_bias
 
 _SIDE = gl.constexpr(HopperConfig.block_m)  # the rows of an item, and of each set of weights
 _STEP_BYTES = gl.constexpr(HopperConfig.step_bytes)
 _STAGES = gl.constexpr(HopperConfig.stages)
-
-
-class Item(NamedTuple):
-    expert: gl.tensor  # -1 ends the work
-    first_row: gl.tensor
-    rows: gl.tensor
-    block: gl.tensor  # of the outputs
 
 
 class Ring(NamedTuple):
@@ -51,19 +42,6 @@ class Ring(NamedTuple):
     rows: gl.shared_memory_descriptor
     sets: gl.shared_memory_descriptor
     scales: gl.tuple  # for fp8: of the rows, and then of each set
-
-
-_ITEM_FIELDS = gl.constexpr(len(Item._fields))
-
-
-@dataclass(frozen=True)
-class Gemm(Constants):
-    is_up: bool  # it gathers its rows by token and activates its sums; else it scatters its results by pair
-    topk: int
-    group: int  # tiles that run side by side
-    blocks: int  # items of a tile
-    step_k: int  # inputs in a step
-    largest: float  # of the fp8 type; 0 for 16 bits
 
 
 @constexpr_function
@@ -90,26 +68,8 @@ def describe(w: Tensor) -> TensorDescriptor:
 
 
 @jit
-def _find_item(tiles: gl.tensor, tile_count: gl.tensor, number: gl.tensor, GEMM: gl.constexpr) -> Item:
-    """The items' order is that of `tiled._find_tile`."""
-    within = number % (GEMM.group * GEMM.blocks)
-    tile = number // (GEMM.group * GEMM.blocks) * GEMM.group + within % GEMM.group
-    entry, exists = tiles + (1 + tile) * TILE_FIELDS, tile < tile_count
-    expert, first = gl.load(entry + EXPERT, mask=exists, other=0), gl.load(entry + FIRST, mask=exists, other=0)
-    return Item(expert, first, gl.load(entry + ROWS, mask=exists, other=0), within // GEMM.group)
-
-
-@jit
 def _first_output(block: gl.tensor, SET: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
     return block * _SIDE if GEMM.is_up else (2 * block + SET) * _SIDE
-
-
-@jit
-def _input_rows(order: gl.tensor, item: Item, LAYOUT: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
-    """Returns the row of x for each row of the tile, or -1 where the item has none."""
-    first, count, at = item.first_row, item.rows, gl.arange(0, _SIDE, LAYOUT)
-    row = gl.load(order + first + at, mask=at < count, other=0) // GEMM.topk if GEMM.is_up else first + at
-    return gl.where(at < count, row, -1)
 
 
 @jit
@@ -143,16 +103,17 @@ def _load_item(
     LAYOUT: gl.constexpr = _rows_layout(GEMM.step_k)
     x, x_stride, w, order, scale_sources = sources
     channel, rows, sets, scales = ring
-    row = _input_rows(order, item, gl.SliceLayout(1, LAYOUT), GEMM)
-    scaled_row = _input_rows(order, item, ONE_EACH, GEMM)
+    row = input_rows(order, item, gl.arange(0, _SIDE, gl.SliceLayout(1, LAYOUT)), GEMM)
+    scaled_row = input_rows(order, item, gl.arange(0, _SIDE, ONE_EACH), GEMM)
     column = gl.arange(0, GEMM.step_k, gl.SliceLayout(0, LAYOUT))[None, :]
-    first_weight = item.expert * (MATRIX.stride_e // MATRIX.stride_n) + _first_output(item.block, 0, GEMM)
+    APART: gl.constexpr = GEMM.is_up and MATRIX.turn == 0  # Else the two sets' rows follow each other.
+    first_weight = item.expert * (MATRIX.stride_e // MATRIX.stride_n) + item.block * (_SIDE if APART else 2 * _SIDE)
     for nth in range(MATRIX.k // GEMM.step_k):
         await_empty(channel, step + nth)
         stage, k = pinned(stage_of(channel, step + nth)), pinned(nth) * GEMM.step_k
         expect_bytes(channel, step + nth, 2 * _SIDE * _STEP_BYTES)
         for SET in gl.static_range(2):
-            corner = first_weight + SET * (MATRIX.n if GEMM.is_up else _SIDE), k
+            corner = first_weight + SET * (MATRIX.n if APART else _SIDE), k
             copy_block(channel, step + nth, w, corner, sets.index(stage).slice(SET * _SIDE, _SIDE))
         # Only here, or the compiler would keep an address for each row, for which there are too few registers.
         own = pinned(row)[:, None]
@@ -164,17 +125,22 @@ def _load_item(
 
 @jit
 def _load_items(
-    sources: gl.tuple, ring: Ring, items: gl.tuple, tiles: gl.tensor, MATRIX: gl.constexpr, GEMM: gl.constexpr
+    sources: gl.tuple,
+    ring: Ring,
+    items: gl.tuple,
+    tiles: gl.tensor,
+    group: gl.tensor,
+    MATRIX: gl.constexpr,
+    GEMM: gl.constexpr,
 ) -> None:
-    """Items differ in cost, so each program takes its next from a counter. An expert of -1 ends the work."""
     tile_count, number, done = gl.load(tiles), gl.program_id(0), gl.to_tensor(0)
-    while number < (tile_count + GEMM.group - 1) // GEMM.group * GEMM.group * GEMM.blocks:
-        item = _find_item(tiles, tile_count, number, GEMM)
+    while number < item_count(tile_count, group, GEMM):
+        item = find_item(tiles, tile_count, number, group, GEMM)
         if item.rows > 0:
             send_item(items, done, item)
             _load_item(sources, ring, done * (MATRIX.k // GEMM.step_k), item, MATRIX, GEMM)
             done += 1
-        number = gl.num_programs(0) + gl.atomic_add(tiles + TAKEN + (0 if GEMM.is_up else 1), 1, sem="relaxed")
+        number = take_number(tiles, GEMM)
     send_item(items, done, (-1,))
 
 
@@ -207,7 +173,10 @@ def _sum_plainly(
         mark_empty(ring.channel, step + nth - 1)
     sums = hopper.warpgroup_mma_wait(0, deps=[sums])
     mark_empty(ring.channel, step + MATRIX.k // GEMM.step_k - 1)
-    first, second = gl.split(sums.reshape([GROUP_ROWS, 2, _SIDE]).permute((0, 2, 1)))
+    if MATRIX.turn > 0:
+        first, second = gate_and_up(sums, MATRIX.turn)
+    else:
+        first, second = gl.split(sums.reshape([GROUP_ROWS, 2, _SIDE]).permute((0, 2, 1)))
     HALF: gl.constexpr = _sums_layout(GEMM.step_k, _SIDE)
     return gl.convert_layout(first, HALF, assert_trivial=True), gl.convert_layout(second, HALF, assert_trivial=True)
 
@@ -303,7 +272,7 @@ def _take_rows(
     ACT: gl.constexpr,
 ) -> None:
     done = gl.to_tensor(0)
-    item = Item(*receive_item(items, done, _ITEM_FIELDS))
+    item = Item(*receive_item(items, done, ITEM_FIELDS))
     while item.expert >= 0:
         step = done * (MATRIX.k // GEMM.step_k)
         if item.rows > GROUP * GROUP_ROWS:
@@ -313,7 +282,7 @@ def _take_rows(
                 await_full(ring.channel, step + nth)
                 mark_empty(ring.channel, step + nth)
         done += 1
-        item = Item(*receive_item(items, done, _ITEM_FIELDS))
+        item = Item(*receive_item(items, done, ITEM_FIELDS))
 
 
 @jit()
@@ -328,6 +297,7 @@ def gemm_on_hopper(
     out: gl.tensor,
     out_scale: gl.tensor,
     x_stride: gl.tensor,
+    GROUP: gl.constexpr,
     MATRIX: gl.constexpr,
     GEMM: gl.constexpr,
     ACT: gl.constexpr,
@@ -348,7 +318,7 @@ def gemm_on_hopper(
         [
             (_take_rows, (ring, items, tensors, gl.constexpr(0), MATRIX, GEMM, ACT)),
             (_take_rows, (ring, items, tensors, gl.constexpr(1), MATRIX, GEMM, ACT)),
-            (_load_items, ((x, x_stride, w, order, (x_scale, w_scale)), ring, items, tiles, MATRIX, GEMM)),
+            (_load_items, ((x, x_stride, w, order, (x_scale, w_scale)), ring, items, tiles, GROUP, MATRIX, GEMM)),
         ],
         [4, 4],
         [232, 40],

@@ -1,5 +1,6 @@
 """Launches the MoE layer. Nothing here reads from the device, so a call can be captured in a CUDA graph."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from torch import Tensor
 from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
 from autotune.moe.arguments import MoEArguments, Quantised
-from autotune.moe.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.moe.config import DirectConfig, HopperConfig, HopperFp8Config, TiledConfig
 from autotune.moe.defaults import default_tiled
 from autotune.moe.kernels import routing
 from autotune.moe.kernels.launch_direct import launch_direct
-from autotune.moe.kernels.launch_gemms import Work, start_on_hopper, start_tiled, suits_hopper
+from autotune.moe.kernels.launch_gemms import Work, rounded, start_in_fp8, start_on_hopper, start_tiled, suits_hopper
 from autotune.moe.kernels.layout import Routing, Weights, describe_weights
 from autotune.moe.packing import STEP
 from autotune.moe.problem import MoEProblem
@@ -22,13 +23,23 @@ from autotune.runtime.launching import cacheable, scratch, start
 
 @cacheable
 def launch(
-    problem: MoEProblem, args: MoEArguments, config: Config, out: Tensor, device: Device, interleaved: bool = False
+    problem: MoEProblem,
+    args: MoEArguments,
+    config: Config,
+    out: Tensor,
+    device: Device,
+    interleaved: bool = False,
+    turn: int = 0,
 ) -> None:
-    """Only the last kernel writes `out`, after the last read of `x`, so the two may be one tensor."""
+    """Only the last kernel writes `out`, after the last read of `x`, so the two may be one tensor.
+
+    `interleaved` and `turn` give the order of w1's rows, as `layout.Weights` has it.
+    """
     block = problem.format.blocks(problem)[0]
     w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, block, problem.dtype, interleaved)
+    w1 = replace(w1, turn=turn)
     w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, block, problem.dtype)
-    if isinstance(config, HopperConfig) and (interleaved or not suits_hopper(args)):
+    if type(config) is HopperConfig and (interleaved or not suits_hopper(args)):
         config = default_tiled(problem, len(args.x), device)
     if isinstance(config, DirectConfig):
         launch_direct(problem, args, w1, w2, config, out)
@@ -41,6 +52,8 @@ def most_scratch_bytes(problem: MoEProblem, tokens: int) -> int:
     """No config needs more for a step of up to this many tokens."""
     hidden, inner = problem.hidden + 128, problem.intermediate + 128  # with padding, and a pair's place in the sort
     of_pair = max(2 * (hidden + inner), 4 * inner)  # sorted or direct; an fp8 row with its scales is less than halves
+    if problem.activation_dtype:  # The activated rows are then held in fp8 too.
+        of_pair += inner
     counts_and_gaps = 1024 * (problem.experts + 32)
     return tokens * (problem.topk * of_pair + 2 * hidden) + counts_and_gaps
 
@@ -77,7 +90,9 @@ def _launch_sorted(
     h = scratch(x, (pairs, w1.n_padded), x.dtype if w1.code else args.w1.dtype)
     y = scratch(x, (pairs, hidden))
     xq, x_scale, h_scale, quantisers = x, args.a1_scale, args.a2_scale, 0
-    if w1.code and isinstance(config, TiledConfig):
+    if config.rounds:
+        xq, x_scale = rounded(x, w1.k, None, overlap)
+    elif w1.code and isinstance(config, TiledConfig):
         qx = Quantised(STEP, interlaced=config.unpack != "scaled")
     if qx.group:
         xq = scratch(x, (tokens, w1.k_padded), h.dtype)
@@ -97,6 +112,7 @@ def _launch_sorted(
         "BINS": bins,
         "PROGRAMS": sorters,
         "BLOCK_M": config.block_m,
+        "EVEN_UNIT": config.row_unit,
         "PDL": overlap,
     }
     rows: dict[str, Any] = {
@@ -114,7 +130,9 @@ def _launch_sorted(
         start(routing.place, sorters, **sort, warps=8, overlap=overlap)
 
     work = Work(xq, x_scale, qx, h, h_scale, qh, y, order, tiles, most_tiles)
-    if isinstance(config, HopperConfig):
+    if isinstance(config, HopperFp8Config):
+        start_in_fp8(problem, args, (w1, w2), config, work, device)
+    elif isinstance(config, HopperConfig):
         start_on_hopper(problem, args, (w1, w2), config, work, device)
     else:
         start_tiled(problem, args, (w1, w2), config, work)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from autotune.compat.kernel_steps import TensorDescriptor, suits_tma
 from autotune.device import Device
-from autotune.moe.arguments import MoEArguments, Quantised
-from autotune.moe.config import HopperConfig, TiledConfig
-from autotune.moe.kernels import tiled, unpack
+from autotune.moe.arguments import MoEArguments, Quantised, Scales
+from autotune.moe.config import HopperConfig, HopperFp8Config, TiledConfig
+from autotune.moe.kernels import rounding, tiled, unpack
 from autotune.moe.kernels.layout import Weights, describe_activation, scale_arguments
 from autotune.moe.packing import STEP
 from autotune.moe.problem import MoEProblem
-from autotune.problem import cdiv
-from autotune.runtime.launching import start
+from autotune.problem import cdiv, ceil_power_of_two
+from autotune.runtime.launching import scratch, start
 
 
 class Work(NamedTuple):
@@ -33,6 +33,31 @@ class Work(NamedTuple):
     most_tiles: int
 
 
+def rounded(rows: Tensor, width: int, tiles: Tensor | None, overlap: bool) -> tuple[Tensor, Tensor]:
+    """Returns the first `width` columns in fp8, as 4-bit weights meet them, and each row's scale."""
+    count, padded = len(rows), cdiv(width, STEP) * STEP
+    result, scales = scratch(rows, (count, padded), torch.float8_e4m3fn), scratch(rows, (count,), torch.float32)
+    block = ceil_power_of_two(padded, STEP, rounding.ELEMENTS)
+    start(
+        rounding.round_rows,
+        cdiv(count, rounding.ELEMENTS // block),
+        x=rows,
+        rounded=result,
+        scales=scales,
+        tiles=tiles,
+        count=count,
+        x_stride=rows.stride(0),
+        WIDTH=width,
+        PADDED=padded,
+        BLOCK_M=rounding.ELEMENTS // block,
+        BLOCK=block,
+        PDL=overlap,
+        warps=4,
+        overlap=overlap,
+    )
+    return result, scales
+
+
 def _tiling(
     config: TiledConfig, gemm: str, w: Tensor, matrix: Weights, rows: Quantised, x: Tensor, paired: bool = False
 ) -> tuple[Tensor, tiled.Tiling, tiled.Tiling | None]:
@@ -42,12 +67,18 @@ def _tiling(
     )
     step_k = min(block_k, rows.group or 256)  # 256 is the longest side of a TMA box
     tma = tma and suits_tma(w) and not matrix.code and (paired or matrix.row_step == 1)
+    if matrix.turn:  # A block must hold whole turns to be paired, or to be one box.
+        paired, tma = paired and block_n >= matrix.turn, tma and block_n >= matrix.turn and w.is_contiguous()
     span = block_n * (config.down_walk if gemm == "down" else 1)
     tiling = tiled.Tiling(config.block_m, block_n, block_k, step_k, stages, swap, tma, config.overlap, paired, span)
     if matrix.code:
-        text = unpack.ptx_text(matrix.code, "bf16" if x.dtype == torch.bfloat16 else "f16") * (config.unpack == "ptx")
+        half = "bf16" if x.dtype == torch.bfloat16 and not config.rounds else "f16"
+        text = unpack.ptx_text(matrix.code, half) * (config.unpack == "ptx")
         # With a longer step, the compiler sends the unpacked weights through shared memory.
         tiling = replace(tiling, block_k=max(block_k, STEP), step_k=STEP, unpack=config.unpack, ptx=text)
+    elif tma and matrix.turn:
+        box = [block_n // matrix.turn, (1 + paired) * matrix.turn, step_k]
+        w = TensorDescriptor.from_tensor(w.view(-1, 2 * matrix.turn, matrix.k), box)
     elif tma and paired:
         (experts, n, k), (by_expert, by_row, _) = w.shape, w.stride()
         shape, strides = [experts, n // 2, 2, k], [by_expert, matrix.row_step * by_row, matrix.up_row * by_row, 1]
@@ -90,6 +121,8 @@ def start_tiled(
         overlap=overlap,
     )
 
+    if config.rounds:
+        h, h_scale = rounded(h, w2.k, tiles, overlap)
     weights, tiling, tail = _tiling(config, "down", args.w2, w2, qh, x)
     group, blocks = config.down_group, cdiv(hidden, tiling.span)
     start(
@@ -131,7 +164,8 @@ def start_on_hopper(
     work: Work,
     device: Device,
 ) -> None:
-    from autotune.moe.kernels.hopper import Gemm, describe, gemm_on_hopper  # importing Gluon takes a while
+    from autotune.moe.kernels.hopper import describe, gemm_on_hopper  # importing Gluon takes a while
+    from autotune.moe.kernels.hopper_items import Gemm
 
     def start_gemm(is_up: bool, matrix: Weights, group: int, x: Tensor, w: Tensor, **tensors: Any) -> None:
         weights = describe(w)
@@ -147,7 +181,8 @@ def start_on_hopper(
             order=work.order,
             tiles=work.tiles,
             MATRIX=matrix,
-            GEMM=Gemm(is_up, problem.topk, group, blocks, step_k, work.qx.largest),
+            GROUP=group,
+            GEMM=Gemm(is_up, problem.topk, blocks, step_k, work.qx.largest),
             ACT=describe_activation(problem.activation_function),
             PDL=config.overlap,
             warps=4,
@@ -177,4 +212,42 @@ def start_on_hopper(
         bias=args.w2_bias,
         out=work.y,
         out_scale=None,
+    )
+
+
+def start_in_fp8(
+    problem: MoEProblem,
+    args: MoEArguments,
+    matrices: tuple[Weights, Weights],
+    config: HopperFp8Config,
+    work: Work,
+    device: Device,
+) -> None:
+    from autotune.moe.kernels.hopper_fp8.kernel import gemm_in_fp8  # importing Gluon takes a while
+    from autotune.moe.kernels.hopper_items import Gemm
+
+    def start_gemm(is_up: bool, matrix: Weights, group: int, scales: Scales, **tensors: Any) -> None:
+        blocks = cdiv(matrix.rows, 2 * config.up_block_n)
+        start(
+            gemm_in_fp8,
+            min(work.most_tiles * blocks, device.processors),
+            **tensors,
+            **scale_arguments(scales),
+            order=work.order,
+            tiles=work.tiles,
+            MATRIX=matrix,
+            group=group,
+            GEMM=Gemm(is_up, problem.topk, blocks, STEP, torch.finfo(work.xq.dtype).max),
+            ACT=describe_activation(problem.activation_function),
+            PDL=config.overlap,
+            warps=4,
+            overlap=config.overlap,
+        )
+
+    w1, w2 = matrices
+    first = {"x": work.xq, "x_scale": work.x_scale, "w": args.w1, "bias": args.w1_bias, "out": work.h}
+    start_gemm(True, w1, config.up_group, args.w1_scale, **first)
+    h, h_scale = rounded(work.h, w2.k, work.tiles, config.overlap)
+    start_gemm(
+        False, w2, config.down_group, args.w2_scale, x=h, x_scale=h_scale, w=args.w2, bias=args.w2_bias, out=work.y
     )

@@ -50,6 +50,9 @@ class Weights(Constants):
     code: str = ""  # the format of packed weights, whose strides are in bytes
     rows: int = 0  # of such a matrix
     band: int = 1  # its rows that lie together, and `stride_n` apart from the next ones
+    turn: int = (
+        0  # If w1 has so many rows of up, as many of gate, and so on; `up_row` and `row_step` then do not count.
+    )
 
 
 @dataclass(frozen=True)

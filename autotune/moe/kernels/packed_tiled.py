@@ -2,6 +2,7 @@
 
 The rows come in the order of `unpack.interlace`, padded with zeros to a multiple of 128. Gate's and up's weights share
 a product, eight rows of each in turn, which leaves a gate and its up in one thread.
+Rows in fp8 come from `rounding.py`, with a scale each.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,16 @@ import triton.language as tl
 
 from autotune.compat.kernel_steps import wait_for_mma
 from autotune.moe.kernels.steps import activate, load_bias
-from autotune.moe.kernels.unpack import RUN, as_operand, interlace, interlaced_columns, load_words, pick, step_offset
+from autotune.moe.kernels.unpack import (
+    RUN,
+    STRETCH,
+    as_operand,
+    interlace,
+    interlaced_columns,
+    load_words,
+    pick,
+    step_offset,
+)
 from autotune.moe.packing import word_span
 
 
@@ -104,6 +114,7 @@ def _multiply(
 @triton.jit
 def _finish(
     total: tl.tensor,
+    row_scales: tl.tensor,
     overall: tl.tensor,
     bias: tl.tensor,
     expert: tl.tensor,
@@ -112,6 +123,8 @@ def _finish(
     MATRIX: tl.constexpr,
 ) -> tl.tensor:
     n, is_up = outputs
+    if row_scales is not None:
+        total *= row_scales[None, :] * (1 / STRETCH)
     if overall is not None:
         total *= tl.load(overall + expert * PARTS + is_up)[:, None]
     if bias is not None:
@@ -126,20 +139,20 @@ def gate_up_tile(
     BLOCK_M: tl.constexpr = TILING.block_m
     BLOCK_N: tl.constexpr = TILING.block_n
     PARTS: tl.constexpr = 1 + ACT.is_gated
-    x, _x_scale, x_stride, matrix, overall, bias, order, h, _h_scale = inputs
+    x, x_scale, x_stride, matrix, overall, bias, order, h, _h_scale = inputs
     expert, first, count, first_n = tile
     row, live = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_M) < count
-    rows = x + (tl.load(order + row, mask=live, other=0) // TOPK).to(tl.int64) * x_stride, live
+    token = tl.load(order + row, mask=live, other=0) // TOPK
     outputs = _outputs(first_n, PARTS, TILING)
-    gate = _finish(
-        _multiply(matrix, expert, outputs, rows, MATRIX, TILING), overall, bias, expert, outputs, PARTS, MATRIX
-    )
+    total = _multiply(matrix, expert, outputs, (x + token.to(tl.int64) * x_stride, live), MATRIX, TILING)
+    row_scales = None if x_scale is None else tl.load(x_scale + token)
+    gate = _finish(total, row_scales, overall, bias, expert, outputs, PARTS, MATRIX)
     up = gate
     if ACT.is_gated:
         gate, up = tl.split(gate.reshape(BLOCK_N // 8, 2, 8, BLOCK_M).permute(0, 2, 3, 1).reshape(BLOCK_N, BLOCK_M, 2))
     column = first_n + tl.arange(0, TILING.block_n)
     values = tl.trans(tl.where((column < MATRIX.n)[:, None], activate(gate, up, ACT), 0.0).to(h.dtype.element_ty))
-    if TILING.unpack != "scaled":
+    if TILING.unpack != "scaled" and x_scale is None:
         values, column = interlace(values), interlaced_columns(first_n, TILING.block_n)
     h += row.to(tl.int64)[:, None] * MATRIX.n_padded + column[None, :]
     tl.store(h, values, mask=live[:, None] & ((column < MATRIX.n_padded) | (TILING.block_n <= 128))[None, :])
@@ -149,11 +162,12 @@ def gate_up_tile(
 def down_tile(inputs: tl.tuple, tile: tl.tuple, MATRIX: tl.constexpr, TILING: tl.constexpr) -> None:
     BLOCK_M: tl.constexpr = TILING.block_m
     BLOCK_N: tl.constexpr = TILING.block_n
-    h, _h_scale, matrix, overall, bias, order, y = inputs
+    h, h_scale, matrix, overall, bias, order, y = inputs
     expert, first, count, first_n = tile
     row, live = first + tl.minimum(tl.arange(0, BLOCK_M), count - 1), tl.arange(0, BLOCK_M) < count
     rows = h + row.to(tl.int64) * MATRIX.k_padded, live
     y += tl.load(order + row).to(tl.int64) * MATRIX.n
+    row_scales = None if h_scale is None else tl.load(h_scale + row)
     # Where one stage takes a whole row, the rows stay in shared memory for all blocks of the span.
     HOLDS_ROWS: tl.constexpr = TILING.block_k >= MATRIX.k and TILING.span > TILING.block_n
     held = ()  # type: tuple
@@ -168,5 +182,5 @@ def down_tile(inputs: tl.tuple, tile: tl.tuple, MATRIX: tl.constexpr, TILING: tl
             wait_for_mma()
         else:
             total = _multiply(matrix, expert, outputs, rows, MATRIX, TILING)
-        values = tl.trans(_finish(total, overall, bias, expert, outputs, 1, MATRIX).to(y.dtype.element_ty))
+        values = tl.trans(_finish(total, row_scales, overall, bias, expert, outputs, 1, MATRIX).to(y.dtype.element_ty))
         tl.store(y[:, None] + outputs.n[None, :], values, mask=live[:, None] & (outputs.n < MATRIX.n)[None, :])

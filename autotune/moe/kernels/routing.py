@@ -62,7 +62,9 @@ def _place(
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    EVEN_UNIT: tl.constexpr,
 ) -> None:
+    """With EVEN_UNIT, an expert's tiles share its rows evenly, in multiples of that. Else all but its last are full."""
     me = tl.program_id(0)
     bins = tl.arange(0, BINS)
     load = tl.zeros((BINS,), tl.int32)
@@ -87,11 +89,14 @@ def _place(
     after = tl.cumsum(needed, 0)
     field = BINS - 1 - bins
     tl.store(tiles + field, tl.where(field == 0, after, 0), mask=(field < TILE_FIELDS) & (me == 0))
+    rows = BLOCK_M
+    if EVEN_UNIT > 0:
+        rows = tl.cdiv(load, tl.maximum(needed, 1) * EVEN_UNIT) * EVEN_UNIT
     for nth in range(me, tl.max(needed, 0), PROGRAMS):
         entry = tiles + (1 + after - needed + nth) * TILE_FIELDS
         tl.store(entry + EXPERT, bins, mask=nth < needed)
-        tl.store(entry + FIRST, first_row + nth * BLOCK_M, mask=nth < needed)
-        tl.store(entry + ROWS, tl.minimum(load - nth * BLOCK_M, BLOCK_M), mask=nth < needed)
+        tl.store(entry + FIRST, first_row + nth * rows, mask=nth < needed)
+        tl.store(entry + ROWS, tl.minimum(load - nth * rows, rows), mask=nth < needed)
         tl.store(entry + DONE, 0, mask=nth < needed)
 
 
@@ -171,6 +176,7 @@ def count_and_quantise(
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    EVEN_UNIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first PROGRAMS programs count; a lone one finishes the sort too.
@@ -183,7 +189,19 @@ def count_and_quantise(
         _count(ids, expert_map, counts, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS)
         if PROGRAMS == 1:
             tl.debug_barrier()
-            _place(ids, expert_map, counts, order, tiles, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS, BLOCK_M)
+            _place(
+                ids,
+                expert_map,
+                counts,
+                order,
+                tiles,
+                tokens * ROUTING.topk,
+                ROUTING,
+                BINS,
+                PROGRAMS,
+                BLOCK_M,
+                EVEN_UNIT,
+            )
     elif PREFETCHERS > 0 and tl.program_id(0) < PROGRAMS + PREFETCHERS:
         _prefetch_weights(
             w, ids, expert_map, tokens * ROUTING.topk, tl.program_id(0) - PROGRAMS, EXPERT_BYTES, ROUTING, BINS
@@ -204,11 +222,12 @@ def place(
     BINS: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    EVEN_UNIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    _place(ids, expert_map, counts, order, tiles, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS, BLOCK_M)
+    _place(ids, expert_map, counts, order, tiles, tokens * ROUTING.topk, ROUTING, BINS, PROGRAMS, BLOCK_M, EVEN_UNIT)
 
 
 @triton.jit

@@ -48,6 +48,24 @@ def token_choices(
 
 
 @triton.jit
+def weight_row(n: tl.tensor, UP: tl.constexpr, MATRIX: tl.constexpr) -> tl.tensor:
+    """Returns the row of the weights that makes each of these outputs."""
+    if MATRIX.turn > 0:
+        return (n // MATRIX.turn * 2 + (1 - UP)) * MATRIX.turn + n % MATRIX.turn
+    else:
+        return UP * MATRIX.up_row + n * MATRIX.row_step
+
+
+@triton.jit
+def gate_and_up(sums: tl.tensor, TURN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Splits [rows, outputs], whose outputs are TURN of up's, TURN of gate's, and so on."""
+    ROWS: tl.constexpr = sums.shape[0]
+    HALF: tl.constexpr = sums.shape[1] // 2
+    up, gate = tl.split(sums.reshape(ROWS, HALF // TURN, 2, TURN).permute(0, 1, 3, 2).reshape(ROWS, HALF, 2))
+    return gate, up
+
+
+@triton.jit
 def _at_most(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     return tl.where(values > LIMIT, LIMIT, values) if LIMIT > 0 else values  # keeps NaN, as a minimum would not
 

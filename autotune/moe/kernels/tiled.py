@@ -13,7 +13,7 @@ from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.kernels import packed_tiled
 from autotune.moe.kernels.routing import DONE, EXPERT, FIRST, ROWS, TILE_FIELDS
-from autotune.moe.kernels.steps import activate, load_bias, scale_statically, scale_to_range
+from autotune.moe.kernels.steps import activate, gate_and_up, load_bias, scale_statically, scale_to_range, weight_row
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tiling(Constants):
     swap: bool  # accumulate [outputs, rows]: Hopper's tensor cores want 64 on the left, but take 8 on the right
     tma: bool
     overlap: bool
-    paired: bool  # each gate row is followed by its up row, and one product serves both
+    paired: bool  # one product serves gate and up: each gate row is followed by its up row, or they take turns as in w1
     span: int  # outputs of one program
     unpack: str = ""  # these two for 4-bit weights
     ptx: str = ""
@@ -100,12 +100,20 @@ def _load_weights(
     TILING: tl.constexpr,
 ) -> tl.tensor:
     """Returns [outputs, step_k]. Rows past the last are not zero; their outputs are dropped."""
-    if TILING.tma and TILING.paired:
+    if TILING.tma and MATRIX.turn > 0:  # The descriptor has [all experts' turns, up's and gate's rows, k].
+        corner = [(expert * MATRIX.n + n) // MATRIX.turn, 0 if TILING.paired else (1 - UP) * MATRIX.turn, start]
+        weights = w.load(corner).reshape((1 + TILING.paired) * TILING.block_n, TILING.step_k)
+    elif TILING.tma and TILING.paired:
         weights = w.load([expert, n, 0, start]).reshape(2 * TILING.block_n, TILING.step_k)
     elif TILING.tma:
         weights = w.load([expert, UP * MATRIX.n + n, start]).reshape(TILING.block_n, TILING.step_k)
     else:
-        row = _weight_rows(n, UP, MATRIX.up_row, MATRIX.row_step, MATRIX, TILING)
+        if MATRIX.turn == 0:
+            row = _weight_rows(n, UP, MATRIX.up_row, MATRIX.row_step, MATRIX, TILING)
+        elif TILING.paired:
+            row = tl.minimum(2 * n + tl.arange(0, 2 * TILING.block_n), 2 * MATRIX.n - 1)
+        else:
+            row = weight_row(tl.minimum(n + tl.arange(0, TILING.block_n), MATRIX.n - 1), UP, MATRIX)
         k = start + tl.arange(0, TILING.step_k)
         w += (
             expert.to(tl.int64) * MATRIX.stride_e
@@ -203,7 +211,9 @@ def _gate_up_tile(
             if APART:
                 up = _accumulate(up, rows, scales, up_weights, w_scale, expert, n, k, 1, MATRIX, TILING)
 
-    if TILING.paired:
+    if TILING.paired and MATRIX.turn > 0:
+        gate, up = gate_and_up(tl.trans(gate) if TILING.swap else gate, MATRIX.turn)
+    elif TILING.paired:
         gate, up = tl.split((tl.trans(gate) if TILING.swap else gate).reshape(BLOCK_M, TILING.block_n, 2))
     column = n + tl.arange(0, TILING.block_n)
     if bias is not None:
@@ -351,7 +361,9 @@ def down(
     pdl_launch_dependents(TILING.overlap)
     entry, expert, first, count, block = _find_tile(tiles, group, (MATRIX.n + TILING.span - 1) // TILING.span)
     if count > 0:
-        if TILING.overlap:
+        if MATRIX.code != "" and h_scale is not None:  # A launch between the two GEMMs rounds the rows.
+            pdl_wait(TILING.overlap)
+        elif TILING.overlap:
             while tl.atomic_add(entry + DONE, 0, sem="acquire") < producers:
                 pass
         inputs = (h, h_scale, (w, w_scale, w_zero), w_overall, bias, order, y)

@@ -18,6 +18,7 @@ import triton.language as tl
 from autotune.moe.packing import word_span
 
 RUN = tl.constexpr(32)  # weights in 16 bytes, which one thread reads at once
+STRETCH = tl.constexpr(16.0)  # Weights are rounded to fp8 at so many times their rebased value, which fills its range.
 SCALE_ROWS = tl.constexpr(16)  # whose scales lie side by side
 
 
@@ -130,19 +131,19 @@ def _by_weight(values: tl.tensor, halves: tl.tensor) -> tl.tensor:
 def as_operand(
     halves: tl.tensor, scales: tl.tensor, zeros: tl.tensor, rows: tl.tensor, TILING: tl.constexpr, MATRIX: tl.constexpr
 ) -> tl.tensor:
-    """Turns uint16 [outputs, k / 4] to weights [outputs, k] of the type of `rows`, in the order of `interlace`."""
-    DTYPE: tl.constexpr = rows.dtype
+    """Turns uint16 [outputs, k / 4] to weights [outputs, k] of the type of `rows`, in the order of their rows."""
+    DTYPE: tl.constexpr = tl.float16 if rows.dtype.is_fp8() else rows.dtype
     factors = multiplier(scales, MATRIX)
     zeros = tl.full(scales.shape, 8, tl.float32) if zeros is None else zeros.to(tl.float32)
     if TILING.ptx != "":
         if MATRIX.code != "int4" and tl.float16 == DTYPE:  # whose codes come out as 2^-14 of their value
             factors *= 2.0**-112
-        offsets = -(zeros + (1024 if tl.float16 == DTYPE else 128))
+        offsets = (-(zeros + (1024 if tl.float16 == DTYPE else 128))).to(DTYPE)
         a, b, c, d = tl.inline_asm_elementwise(
             TILING.ptx,
             "=r,=r,=r,=r,r,r,r",
-            [halves, _by_weight(factors.to(DTYPE), halves), _by_weight(offsets.to(DTYPE), halves)],
-            dtype=(rows.dtype, rows.dtype, rows.dtype, rows.dtype),
+            [halves, _by_weight(factors.to(DTYPE), halves), _by_weight(offsets, halves)],
+            dtype=(offsets.dtype, offsets.dtype, offsets.dtype, offsets.dtype),
             is_pure=True,
             pack=2,
         )
@@ -152,7 +153,8 @@ def as_operand(
         for at in tl.static_range(4):
             parts = parts + ((nibbles(halves.to(tl.uint32), zeros, at, MATRIX)[0] * factors).to(DTYPE),)
         a, b, c, d = parts
-    return interlace(tl.join(tl.join(a, c), tl.join(b, d)).reshape(halves.shape[0], 4 * halves.shape[1]))
+    weights = tl.join(tl.join(a, c), tl.join(b, d)).reshape(halves.shape[0], 4 * halves.shape[1])
+    return interlace_bytes((weights * STRETCH).to(rows.dtype)) if rows.dtype.is_fp8() else interlace(weights)
 
 
 @triton.jit
@@ -167,6 +169,15 @@ def interlace(values: tl.tensor) -> tl.tensor:
     RUNS: tl.constexpr = 4 if WIDTH >= 128 else WIDTH // RUN
     parts = values.reshape(ROWS, WIDTH // (RUNS * RUN), RUNS, 4, 2, 4)  # block, run, word, half, nibble
     return parts.permute(0, 1, 3, 5, 2, 4).reshape(ROWS, WIDTH)
+
+
+@triton.jit
+def interlace_bytes(values: tl.tensor) -> tl.tensor:
+    """Does the same for a product in fp8, where each of four threads has four of every sixteen columns."""
+    ROWS: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    parts = values.reshape(ROWS, WIDTH // 128, 4, 8, 4)  # block, run, half of a word, nibble
+    return parts.permute(0, 1, 3, 2, 4).reshape(ROWS, WIDTH)
 
 
 @triton.jit

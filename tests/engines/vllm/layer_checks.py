@@ -4,6 +4,7 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 
 stand_in_for_cuda()
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,9 @@ from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.quantization.utils.flashinfer_utils import (
+    interleave_w13_up_gate_for_flashinfer_cutedsl_sm90,
+)
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
@@ -41,6 +45,7 @@ from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
 from autotune.engines.vllm.moe import baseline as layers
 from autotune.engines.vllm.moe import hook as moe
+from autotune.engines.vllm.moe import problem as problems
 from autotune.engines.vllm.plugin import register
 from autotune.engines.vllm.sparse_mla import baseline as sparse
 from autotune.errors import MemoryTakenError
@@ -99,6 +104,10 @@ OTHERS = [
     MoEProblem(4, 256, 128, 2, "nvfp4", ungated=True),
     MoEProblem(4, 256, 128, 2, "int4", group_size=32, zero_points=True),
     DecodeProblem(2, 1, 64, page_size=64, kv_dtype="fp8"),
+    DecodeProblem(2, 1, 64, page_size=64, dtype="fp8", kv_dtype="fp8"),
+    VarlenProblem(2, 1, 64, causal=True, page_size=64, dtype="fp8", kv_dtype="fp8"),
+    MLAProblem(16, dtype="fp8", kv_dtype="fp8"),
+    MoEProblem(4, 256, 128, 2, "int4", group_size=32, activation_dtype="fp8"),
     pytest.param(SparseMLAProblem(16, topk=128, kv_dtype="fp8"), marks=pytest.mark.gpu),
 ]
 
@@ -226,6 +235,44 @@ def test_each_step_goes_to_the_one_that_won_its_size_and_the_workspace_is_only_f
     assert experts.workspace_shapes(2, *others)[:2] == ((0,), (0,))
 
 
+@pytest.mark.interpreter
+def test_ours_reads_flashinfers_rows_and_leaves_it_the_step_in_which_it_tunes(home, monkeypatch):
+    """vLLM's Triton experts stand in for FlashInfer's, which need a GPU."""
+    store_choice(home, SMALL, "FLASHINFER_CUTEDSL", {size: 20 if size == 4 else 5 for size in ALL_SIZES})
+    monkeypatch.setattr(moe, "backend_of", lambda method: "FLASHINFER_CUTEDSL")
+    layer, ours = Layer(), launched_sizes(monkeypatch)
+    experts, weights = layer.kernel.fused_experts, layer.experts.w13_weight
+    experts.__class__ = type("AutotunedFlashInferExperts", (type(experts),), {})
+    tuner = SimpleNamespace(get=lambda: SimpleNamespace(is_tuning_mode=True))
+    with monkeypatch.context() as tuning:
+        tuning.setitem(sys.modules, "flashinfer.autotuner", SimpleNamespace(AutoTuner=tuner))
+        layer.check(2)
+    assert ours == []
+    weights.data.copy_(interleave_w13_up_gate_for_flashinfer_cutedsl_sm90(weights.data))
+    layer.check(2)
+    assert ours == [2]
+
+
+@pytest.mark.parametrize(
+    ("variables", "backend", "dtype", "rounds"),
+    [
+        ({}, "HUMMING", "mxfp4", False),
+        ({"AUTOTUNE_ACTIVATION_DTYPE": "fp8"}, "MARLIN", "int4", True),
+        ({"AUTOTUNE_ACTIVATION_DTYPE": "fp8"}, "TRITON", "bf16", False),
+        ({"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}, "HUMMING_FP8", "nvfp4", True),
+        ({"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}, "MARLIN", "nvfp4", False),
+        ({"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}, "HUMMING", "int4", False),
+        ({"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "bfloat16"}'}, "HUMMING", "mxfp4", False),
+    ],
+)
+def test_rows_are_rounded_only_where_vllm_would_or_the_user_asks(variables, backend, dtype, rounds, monkeypatch):
+    layer = layers.build(MoEProblem(4, 256, 128, 2, dtype), lone_layer.start(torch.bfloat16), "auto").routed_experts
+    monkeypatch.setattr(problems, "backend_of", lambda method: backend)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert problems.problem_of(layer.moe_config, layer.quant_method).activation_dtype == ("fp8" if rounds else None)
+
+
 @pytest.mark.parametrize("problem", [SMALL, MoEProblem(4, 256, 128, 2, "nvfp4")], ids=str)
 def test_steps_that_vllm_captures_are_lent_its_workspace_for_their_scratch(problem, home, monkeypatch):
     store_choice(home, problem, layers.candidates(problem).default, dict.fromkeys(ALL_SIZES, 5))
@@ -292,7 +339,7 @@ def test_a_back_end_is_not_timed_under_the_name_of_another():
 def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, caplog):
     store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
     monkeypatch.setattr(Choice, "sizes_to_warm", lambda self, largest: [1])
-    monkeypatch.setattr("autotune.moe.op.launch", lambda *args: 1 / 0)
+    monkeypatch.setattr("autotune.moe.op.launch", lambda *args, **named: 1 / 0)
     Layer().check(3)
     assert "ours did not start (ZeroDivisionError" in said(caplog)[-1]
 
@@ -300,7 +347,7 @@ def test_if_ours_does_not_start_the_step_is_still_served(home, monkeypatch, capl
 @pytest.mark.parametrize(("at_64", "is_taken"), [(10, True), (11, False)])
 def test_from_a_back_end_that_repacks_ours_takes_all_sizes_or_none(at_64, is_taken, home, monkeypatch):
     store_choice(home, SMALL, "TRITON", {**dict.fromkeys(ALL_SIZES, 5), 64: at_64})
-    monkeypatch.setattr(moe, "SAME_LAYOUT", ())
+    monkeypatch.setattr(moe, "shared_layout", lambda *layer: None)
     config = lone_layer.start(torch.bfloat16)
     before, ours = aot_compile_hash_factors(config), launched_sizes(monkeypatch)
     Layer().check(64)
@@ -341,7 +388,7 @@ def test_a_step_that_fails_in_our_experts_after_the_workspace_was_sized_is_serve
     store_choice(home, SMALL, "TRITON", dict.fromkeys(ALL_SIZES, 5))
     layer = Layer()
     layer.check(3)
-    monkeypatch.setattr("autotune.moe.op.launch", lambda *args: 1 / 0)
+    monkeypatch.setattr("autotune.moe.op.launch", lambda *args, **named: 1 / 0)
     layer.check(5)
     layer.check(6)
     assert sum("ZeroDivisionError" in line for line in said(caplog)) == 1

@@ -1,9 +1,11 @@
 """Our MoE kernel in vLLM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
+from autotune.engines.vllm.moe import rounding
 from autotune.engines.vllm.needs import REGISTRIES
 from autotune.models.files import Model
 from autotune.models.split import Split, SplitError
@@ -62,6 +64,7 @@ def on_each_gpu(layer: MoELayer, model: Model | None, split: Split) -> list[MoEL
 
 
 def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:
+    layer = replace(layer, activation_dtype=rounding.activation_dtype(layer.dtype, runs_humming=True))
     return [operation.problem_of(share) for share in on_each_gpu(layer, server.model, server.split)]
 
 

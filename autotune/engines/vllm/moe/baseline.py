@@ -1,5 +1,6 @@
 """vLLM's MoE layer with its router, on any of its back ends. Some route by themselves, so all are timed so."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 from unittest.mock import patch
@@ -16,8 +17,9 @@ from autotune.engines.baseline import Candidates, LoadedStep
 from autotune.engines.baseline_moe import BaselineMoE, load_experts
 from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.checkpoints import compressed, fp8_checkpoint
-from autotune.engines.vllm.moe.hook import SAME_LAYOUT
+from autotune.engines.vllm.moe.experts import shared_layout
 from autotune.engines.vllm.moe.problem import activation_fields, backend_of
+from autotune.engines.vllm.moe.rounding import ACTIVATION_VARIABLE
 from autotune.errors import AutotuneError, sentence
 from autotune.moe.activations import Activation
 from autotune.moe.arguments import MoEArguments
@@ -65,7 +67,11 @@ def _parallel(p: MoEProblem) -> Any:
 
 def build(p: MoEProblem, config: Any, flag: str) -> Any:
     config.kernel_config.moe_backend, fields = flag, activation_fields(p)
-    with lone_layer.building(config), patch.object(factory, "make_parallel_config", lambda **sizes: _parallel(p)):
+    with (
+        lone_layer.building(config),
+        patch.object(factory, "make_parallel_config", lambda **sizes: _parallel(p)),
+        patch.dict(os.environ, {ACTIVATION_VARIABLE: p.activation_dtype or ""}),
+    ):
         return factory.FusedMoEFactory(
             num_experts=p.routed_experts,
             top_k=p.topk,
@@ -113,7 +119,7 @@ def candidates(p: MoEProblem) -> Candidates:
     config = lone_layer.start(p.format.input_dtype(p))
     taking, refused = _flags(p, config)
     flags = {name: f"--moe-backend {flag}" for name, flag in taking.items()}
-    same_layout = [name for name in SAME_LAYOUT if name in flags and not p.format.is_packed]
+    same_layout = [name for name in flags if shared_layout(p, name)]
     return Candidates(next(iter(flags)), flags, refused, same_layout, lone_layer.largest_graphed(config))
 
 

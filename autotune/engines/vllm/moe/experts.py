@@ -1,5 +1,6 @@
 """Our MoE kernel inside one of vLLM's classes of experts. Both read the same weights, so a step can go to either."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
@@ -14,12 +15,27 @@ from autotune.engines.fallback import say_once
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
 from autotune.moe.kernels.launch import most_scratch_bytes
-from autotune.moe.op import fused_moe
+from autotune.moe.op import LAYOUTS, fused_moe
 from autotune.moe.problem import MoEProblem
 from autotune.runtime.launching import Lending
 from autotune.runtime.warmup import warm_sizes
 
 ExpertStep = tuple[Any, Mapping[str, Any]]  # vLLM's experts, and the named arguments of their `apply`
+
+
+def shared_layout(problem: MoEProblem, backend: str) -> str | None:
+    """Returns the `layout` in which we can read this back end's weights. Most rearrange them or their scales."""
+    if backend in ("TRITON", "VLLM_CUTLASS") and not problem.format.is_packed:
+        return "plain"
+    if backend == "FLASHINFER_CUTEDSL" and problem.format.bits == 16:
+        return "plain" if problem.ungated else None if problem.intermediate % LAYOUTS["flashinfer"] else "flashinfer"
+    return None
+
+
+def _flashinfer_is_tuning() -> bool:
+    """At a server's start, FlashInfer tunes all its sizes within one large step, which it must therefore be given."""
+    tuner = sys.modules.get("flashinfer.autotuner")
+    return tuner is not None and tuner.AutoTuner.get().is_tuning_mode
 
 
 def graph_scratch_bytes(part: Part, moe_config: Any) -> int:
@@ -58,9 +74,11 @@ def _in_16_bits(step: Mapping[str, Any]) -> Tensor:
 class ExpertSteps(Steps[None, ExpertStep]):
     title = "An MoE layer"
 
-    def __init__(self, plugin: Plugin, part: Part) -> None:
+    def __init__(self, plugin: Plugin, part: Part, layout: str) -> None:
         super().__init__(plugin)
         self.part = part
+        self._layout = layout
+        self._leaves_some = part.choice.largest_of_theirs(part.largest) > 0
 
     def parts(self, step: ExpertStep) -> Mapping[None, Part]:
         return {None: self.part}
@@ -80,6 +98,7 @@ class ExpertSteps(Steps[None, ExpertStep]):
             **{name: given[name] for name in ("w1", "w2", "topk_ids", "a2_scale", "expert_map")},
             **{name: getattr(experts, name) for name in ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias")},
             "block_shape": experts.block_shape,
+            "layout": self._layout,
             "activation": self.part.choice.problem.activation_function,  # type: ignore[attr-defined]
         }
 
@@ -89,6 +108,8 @@ class ExpertSteps(Steps[None, ExpertStep]):
     def run(self, step: ExpertStep) -> Any:
         experts, given = step
         if not self.is_meant_for_us(experts, len(given["hidden_states"])):
+            return None
+        if self._leaves_some and "FlashInfer" in type(experts).__name__ and _flashinfer_is_tuning():
             return None
         with Lending(given["workspace2"]):
             return fused_moe(**self._arguments(step), out=given["output"])
@@ -123,7 +144,7 @@ class _TakingTurns:
             return None
         theirs: Any = super()
         x = step["hidden_states"]
-        if self.autotune_steps.is_meant_for_us(self, len(x)):  # Ours has failed, and vLLM's was given no workspace.
+        if self.autotune_steps.is_meant_for_us(self, len(x)):  # It was not given a workspace for this step.
             experts, rows, hidden = step["w1"].shape
             sizes = len(x), rows, hidden, step["topk_ids"].shape[1], step["global_num_experts"], experts
             shapes = theirs.workspace_shapes(*sizes, step["expert_tokens_meta"], step["activation"])
@@ -134,7 +155,7 @@ class _TakingTurns:
 
 
 @cache
-def taking_turns(theirs: type, plugin: Plugin, part: Part, scratch_bytes: int) -> type:
+def taking_turns(theirs: type, plugin: Plugin, part: Part, scratch_bytes: int, layout: str) -> type:
     """Returns the subclass of vLLM's experts that all layers with this choice share."""
-    members = {"autotune_steps": ExpertSteps(plugin, part), "scratch_bytes": scratch_bytes}
+    members = {"autotune_steps": ExpertSteps(plugin, part, layout), "scratch_bytes": scratch_bytes}
     return type(f"Autotuned{theirs.__name__}", (_TakingTurns, theirs), members)

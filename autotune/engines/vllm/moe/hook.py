@@ -15,17 +15,22 @@ from autotune.engines.steps import Part, starts
 from autotune.engines.vllm import registries
 from autotune.engines.vllm.agreement import all_agree
 from autotune.engines.vllm.moe import packed
-from autotune.engines.vllm.moe.experts import ExpertSteps, gathers_rows, graph_scratch_bytes, taking_turns
+from autotune.engines.vllm.moe.experts import (
+    ExpertSteps,
+    gathers_rows,
+    graph_scratch_bytes,
+    shared_layout,
+    taking_turns,
+)
 from autotune.engines.vllm.moe.problem import backend_of, problem_of
 from autotune.engines.vllm.obstacles import require_free_layout, require_resident_weights
 from autotune.moe.problem import MoEProblem
 
-SAME_LAYOUT = ("TRITON", "VLLM_CUTLASS")  # The other back ends rearrange the weights or their scales.
 _SEND_16_BITS = ("MARLIN", "HUMMING", "TRITON")  # how the names of such back ends for 4-bit weights begin
 
 
-def _share_experts(plugin: Plugin, method: Any, part: Part, moe_config: Any) -> None:
-    method.experts_cls = taking_turns(method.experts_cls, plugin, part, graph_scratch_bytes(part, moe_config))
+def _share_experts(plugin: Plugin, method: Any, part: Part, moe_config: Any, layout: str) -> None:
+    method.experts_cls = taking_turns(method.experts_cls, plugin, part, graph_scratch_bytes(part, moe_config), layout)
 
 
 def _require_replaceable(config: Any, moe_config: Any, problem: MoEProblem, default: str) -> None:
@@ -48,10 +53,10 @@ def _with_ours(plugin: Plugin, name: str, method: Any, moe_config: Any, on_trito
     default = backend_of(method)
     largest = moe_config.max_num_tokens * moe_config.moe_parallel_config.dp_size
     part = Part(plugin.choice(problem, default), largest)
-    if default in SAME_LAYOUT and not problem.format.is_packed:
+    if layout := shared_layout(problem, default):
         part.choice.announce(largest)
         if part.choice.ever_wins(largest):
-            _share_experts(plugin, method, part, moe_config)
+            _share_experts(plugin, method, part, moe_config, layout)
         return method
 
     _require_replaceable(config, moe_config, problem, default)
@@ -61,7 +66,7 @@ def _with_ours(plugin: Plugin, name: str, method: Any, moe_config: Any, on_trito
     whole.choice.keep_quiet()
     if not problem.format.is_packed:
         method = on_triton()
-        _share_experts(plugin, method, whole, moe_config)
+        _share_experts(plugin, method, whole, moe_config, "plain")
     elif not starts(plugin, whole, partial(packed.warm_up, problem, moe_config)):
         return method
     require_none({"another rank does not take ours for it": not all_agree(name, True)})

@@ -90,6 +90,7 @@ class _Method(FusedMoEMethodBase):
             **layouts.loaded_arguments(layer, layout, problem),
             dtype=layout.dtype,
             activation=problem.activation_function,
+            activation_dtype=problem.activation_dtype,
             interleaved=layouts.is_interleaved(self.moe),
         ).prepared()
         names = {ours: theirs for ours, theirs in layouts.parameter_names(layout).items() if ours in repacked}

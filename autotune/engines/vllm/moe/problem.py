@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from autotune import device as devices
 from autotune.engines.fallback import require_known, require_none
-from autotune.engines.vllm.moe import layouts
+from autotune.engines.vllm.moe import layouts, rounding
 from autotune.errors import InputError
 from autotune.models.quantisers import ExpertFormat
 from autotune.moe.activations import Activation
@@ -58,7 +58,9 @@ FP8_METHODS: dict[str, Callable[[Any], ExpertFormat]] = {
 
 def backend_of(method: Any) -> str:
     """Returns vLLM's name for the back end that this method chose."""
-    return next((value.name for value in vars(method).values() if isinstance(value, Enum)), type(method).__name__)
+    name = next((value.name for value in vars(method).values() if isinstance(value, Enum)), type(method).__name__)
+    layout = layouts.LAYOUTS.get(type(method).__name__)
+    return f"{name}_FP8" if name == "HUMMING" and layout and rounding.humming_rounds(layout.dtype) else name
 
 
 def _activation(layer: Any, is_packed: bool) -> Activation:
@@ -107,12 +109,13 @@ def problem_of(layer: Any, method: Any) -> MoEProblem:
         global_experts=layer.num_experts if parallel.use_ep else None,
         bias=layer.has_bias,
         input_dtype=None if weights.dtype in HALVES.values() else HALVES[layer.in_dtype],
+        activation_dtype=rounding.activation_dtype(weights.dtype, backend_of(method).startswith("HUMMING")),
         **vars(weights),
         **_activation(layer, is_packed).fields(),  # type: ignore[arg-type]
     )
     problem = MOE.problem_of(FORMATS[weights.dtype].on_shard(share) if is_packed else share)
     require_none({f"its hidden size of {layer.hidden_dim} would need padding": problem.hidden != layer.hidden_dim})
-    if refusal := problem.format.refusal(devices.select()):
+    if refusal := problem.refusal(devices.select()):
         raise InputError(refusal)
     return problem
 
