@@ -16,6 +16,7 @@ class TiledConfig(Config):
     block_k: int = one_of(32, 64, 128, 256, default=128)
     warps: int = one_of(2, 4, 8, default=4)
     stages: int = one_of(2, 3, 4, 6, 8, default=4)
+    splits: int = one_of(1, 2, 4, 8, 16, default=1)
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,11 @@ class LinearProblem(Problem):
         }
         return hopper_obstacle(device) or next((why for why, applies in obstacles.items() if applies), None)
 
+    def usual_splits(self, config: TiledConfig, device: Device) -> int:
+        """Returns the splits that give each SM about two programs, of which none has fewer than 512 inputs."""
+        tiles = cdiv(self.n, config.block_n) * (self.heads or 1)
+        return ceil_power_of_two(min(1.5 * device.processors / tiles, self.k / 1000), 1, 16)
+
     def portable_config(self, size: int, device: Device) -> Config:
         if size <= 2 and not self.transposed:
             return self._direct(device)
@@ -137,6 +142,10 @@ class LinearProblem(Problem):
         return HopperConfig(ceil_power_of_two(size, 8, 32), 16, warps, 4, in_shared=size <= 8 and not is_narrow)
 
     def default_config(self, size: int, device: Device) -> Config:
-        if 1 < size <= 32 and not self.obstacle(config := self._hopper(size, device), device):
-            return config
-        return self.portable_config(size, device)
+        if 1 < size <= 16 and not self.obstacle(few := self._hopper(size, device), device):
+            return few
+        config = self.portable_config(size, device)
+        if isinstance(config, TiledConfig) and 16 < size <= 64 and device.arch.has_warpgroup_mma:
+            wide = replace(config, block_n=64)
+            return replace(wide, splits=self.usual_splits(wide, device))
+        return config

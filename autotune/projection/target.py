@@ -62,6 +62,7 @@ class _Kernels(OwnKernels):
         return (
             not has_better
             and config.block_m == ceil_power_of_two(bucket, 16, 128)
+            and (config.splits == 1 or config.splits <= 2 * self.problem.usual_splits(config, device))
             and config.block_k <= ceil_power_of_two(self.problem.k, 32)
             and 4 <= config.block_m * config.block_n / (32 * config.warps) <= 96
             and self.problem.shared_bytes(config) <= 0.9 * device.arch.shared_bytes

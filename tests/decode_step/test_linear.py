@@ -37,7 +37,8 @@ def check_each_kind(problem, tokens, config):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("tokens", "config"), [(1, None), (3, DirectConfig(16, 128, 1)), (19, TiledConfig(block_k=32))]
+    ("tokens", "config"),
+    [(1, None), (3, DirectConfig(16, 128, 1)), (19, TiledConfig(block_k=32)), (19, TiledConfig(block_k=32, splits=4))],
 )
 def test_the_portable_kernels(form, tokens, config):
     check_each_kind(FORMS[form], tokens, config)

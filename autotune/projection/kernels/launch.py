@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autotune.device import Device
@@ -11,9 +12,9 @@ from autotune.problem import Config, cdiv
 from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
 from autotune.projection.kernels.direct import project_directly
 from autotune.projection.kernels.matrix import LinearCall, Matrix, norm_of
-from autotune.projection.kernels.tiled import project_in_tiles
+from autotune.projection.kernels.tiled import ADDED, add_splits, project_in_tiles
 from autotune.projection.problem import CHUNK_BYTES, LinearProblem
-from autotune.runtime.launching import cacheable, start, token_and_head_strides
+from autotune.runtime.launching import cacheable, scratch, start, token_and_head_strides
 
 _HELD_REGISTERS = 128  # of a thread, for the weights that `direct` loads before its wait
 _MOST_HELD = 8  # blocks
@@ -69,18 +70,20 @@ def _start_direct(
 
 
 def _start_tiled(problem: LinearProblem, call: LinearCall, config: TiledConfig, overlap: bool, out: Tensor) -> None:
+    parts = scratch(out, (config.splits, *out.shape), torch.float32) if config.splits > 1 else out
+    shared = {**_common(problem, call, parts), "SPLITS": config.splits, "PDL": overlap, "overlap": overlap}
     start(
         project_in_tiles,
-        _programs(problem, len(call.x), config.block_m, config.block_n),
-        **_common(problem, call, out),
+        _programs(problem, len(call.x), config.block_m, config.block_n) * config.splits,
+        **shared,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
-        PDL=overlap,
         warps=config.warps,
         stages=config.stages,
-        overlap=overlap,
     )
+    if config.splits > 1:
+        start(add_splits, cdiv(out.numel(), ADDED.value), **{**shared, "parts": parts, "out": out}, warps=4)
 
 
 def _start_hopper(problem: LinearProblem, call: LinearCall, config: HopperConfig, out: Tensor) -> None:
