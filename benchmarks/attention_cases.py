@@ -27,7 +27,7 @@ VARLEN_CASES = {
     "4x4096": [4096] * 4,
     "64-4096": [64 + (4096 - 64) * (11 * nth % 32) // 31 for nth in range(32)],  # evenly spaced, and shuffled
 }
-POOL_BYTES = 6 << 30
+POOL_BYTES = 2 << 30
 
 
 def ours(
@@ -39,6 +39,11 @@ def ours(
     longest_k: int = 0,
 ) -> torch.Tensor:
     shared, pages = {"scale": args.scale, "config": config}, (args.block_table, args.seq_lens)
+    options = {name: getattr(args, name) for name in ("q_scale", "k_scale", "v_scale", "softcap", "sinks")}
+    options |= {"window": vars(problem).get("window")}
+    if isinstance(problem, MLAProblem):
+        options = {"q_scale": args.q_scale, "kv_scale": args.k_scale}
+    shared |= {name: value for name, value in options.items() if value is not None}
     if isinstance(problem, MLAProblem):
         return package.mla_decode(args.q, args.k[:, :, 0], *pages, latent=problem.latent, **shared)
     if problem.op == "sparse-mla":

@@ -1,6 +1,9 @@
 """Times our attention, as it is served, beside FlashAttention-3 and FlashMLA on a server's batches.
 
 python benchmarks/server_batches.py [SHAPE ...] [--tune] [--csv FILE]
+
+A shape that ends in `+fp8` has an fp8 cache and fp8 queries. Its row also has our times with 16-bit queries, over that
+cache and over a 16-bit one.
 """
 
 import argparse
@@ -11,8 +14,8 @@ from pathlib import Path
 
 import torch
 from attention_cases import POOL_BYTES, ours
-from attention_peers import Peer, paged_fa3, paged_flashmla, sparse_flashmla
-from timing import Row, announce, head_to_head, print_ratio, times, write_csv
+from attention_peers import Peer, paged_fa3, paged_flashmla, paged_flashmla_fp8, sparse_flashmla
+from timing import Row, announce, print_ratio, timed, times, write_csv
 
 import autotune
 from autotune import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
@@ -23,16 +26,20 @@ from autotune.attention.problem import MOST_QUERIES, AttentionProblem
 from autotune.measure import correctness
 from autotune.measure.timer import Timer
 from autotune.registry import OPERATIONS
-from autotune.target import Site
+from autotune.target import Expected, Site
 
 SHAPES = {
     "llama3-8b": DecodeProblem(32, 8, 128, page_size=64),
     "qwen3-next": DecodeProblem(16, 2, 256, page_size=576),
     "glm-4.5-tp4": DecodeProblem(24, 2, 128, page_size=64),
     "gpt-oss": DecodeProblem(64, 8, 64, page_size=64),
+    "llama3-70b-tp8": DecodeProblem(8, 1, 128, page_size=64),
+    "qwen3-14b": DecodeProblem(40, 8, 128, page_size=16),
     **{f"mla-{heads}": MLAProblem(heads) for heads in (16, 64, 128)},
     **{f"sparse-{heads}": SparseMLAProblem(heads) for heads in (8, 16, 64)},
 }
+_IN_FP8 = "llama3-8b", "qwen3-next", "glm-4.5-tp4", "gpt-oss", "mla-16", "mla-64", "mla-128"
+SHAPES |= {f"{name}+fp8": replace(SHAPES[name], dtype="fp8", kv_dtype="fp8") for name in _IN_FP8}
 CASES = {  # the queries and the keys of each request
     "1x4k": [(1, 4096)],
     "1x8k": [(1, 8192)],
@@ -71,16 +78,16 @@ def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
 def measure(problem: AttentionProblem, size: int, batch: Batch | None, site: Site, timer: Timer) -> Row:
     target, heads = OPERATIONS[problem.op].target(problem), problem.geometry()
     peers: dict[str, Peer]
+    is_fp8 = problem.query_bytes == 1
     if batch is None:
         draws = [sparse.pooled_inputs(problem, size, problem.topk, site, draw) for draw in range(max(4, 64 // size))]
         peers = {"flashmla": sparse_flashmla}
     else:
         count = max(4, min(32, (400 << 20) // (sum(batch.keys) * token_bytes(problem))))  # to leave L2 cold
         draws = [pooled_inputs(problem, batch, POOL_BYTES, site, draw) for draw in range(count)]
-        peers = {
-            "fa3": paged_fa3(heads, batch, draws[0]),
-            **({"flashmla": paged_flashmla()} if heads.values_in_keys else {}),
-        }
+        peers = {} if heads.values_in_keys and is_fp8 else {"fa3": paged_fa3(heads, batch, draws[0])}
+        if heads.values_in_keys:
+            peers["flashmla"] = paged_flashmla_fp8(draws[0]) if is_fp8 else paged_flashmla()
     served = partial(ours, problem, size, longest_k=max(batch.keys) if batch else 0)
     entrants = {
         "ours": partial(served, None),
@@ -89,9 +96,17 @@ def measure(problem: AttentionProblem, size: int, batch: Batch | None, site: Sit
     }
     expected, errors = target.reference(draws[0], None), {}
     for name, entrant in entrants.items():  # the peers too: one that was called wrongly could be fast for it
-        correctness.check(result := entrant(draws[0]).reshape(expected.value.shape), expected)
+        result = entrant(draws[0]).reshape(expected.value.shape)
+        correctness.check(result, Expected(expected.value, 0.15) if is_fp8 and name in peers else expected)
         errors[f"{name}_error_ppm"] = round(1e6 * relative_error(result, expected.value))
-    return head_to_head(timer, entrants, draws, rounds=7) | errors
+    recordings = {name: timer.record([partial(each, draw) for draw in draws]) for name, each in entrants.items()}
+    for name, kv_dtype in {"wide_queries": "fp8", "wide_cache": None}.items() if is_fp8 and batch else ():
+        wider = replace(problem, dtype="bf16", kv_dtype=kv_dtype)
+        own = [pooled_inputs(wider, batch, POOL_BYTES, site, draw) for draw in range(len(draws))]
+        calls = [partial(ours, wider, size, None, draw, longest_k=max(batch.keys)) for draw in own]
+        correctness.check(calls[0](), OPERATIONS[problem.op].target(wider).reference(own[0], None))
+        recordings[name] = timer.record(calls)
+    return timed(timer, recordings, rounds=7) | errors
 
 
 def main() -> None:
