@@ -100,12 +100,14 @@ def measure(problem: AttentionProblem, size: int, batch: Batch | None, site: Sit
         correctness.check(result, Expected(expected.value, 0.15) if is_fp8 and name in peers else expected)
         errors[f"{name}_error_ppm"] = round(1e6 * relative_error(result, expected.value))
     recordings = {name: timer.record([partial(each, draw) for draw in draws]) for name, each in entrants.items()}
+    alive = []  # A recording does not hold its inputs.
     for name, kv_dtype in {"wide_queries": "fp8", "wide_cache": None}.items() if is_fp8 and batch else ():
         wider = replace(problem, dtype="bf16", kv_dtype=kv_dtype)
         own = [pooled_inputs(wider, batch, POOL_BYTES, site, draw) for draw in range(len(draws))]
         calls = [partial(ours, wider, size, None, draw, longest_k=max(batch.keys)) for draw in own]
         correctness.check(calls[0](), OPERATIONS[problem.op].target(wider).reference(own[0], None))
         recordings[name] = timer.record(calls)
+        alive.append(own)
     return timed(timer, recordings, rounds=7) | errors
 
 

@@ -113,9 +113,9 @@ class LinearProblem(Problem):
         return hopper_obstacle(device) or next((why for why, applies in obstacles.items() if applies), None)
 
     def usual_splits(self, config: TiledConfig, device: Device) -> int:
-        """Returns the splits that give each SM about two programs, of which none has fewer than 512 inputs."""
+        """Returns the splits that give each SM about one program, of which none has fewer than 512 inputs."""
         tiles = cdiv(self.n, config.block_n) * (self.heads or 1)
-        return ceil_power_of_two(min(1.5 * device.processors / tiles, self.k / 1000), 1, 16)
+        return ceil_power_of_two(min(0.8 * device.processors / tiles, self.k / 1000), 1, 16)
 
     def portable_config(self, size: int, device: Device) -> Config:
         if size <= 2 and not self.transposed:
@@ -147,5 +147,6 @@ class LinearProblem(Problem):
         config = self.portable_config(size, device)
         if isinstance(config, TiledConfig) and 16 < size <= 64 and device.arch.has_warpgroup_mma:
             wide = replace(config, block_n=64)
-            return replace(wide, splits=self.usual_splits(wide, device))
+            is_one_wave = cdiv(self.n, wide.block_n) * (self.heads or 1) <= device.processors
+            return replace(wide, stages=6 if is_one_wave else 4, splits=self.usual_splits(wide, device))
         return config

@@ -397,7 +397,7 @@ def test_a_captured_step_is_judged_alike_whatever_its_lengths(graphed, queries, 
         layer = attention.build(shape, config, 1.0)
     monkeypatch.setattr(type(config), "get_decode_cudagraph_query_lens", lambda self, longest: graphed)
     steps = layer.impl.autotune_steps
-    steps.parts(attention_hook.AttentionStep(layer, None, torch.empty(1, 1, 64, 128), None, None))
+    steps.parts(attention_hook.AttentionStep(layer, torch.empty(0).bfloat16(), torch.empty(1, 1, 64, 128), None, None))
     plain_prompts_win = SimpleNamespace(is_forced=False, is_ours=lambda size, kind: kind is None)
     steps.choices = {attention_hook.RAGGED: plain_prompts_win}
 
@@ -415,7 +415,7 @@ def test_attention_of_a_class_that_no_test_covers_stays_vllms(monkeypatch, caplo
         layer = attention.build(shape, config, 1.0)
     layer.__class__ = type("ChunkedAttention", (Attention,), {})
     assert (
-        layer.impl.autotune_steps.serve(attention_hook.AttentionStep(layer, None, torch.empty(1, 1, 64), 1, 1)) is None
+        layer.impl.autotune_steps.serve(attention_hook.AttentionStep(layer, torch.empty(0).bfloat16(), torch.empty(1, 1, 64), 1, 1)) is None
     )
     assert "because it is a ChunkedAttention" in said(caplog)[0]
 
