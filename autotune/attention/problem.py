@@ -313,7 +313,7 @@ class SplitProblem(AttentionProblem):
             swap=is_hopper and heads.value_dim >= 64 and block_m < 64 and not heads.is_packed,
             overlap=arch.has_dependent_launch,
         )
-        if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32:
+        if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32 and not heads.sparse:
             # Widening lengthens each warp's chain of steps, which many small programs hide best.
             warps = 1 if heads.loaded_width <= 128 else 2
             config = replace(config, block_n=32 * warps, warps=warps, swap=False, programs=8 // warps)

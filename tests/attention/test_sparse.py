@@ -1,10 +1,13 @@
 """Sparse MLA against the float32 reference, and that against PyTorch's attention."""
 
+from itertools import product
+
 import pytest
 import torch
 
 import autotune
 from autotune import SparseMLAProblem
+from autotune import device as devices
 from autotune.attention import sparse
 from autotune.attention.config import SplitConfig
 from autotune.measure import correctness
@@ -69,3 +72,12 @@ def test_its_problem_names_the_target_that_takes_it():
 def test_whole_rows(kv_dtype):
     for tokens in (1, 7, 300):
         assert_right(SparseMLAProblem(64, kv_dtype=kv_dtype), tokens, is_interleaved=tokens == 7)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90", "sm_100"])
+def test_each_default_is_one_that_a_user_could_give(arch):
+    device = devices.named(arch)
+    for heads, latent, kv_dtype, size in product((4, 16, 64), (128, 512), (None, "fp8"), (1, 256)):
+        problem = SparseMLAProblem(heads, latent, 64, 64, kv_dtype=kv_dtype)
+        for config in (problem.default_config(size, device), problem.portable_config(size, device)):
+            assert problem.obstacle(config, device) is None, problem

@@ -54,7 +54,9 @@ def checked(monkeypatch):
         monkeypatch.setattr(launcher, "stream_getter", lambda: int)
     calls = []
     for op in (moe, attention):
-        monkeypatch.setattr(op, "launch", lambda *given, launch=op.launch, **named: (calls.append(1), launch(*given, **named)))
+        monkeypatch.setattr(
+            op, "launch", lambda *given, launch=op.launch, **named: (calls.append(1), launch(*given, **named))
+        )
     return calls
 
 

@@ -14,7 +14,9 @@ from tests.support import store
 def test_every_config_that_a_size_can_be_served_is_launched(home, monkeypatch):
     store(home, SMALL, {5: TiledConfig(up_stages=5), 3000: TiledConfig(up_stages=4)})
     launched, args = set(), inputs(SMALL, 2)
-    monkeypatch.setattr(moe, "launch", lambda problem, given, config, out, device: launched.add(config) or out.zero_())
+    monkeypatch.setattr(
+        moe, "launch", lambda problem, given, config, out, device, turn: launched.add(config) or out.zero_()
+    )
     out = torch.ones_like(args.x)
     autotune.warmup(autotune.fused_moe, **args._asdict(), block_shape=(128, 128), out=out, up_to=9000)
     assert launched == {autotune.lookup(SMALL, size) for size in range(1, 9001)} and out.eq(1).all()
