@@ -1,6 +1,7 @@
-"""Routing that was recorded from a real model: a .npy file of expert ids.
+"""Routing that was recorded from a real model.
 
-Ours are [layers, tokens, topk], and the engines' are [tokens, layers, topk]. One layer's may be [tokens, topk].
+In a .npy file, our ids are [layers, tokens, topk], and the engines' are [tokens, layers, topk].
+One layer's may be [tokens, topk].
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from autotune.errors import InputError
 from autotune.log import log
 from autotune.moe.inputs import LOADS
 from autotune.moe.problem import MoEProblem
+from autotune.moe.routing_files import read_ids
 from autotune.problem import cdiv, suggest
 from autotune.store.files import user_path
 
@@ -39,11 +41,13 @@ def _has_layers_first(path: Path, first: int, second: int, layer_counts: Sequenc
     raise InputError(f"{path} is {first} by {second}, and either could be its layers or its tokens. {fix}")
 
 
-def _by_layer(path: Path, ids: np.ndarray, layer_counts: Sequence[int]) -> np.ndarray:
+def _by_layer(path: Path, ids: np.ndarray, layer_counts: Sequence[int], has_layers_first: bool) -> np.ndarray:
     """Returns [layers, tokens, topk], without the dense layers, for which the engines record one id throughout."""
     if ids.ndim == 2:
         return ids[None]
-    layers = ids if _has_layers_first(path, len(ids), ids.shape[1], layer_counts) else ids.swapaxes(0, 1)
+    layers = (
+        ids if has_layers_first or _has_layers_first(path, len(ids), ids.shape[1], layer_counts) else ids.swapaxes(0, 1)
+    )
     is_routed = (layers != layers[:, :1, :1]).any((1, 2))
     return layers[is_routed] if is_routed.any() else layers
 
@@ -63,15 +67,10 @@ class RecordedRouting:
         path = user_path(name).absolute()
         if not path.is_file():
             raise InputError(f"--routing {name} is neither a file nor a kind of routing. {suggest(name, LOADS)}")
-        try:
-            ids = np.load(path, mmap_mode="r")
-        except (ValueError, OSError, EOFError):
-            ids = None
-        if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu" or ids.ndim not in (2, 3) or not ids.size:
-            raise InputError(f"{path} is not a .npy file of expert ids. Make one with autotune.record_routing.")
-        ids = _by_layer(path, ids, layer_counts)
         shared = vars(problem).get("shared_experts") or 0
         topk, experts = problem.topk - shared, problem.routed_experts - shared
+        ids, has_layers_first = read_ids(path, next(iter(layer_counts), None), topk)
+        ids = _by_layer(path, ids, layer_counts, has_layers_first)
         if ids.shape[-1] != topk or ids.min() < 0 or ids.max() >= experts:
             raise InputError(
                 f"{path} has {ids.shape[-1]} ids a token, from {ids.min()} to {ids.max()}; this layer has {topk} of "
