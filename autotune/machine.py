@@ -1,6 +1,7 @@
 """What else is on this machine: packages, the driver, and other users of a GPU."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
@@ -53,13 +54,17 @@ def driver_version(device: Device) -> str | None:
 
 
 def _handle(nvml: Any, device: Device) -> Any:
-    return nvml.nvmlDeviceGetHandleByUUID(device.uuid) if device.uuid else nvml.nvmlDeviceGetHandleByIndex(device.index)
+    if device.uuid is None:
+        return nvml.nvmlDeviceGetHandleByIndex(device.index)
+    return nvml.nvmlDeviceGetHandleByUUID(device.uuid.replace("GPU-", "MIG-") if "MIG" in device.name else device.uuid)
 
 
 def free_bytes(device: Device) -> int | None:
     """Without making a context on the GPU, which would take some of them."""
     if device.index is None:
         return None
+    if re.search(r"\b(GB10|Thor|Orin)\b", device.name):  # These share the host's memory, of which NVML knows nothing.
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return _ask_nvml(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(_handle(nvml, device)).free)
 
 

@@ -106,6 +106,10 @@ class Target(ABC):
         """The config file that the winners go to."""
         return ConfigFile(self.problem, device, out)
 
+    def in_a_server(self) -> Target:
+        """The target with a server's mix of loads, unless one was asked for."""
+        return self
+
     def continuing(self, file: ConfigFile, buckets: Sequence[int]) -> Target:
         """The target with the workload that the file was tuned on, unless another was asked for."""
         return self

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def run(monkeypatch, capsys):
     def run(line):
         monkeypatch.setattr(sys, "argv", ["autotune", *shlex.split(line)])
         monkeypatch.setattr("signal.signal", lambda *args: None)
-        with pytest.raises(SystemExit) as exit:
+        with pytest.raises(SystemExit) as exit, patch.dict(os.environ):  # A launch line sets its variables.
             cli.main()
         return exit.value.code, *capsys.readouterr()
 

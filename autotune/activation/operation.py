@@ -41,7 +41,7 @@ class Activate(SizedOperation):
     def of_model(self, model: Model, split: Split) -> Iterator[Problem]:
         if shared := shared_expert(model):
             gate_width = size(model.text, ["hidden_size"]) if shared.has_gate else None
-            width = share("the shared expert's width", shared.width, split.tp)
+            width = share("the shared expert's width", shared.width, split.shared_tp or split.tp)
             yield ActivateProblem(width, shared.is_ungated, gate_width, half_dtype(model))
 
 

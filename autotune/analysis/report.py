@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from autotune.analysis import plots, profiles, tables
+from autotune.analysis import comparisons, plots, profiles, tables
 from autotune.errors import InputError
 from autotune.store import profiles as stored
 
@@ -29,6 +29,10 @@ _CAPTIONS = {
     plots.failures: "How many configs were skipped, for each cause. None of them can be a winner.",
 }
 _COMPARISON = "A bar is the earlier run's time over this one's. Below 1, this run's winner is the slower."
+_GAIN = (
+    "A gain is the layer's speed with the plugin over that without it, as a geometric mean over the sizes. "
+    "<code>autotune bench</code> measures what that comes to in a whole engine."
+)
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -92,10 +96,26 @@ def _profile(path: Path) -> str:
         return f"<p>{escape(str(path))} is left out: it is damaged.</p>"
 
 
-def page(trials: pd.DataFrame, profile_files: Sequence[Path] = ()) -> str:
+def _against_the_engine(paths: Sequence[Path]) -> Iterator[str]:
+    found = []
+    for path in paths:
+        try:
+            found.append(comparisons.read(path))
+        except InputError as error:
+            yield f"<p>{escape(str(error))} It is left out.</p>"
+    if found:
+        yield f"<section><h2>Against the engine</h2><p>{_GAIN}</p>{_table(comparisons.summary(found))}"
+        for each in found:
+            title = escape(f"{each.layer} on {each.device}, in {each.comparison.software.engine}")
+            yield f"<details><summary>{title}</summary>{_table(comparisons.times(each))}</details>"
+        yield "</section>"
+
+
+def page(trials: pd.DataFrame, profile_files: Sequence[Path] = (), choice_files: Sequence[Path] = ()) -> str:
     """Each run is also set against the one before it of the same problem, if there is one."""
     runs, latest = list(tables.runs(trials)), dict[str, pd.DataFrame]()
     parts = [_HEAD, *(f"<p>{escape(line)}</p>" for line in trials.attrs.get("skipped", ()))]
+    parts += _against_the_engine(choice_files)
     parts += map(_profile, profile_files)
     if len(runs) > _PLOTTED_RUNS:
         parts.append(f"<p>Of {len(runs)} runs, the first {_PLOTTED_RUNS} have plots. Name other files for theirs.</p>")

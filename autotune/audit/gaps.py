@@ -1,8 +1,9 @@
-"""What the notes of missing shapes still lack: tuned configs, or a comparison with an engine's back ends."""
+"""What noted shapes, or a folder after an upgrade, still lack: tuned configs, or a comparison with an engine."""
 
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from autotune import device as devices
@@ -13,7 +14,7 @@ from autotune.errors import InputError
 from autotune.machine import installed_version
 from autotune.problem import Problem
 from autotune.registry import ENGINES, OPERATIONS
-from autotune.store import missing, schema, winners
+from autotune.store import choices, folders, missing, schema, winners
 from autotune.store.listing import problem_of
 from autotune.store.loader import Loader, nearest
 
@@ -26,10 +27,13 @@ class Gap:
     buckets: list[int]  # that no file serves
     engine: Engine | None = None  # with whose back ends it must be compared
     why: str = ""
+    compared: tuple[int, ...] = ()  # the buckets of an earlier comparison
 
     @property
     def all_buckets(self) -> tuple[int, ...]:
-        return self.problem.buckets_up_to(self.problem.reach_needed(self.size) or max(self.problem.buckets))
+        return self.compared or self.problem.buckets_up_to(
+            self.problem.reach_needed(self.size) or max(self.problem.buckets)
+        )
 
 
 def _noted(engine_name: str = "") -> Iterator[tuple[Problem, Device, list[missing.Note]]]:
@@ -92,3 +96,41 @@ def uncompared() -> Iterator[Gap]:
             if whys := {note.size: why for note in notes if (why := _why_uncompared(engine, problem, device, note))}:
                 gap = Gap(problem, device.name, max(whys), [], engine, whys[max(whys)])
                 yield _with_untuned(gap, device, list(whys))
+
+
+def _stale_choices(folder: Path, device: Device) -> Iterator[Gap]:
+    for path in choices.files_in(folder):
+        if found := _for_this_device(path, device):
+            file, problem = found
+            stored = choices.comparisons_in(file)[0]
+            if (engine := ENGINES.get(stored.software.engine)) and installed_version(engine.name):
+                note = missing.Note(file, max(stored.rows))
+                loader = Loader(problem, device, quiet=True)
+                stale = [bucket for bucket in stored.rows if not loader.serve(bucket).is_tuned]
+                if why := _why_uncompared(engine, problem, device, note) or (
+                    stale and "it is not tuned for this Triton"
+                ):
+                    yield Gap(problem, device.name, note.size, stale, engine, why, tuple(stored.rows))
+
+
+def _for_this_device(path: Path, device: Device) -> tuple[schema.Contents, Problem] | None:
+    """Returns a file of one of our operations with its problem, or None for any other."""
+    try:
+        file = schema.read(path)
+        is_ours = file.op in OPERATIONS and "engine" not in file.shape
+        if is_ours and folders.device_slug(file.device) == folders.device_slug(device.name):
+            return file, problem_of(file, OPERATIONS[file.op].problem)
+    except InputError as error:
+        print(f"warning: {error} It is left out.", file=sys.stderr)
+    return None
+
+
+def stale_in(folder: Path, device: Device) -> Iterator[Gap]:
+    """Yields the folder's choices and configs for this GPU that do not hold for the installed software."""
+    yield from _stale_choices(folder, device)
+    for path in sorted(folder.glob("*.json")):
+        if found := _for_this_device(path, device):
+            file, problem = found
+            loader = Loader(problem, device, quiet=True)
+            if stale := [bucket for bucket in file.entries if not loader.serve(bucket).is_tuned]:
+                yield Gap(problem, device.name, max(stale), stale, why="it is not tuned for this Triton")

@@ -11,12 +11,16 @@ import typer
 
 from autotune.cli import (
     bench,
+    check,
     compare,
     doctor,
+    export,
+    lines,
     listing,
     missing,
     model,
     operations,
+    renew,
     report,
     restore,
     run,
@@ -24,6 +28,7 @@ from autotune.cli import (
 )
 from autotune.errors import AutotuneError, InputError, printable
 from autotune.registry import OPERATIONS, TUNED_KERNELS
+from autotune.store import runs
 from autotune.version import __version__
 
 app = typer.Typer(
@@ -40,10 +45,12 @@ app.command("model")(model.model)
 app.command("compare")(compare.compare)
 app.command("bench")(bench.bench)
 app.command("profile")(bench.profile)
+app.command("check")(check.check)
+app.command("export")(export.export)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(verify.verify)
 app.command("list")(listing.list_configs)
-for other in (missing.missing, restore.restore, report.report, doctor.doctor):
+for other in (missing.missing, renew.renew, restore.restore, report.report, doctor.doctor):
     app.command()(other)
 
 
@@ -94,9 +101,11 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a path need not be text, nor a terminal UTF-8
     if sys.argv[1:2] != ["run"]:  # whose words are another program's
-        sys.argv[1:] = _with_json_joined(_with_sizes_joined(sys.argv[1:]))
+        ours, line = lines.cut_off(sys.argv[1:])
+        sys.argv[1:] = [*_with_json_joined(_with_sizes_joined(ours)), *line]
     try:
-        app()
+        with runs.recording():
+            app()
     except AutotuneError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

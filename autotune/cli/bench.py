@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from autotune.cli import server_flags
+from autotune.cli import lines, server_flags
 from autotune.cli.options import Shared, Typed, command_with, engine_named, parameters_of
 from autotune.errors import InputError, printable
 from autotune.registry import ENGINES
@@ -23,6 +23,10 @@ class _BenchFlags:
         int | None, Option(help="Only so many layers, with random weights. One of each kind is kept.")
     ] = None
     rounds: Annotated[int, Option(help="How often each load is timed, at least.")] = 7
+    load: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT:OUTPUT:REQUESTS", help="Time this load in place of the usual six. It may be repeated."),
+    ] = None
     engine_flags: _EngineFlags = None
 
 
@@ -39,16 +43,19 @@ def _command(name: str, flags: type, work: str) -> Callable[..., None]:
 
     def run(shared: Shared, given: Typed) -> None:
         engine = engine_named(shared.engine)
-        if engine is None or engine.whole is None:
-            able = " or ".join(each.name for each in ENGINES.values() if each.whole)
-            raise InputError(f"`autotune {name}` starts a whole engine, and can do so with --engine {able}. Add that.")
+        able = [each for each in ENGINES.values() if each.traces_steps or name == "bench"]
+        if engine not in able:
+            names = " or ".join(each.name for each in able)
+            raise InputError(
+                f"`autotune {name}` starts a whole engine. Give a launch line of {names}, or --engine {names}."
+            )
         for count in ("layers", "rounds"):
             if not 0 < given.get(count, 1) <= 1000:
                 raise InputError(f"--{count} {printable(given[count])} must be from 1 to 1000.")
         resolve_name(work)(engine, shared, given)
 
     own = [*server_flags.parameters(("page_size", "kv_dtype")), *parameters_of(flags)]
-    command = command_with(own, run, (*server_flags.SPLIT, "engine", "as_json"))
+    command = command_with(own, lines.taking_a_line(run), (*server_flags.SPLIT, "engine", "as_json"))
     command.__doc__ = flags.__doc__
     return command
 

@@ -10,8 +10,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from autotune.cli.display import print_table, say
+from autotune.cli.display import print_table
 from autotune.cli.options import Shared, Typed
+from autotune.cli.saying import say
 from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, setups_of, with_few_layers
 from autotune.comparing import loads, servers
 from autotune.comparing.gains import gain_on
@@ -23,6 +24,19 @@ _ONE_MOE_LAYER = (
     "warning: With one MoE layer, a wrong kernel may pass the check of log-probabilities, and the room for the KV "
     "cache is not that of a deeper model. Give more --layers."
 )
+
+
+def _latencies(rows: list[dict[str, Any]]) -> Table:
+    table = Table("load", "ms until", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in (f"median {WITHOUT}", WITH, f"99th percentile {WITHOUT}", WITH):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        for key, words in (("first_token", "the first token"), ("next_token", "the next"), ("request", "the last")):
+            sides = [row[side]["latency_ms"][key] for side in ("without", "with")]
+            if all(sides):
+                cells = (f"{side[name]:,.2f}" for name in ("median", "p99") for side in sides)
+                table.add_row(row["load"] * (key == "first_token"), words, *cells)
+    return table
 
 
 def _print(answer: dict[str, Any]) -> None:
@@ -38,6 +52,7 @@ def _print(answer: dict[str, Any]) -> None:
         table.add_row(row["load"], *rates, gain, *firsts, "slower" if row["is_slower"] else "")
     print(*answer["plugin"], sep="\n")
     print_table(table)
+    print_table(_latencies(answer["loads"]))
     if not answer["took_turns"]:
         print(
             "The engines did not fit the GPU together, so one ran after the other, and the ± leaves out any drift of "
@@ -56,6 +71,7 @@ def _print(answer: dict[str, Any]) -> None:
 
 
 def bench_model(engine: Engine, flags: Shared, given: Typed) -> None:
+    asked = [loads.parse_load(text) for text in dict.fromkeys(given.get("load", ()))]
     plan, further = checked_plan(engine, flags, given)
     model, device = plan.server.model, plan.server.device
     with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
@@ -66,7 +82,7 @@ def bench_model(engine: Engine, flags: Shared, given: Typed) -> None:
                 say(_ONE_MOE_LAYER)
         fit_together = two_fit_together(replace(plan.server, model=model))
         setups = setups_of(engine, plan, model, flags, further)
-        chosen, found = servers.measure(engine, setups, layers is not None, fit_together, given["rounds"], say)
+        chosen, found = servers.measure(engine, setups, asked, fit_together, given["rounds"], say)
     rows = [gain_on(load, found[WITHOUT].samples[load.name], found[WITH].samples[load.name]) for load in chosen]
     theirs = found[WITHOUT].answers
     check = loads.agreement(theirs, found[WITH].answers)
@@ -92,3 +108,7 @@ def bench_model(engine: Engine, flags: Shared, given: Typed) -> None:
         if not own.holds:
             message += " Without us it differs from itself too, so first try fewer --layers, or the real weights."
         raise AutotuneError(message)
+    if slower := [row["load"] for row in rows if row["is_slower"]]:
+        raise AutotuneError(
+            f"With us the engine is slower on: {', '.join(slower)}. Leave {engine.switch} off for those."
+        )

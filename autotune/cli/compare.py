@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from autotune.cli import server_flags
+from autotune.cli import lines, server_flags
 from autotune.cli.options import Shared, Typed, command_with, engine_named
 from autotune.errors import AutotuneError, InputError
 from autotune.machine import why_busy
@@ -26,7 +26,9 @@ _SHARED = (
 
 def _run(shared: Shared, given: Typed) -> None:
     if engine_named(shared.engine) is None:
-        raise InputError(f"A comparison is with an engine's back ends. Add --engine {' or '.join(ENGINES)}.")
+        raise InputError(
+            f"A comparison is with an engine's back ends. Add a launch line, or --engine {' or '.join(ENGINES)}."
+        )
     if shared.device_name is not None and not shared.dry_run:
         raise InputError("--device-name only plans: a choice is measured on the GPU that it names. Add --dry-run.")
     from autotune.cli.comparing import compare_model
@@ -40,6 +42,7 @@ def _run(shared: Shared, given: Typed) -> None:
     answer: dict[str, Any] = {
         "problems": [],
         "left_out": [{"what": each.what, "why": each.why} for each in plan.left_out],
+        **lines.account(plan.server.reading),
     }
     for target, buckets in plan.compared.items():
         problem = target.problem
@@ -56,5 +59,5 @@ def _run(shared: Shared, given: Typed) -> None:
         raise AutotuneError("\n".join(faults))
 
 
-compare = command_with(server_flags.parameters(), _run, (*server_flags.SPLIT, *_SHARED))
+compare = command_with(server_flags.parameters(), lines.taking_a_line(_run), (*server_flags.SPLIT, *_SHARED))
 compare.__doc__ = """Time an engine's back ends for a model's layers beside ours, and store the choice."""

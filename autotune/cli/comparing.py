@@ -1,8 +1,10 @@
 """Runs comparisons for a command, stores them, and prints their tables and the line that starts the server."""
 
+import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,16 @@ from rich.table import Table
 from autotune.backend import OperationTarget
 from autotune.cli.display import print_table
 from autotune.cli.options import Shared
+from autotune.cli.saying import say
 from autotune.comparing import advice
 from autotune.comparing.layers import TIMEOUT_S, Comparer
 from autotune.device import Device
-from autotune.engines.engine import Engine
+from autotune.engines.engine import LAYER_SETTINGS, Engine
+from autotune.engines.plugin import Switch
 from autotune.engines.tuned.config_file import EngineConfigFile
 from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.parsing import parse_seconds
+from autotune.planning.line import Reading
 from autotune.planning.plan import ModelPlan
 from autotune.problem import Problem
 from autotune.store import choices, folders
@@ -80,7 +85,7 @@ def _print_eager(comparison: Comparison) -> None:
 
 def _print(engine: Engine, problem: Problem, comparison: Comparison, path: Path) -> None:
     default = comparison.default
-    print(f"\n{problem.in_words()}: {engine.title} {comparison.software.version} runs {default} by default.")
+    print(f"\n{problem.in_words()}: {engine.title} {comparison.software.version} runs {default} without us.")
     print_table(_table(problem, comparison), markup=False)
     if not all(row.is_graphed for row in comparison.rows.values()):
         _print_eager(comparison)
@@ -108,8 +113,12 @@ def compare_all(
     flags: Shared,
     environment: Mapping[str, str],
     faults: list[str],
+    reading: Reading | None = None,
 ) -> dict[Problem, tuple[Comparison, Path]]:
-    """One layer's fault is added to `faults`, and does not stop the others."""
+    """One layer's fault is added to `faults`, and does not stop the others.
+
+    In what this returns, the default is the back end that the user's line runs.
+    """
     if not jobs:
         return {}
     if refusal := engine.cannot_run(device):
@@ -118,19 +127,21 @@ def compare_all(
     if cause := why_unwritable(choices.folder_of(engine.name, folder)):
         raise InputError(f"Cannot write to {folder}: {cause}. Choose another folder with --out.")
     timeout_s = parse_seconds("--timeout", flags.timeout) or TIMEOUT_S
-    with Comparer(engine, device, environment, flags.seed, timeout_s, flags.all_backends) as comparer:
+    environment = {**environment, LAYER_SETTINGS: json.dumps(reading.layer_settings if reading else {})}
+    with Comparer(engine, device, environment, flags.seed, timeout_s, flags.all_backends, say) as comparer:
         for target, buckets in jobs.items():
-            problem = target.problem
+            problem, named = target.problem, reading.backends.get(target.problem.op) if reading else None
             print(f"Comparing {problem.in_words()} on {device.name}", file=sys.stderr)
             configs = Loader(problem, device, list(dict.fromkeys([folder, *folders.search_path()])))
             try:
-                comparison = comparer.compare(target, buckets, configs)
+                comparison = comparer.compare(target, buckets, configs, named)
             except MachineError:
                 raise
             except AutotuneError as error:
                 faults.append(str(error))
                 continue
             path, set_aside = choices.write(folder, problem, device.name, comparison)
+            comparison = replace(comparison, default=comparison.baseline(named))
             found[problem] = comparison, path
             if set_aside:
                 print(f"An unusable file of the same name was moved to {set_aside}", file=sys.stderr)
@@ -155,7 +166,7 @@ def as_json(found: Mapping[Problem, tuple[Comparison, Path]]) -> list[dict[str, 
 
 def compare_model(plan: ModelPlan, flags: Shared, faults: list[str], is_compared: bool = True) -> dict[str, Any]:
     """Ends with the line that starts the server. Returns the keys for --json."""
-    host = plan.host
+    host, reading = plan.host, plan.server.reading
     assert host is not None
     environment = environment_of(plan, flags)
     found: dict[Problem, tuple[Comparison, Path]] = {}
@@ -163,12 +174,15 @@ def compare_model(plan: ModelPlan, flags: Shared, faults: list[str], is_compared
     engine_flags: list[str] = []
     if is_compared and isinstance(host, Engine):
         for device in flags.planned_devices()[::-1]:  # the line is for the first kind of GPU
-            found = compare_all(host, device, plan.compared, flags, environment, faults)
+            found = compare_all(host, device, plan.compared, flags, environment, faults, reading)
             compared += as_json(found)
         uses_plugin, engine_flags = advice.recommended([comparison for comparison, _ in found.values()])
-        environment = {**({host.switch: "1"} if uses_plugin else {}), **environment}
+        if reading:  # The user's own line gains only variables. The tables above name any better flag.
+            uses_plugin, engine_flags = any(each.buckets_won(each.default) for each, _ in found.values()), []
+        if uses_plugin:
+            environment = {host.switch: os.environ[host.switch] if reading and Switch.of(host) else "1", **environment}
     line = host.how_to_start(plan.server, environment, engine_flags)
     if not flags.as_json:
-        lacks_drafts = plan.server.queries > 1 and plan.server.speculative_config is None
+        lacks_drafts = plan.server.queries > 1 and plan.server.speculative_config is None and not reading
         print(f"\nTo use it{', with your flags for speculative decoding' if lacks_drafts else ''}:\n{line}")
     return {"comparisons": compared, "start": line}

@@ -11,16 +11,12 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from autotune.cli.saying import say
 from autotune.search.run import Progress, TuneResult
 from autotune.search.selection import Winner
 
 _LOG_EVERY_S = 10
 _PHASES = {"search": "search", "race": "final selection"}
-
-
-def say(text: str) -> None:
-    """Writes a line to standard error, since standard output is for results."""
-    print(text, file=sys.stderr, flush=True)
 
 
 def _clock(seconds: float) -> str:

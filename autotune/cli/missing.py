@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -28,7 +29,7 @@ def _row(gap: Gap) -> dict[str, Any]:
     return {"op": gap.problem.op, **where, **gap.problem.described(), **fix}
 
 
-def _tune(gaps: list[Gap], flags: Shared) -> None:
+def tune_gaps(gaps: list[Gap], flags: Shared) -> None:
     from autotune.cli import comparing
     from autotune.cli.tuning import run_jobs
 
@@ -39,7 +40,8 @@ def _tune(gaps: list[Gap], flags: Shared) -> None:
                 raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
             if gap.engine and (refusal := gap.engine.cannot_run(here)):
                 raise InputError(refusal)
-            targets[gap.engine, gap.problem] = OPERATIONS[gap.problem.op].target(gap.problem), gap
+            target = OPERATIONS[gap.problem.op].target(gap.problem)
+            targets[gap.engine, gap.problem] = target.in_a_server() if gap.engine else target, gap
         except InputError as error:
             left_out.append(UnsupportedError(gap.problem.command(gap.size), str(error)))
     jobs: dict[Any, list[int]] = {}
@@ -51,7 +53,7 @@ def _tune(gaps: list[Gap], flags: Shared) -> None:
         found = []
         for engine in ENGINES.values():
             asked = {target: gap.all_buckets for target, gap in targets.values() if gap.engine is engine}
-            tuned = folders.home() / engine.name  # the engine is timed at its best
+            tuned = Path(flags.out or folders.home(), engine.name)  # the engine is timed at its best
             environment = {engine.variable: str(tuned)} if tuned.is_dir() else {}
             found += comparing.as_json(comparing.compare_all(engine, here, asked, flags, environment, faults))
         return {"comparisons": found} if found else {}
@@ -80,7 +82,7 @@ def missing(
         line = printable(f"{row['kernel']} ({in_words(row['key'])}) on {row['device']}", 1000)
         print(f"{row['command']}  # {' '.join(line.split())}", file=sys.stderr if tune else sys.stdout)
     if tune and gaps:
-        _tune(gaps, flags)
+        tune_gaps(gaps, flags)
     elif as_json:
         print(json.dumps({"problems": [_row(gap) for gap in gaps] + keys}, indent=2))
     elif gaps:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from autotune.cli import server_flags
+from autotune.cli import lines, server_flags
 from autotune.cli.options import Shared, Typed, parameters_of, tuning_command
 from autotune.engines.engine import Engine
 from autotune.errors import InputError, UnsupportedError
@@ -14,7 +14,7 @@ from autotune.store.files import user_path
 
 @dataclass(frozen=True)
 class _Flags:
-    """Tune every kernel that a model needs. With --engine: exactly what that will ask for, and then compare.
+    """Tune every kernel that a model needs. For a launch line or --engine: what that will ask for, and then compare.
 
     A size that you leave out is that of the model's config, or the engine's default.
     """
@@ -33,10 +33,11 @@ def _run(shared: Shared, given: Typed) -> None:
         raise InputError(f"{plan.server.model.name} has no layer that autotune can tune. {reasons}")
 
     def finish(faults: list[str]) -> dict[str, Any]:
+        of_line = lines.account(plan.server.reading)
         if plan.host is None or shared.dry_run:
-            return {}
+            return of_line
         is_compared = isinstance(plan.host, Engine) and "no_compare" not in given
-        return comparing.compare_model(plan, shared, faults, is_compared)
+        return of_line | comparing.compare_model(plan, shared, faults, is_compared)
 
     theirs, left_out = dict(plan.theirs), list(plan.left_out)
     for target in plan.theirs:
@@ -48,5 +49,5 @@ def _run(shared: Shared, given: Typed) -> None:
     tuning.run_jobs({**theirs, **plan.ours}, shared, left_out, finish)
 
 
-model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], _run, compares=True)
+model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], lines.taking_a_line(_run), compares=True)
 model.__doc__ = _Flags.__doc__

@@ -92,7 +92,9 @@ class Shared:
         bool, Option("--all-backends", help="Also compare with the back ends that take long to build.")
     ] = False
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan. Needs no GPU, writes nothing.")] = False
-    device_name: Annotated[str | None, Option(metavar="NAME", help="With --dry-run: the GPU to plan for.")] = None
+    device_name: Annotated[
+        str | None, Option(metavar="NAME", help="Where nothing is measured: the GPU to plan for.")
+    ] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
     # The engines' tuning scripts take these. We always tune, run no model's code, and find a nested config ourselves.
     tune: Annotated[bool, Option("--tune", hidden=True)] = False

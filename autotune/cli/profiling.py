@@ -8,8 +8,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from autotune.cli.display import print_table, say
+from autotune.cli.display import print_table
 from autotune.cli.options import Shared, Typed
+from autotune.cli.saying import say
 from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, setups_of, with_few_layers
 from autotune.comparing import profiling
 from autotune.engines.engine import Engine

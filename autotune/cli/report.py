@@ -27,17 +27,19 @@ def report(
             if cause := cause or why_unwritable(path.parent):
                 raise InputError(f"Cannot write {path}: {cause}. Give {flag} another file's name.")
 
+    from autotune.analysis import comparisons
     from autotune.analysis import report as writing
     from autotune.analysis.trials import load_trials
 
     drawn = list(profiles.files_in(map(user_path, paths or [profiles.folder()])))
     trials = load_trials([each for each in paths if not profiles.is_profile(each)] if paths else None)
-    if trials.empty and not drawn:
+    compared = comparisons.files_in(map(user_path, paths or [folders.home()]))
+    if trials.empty and not (drawn or compared):
         where = ", ".join(map(str, paths or [folders.home()]))
         raise InputError(f"There are no trials in {where}. Tune something first, such as `autotune moe`.")
     try:
         with replacing(out) as draft:
-            draft.write_text(writing.page(trials, drawn), encoding="utf-8", errors="backslashreplace")
+            draft.write_text(writing.page(trials, drawn, compared), encoding="utf-8", errors="backslashreplace")
         print(f"Report: {out}")
         if csv is not None:
             with replacing(csv) as draft:

@@ -9,25 +9,32 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 from typer import Argument, Option
 
 from autotune.attention.layers import cache_type
-from autotune.cli.options import Shared, Typed, flags_for, host_named, parameters_of
+from autotune.cli.options import Shared, Typed, engine_named, flags_for, host_named, parameters_of
+from autotune.cli.saying import say
+from autotune.engines.engine import Engine
 from autotune.errors import InputError, printable
 from autotune.models.files import Model, read_model
+from autotune.models.quantisation import as_loaded
 from autotune.operation import Operation
 from autotune.planning.server import Server
-from autotune.registry import OPERATIONS, TUNED_KERNELS
+from autotune.registry import ENGINES, OPERATIONS, TUNED_KERNELS
 
 if TYPE_CHECKING:
     from autotune.planning.plan import ModelPlan
 
 _MOST_DRAFTS = 1024
 _HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
-_DTYPE_HELP = "The experts' format. With --engine, float16 and bfloat16 are the activations' type, as in a server."
+_DTYPE_HELP = "The experts' format. With --engine, it is what a server's --dtype is, or fp8 for --quantization fp8."
 SPLIT = ("tp", "dp", "ep", "enable_expert_parallel", "redundant_experts")
 
 
 @dataclass(frozen=True)
 class _Flags:
-    model: Annotated[str, Argument(metavar="PATH_OR_HUB_ID", help="Only its config files are read.")]
+    model: Annotated[
+        str | None,
+        Argument(metavar="PATH_OR_HUB_ID | -- LAUNCH LINE", help="Of the model, only its config files are read."),
+    ] = None
+    line: Annotated[str | None, Option(hidden=True)] = None
     queries: Annotated[
         int | None,
         Option("--queries", "--speculative-num-draft-tokens", help="Of a request in a speculative decode step."),
@@ -96,17 +103,19 @@ def _operation_flags(operation: Operation[Any, Any], model: Model, typed: Typed)
 
 
 def server_of(shared: Shared, typed: Typed) -> Server:
-    queries = _queries(typed)
-    model = read_model(typed["model"])
-    dtype = typed.get("dtype")
-    if dtype in _HALVES and host_named(shared.engine) and not model.unread:
-        # To a server this is the activations' type, and quantised weights stay as they are.
-        dtype = _HALVES[dtype]
-        model = replace(model, text={**model.text, "dtype": "float16" if dtype == "fp16" else "bfloat16"})
-        typed = {name: value for name, value in typed.items() if name != "dtype"}
+    queries, reading = _queries(typed), typed.get("reading")
+    model = read_model(typed["model"], *((reading.revision, reading.overrides) if reading else ()))
+    dtype, quantization = typed.get("dtype"), reading and reading.quantization
+    if (host := host_named(shared.engine)) and not model.unread:
+        if dtype == "fp8" and isinstance(host, Engine) and not model.quantisation:
+            dtype, quantization = None, "fp8"
+        if dtype is None or dtype in _HALVES:
+            dtype = dtype and _HALVES[dtype]
+            model = as_loaded(model, dtype, quantization)
+            typed = {name: value for name, value in typed.items() if name != "dtype"}
     return Server(
         model=model,
-        split=shared.split,
+        split=reading.split if reading else shared.split,
         device=shared.planned_devices()[0],
         dtype=dtype,
         kv_dtype=cache_type(typed.get("kv_dtype")),
@@ -116,6 +125,8 @@ def server_of(shared: Shared, typed: Typed) -> Server:
         max_tokens=typed.get("max_tokens"),
         max_requests=typed.get("max_requests"),
         fuses_shared_experts="disable_shared_experts_fusion" not in typed,
+        quantization=quantization,
+        reading=reading,
         operation_flags=[_operation_flags(each, model, {**typed, "queries": queries}) for each in OPERATIONS.values()],
     )
 
@@ -123,5 +134,18 @@ def server_of(shared: Shared, typed: Typed) -> Server:
 def plan_of(shared: Shared, typed: Typed) -> "ModelPlan":
     from autotune.planning.plan import plan_model
 
-    host = host_named(shared.engine)
-    return plan_model(server_of(shared, typed), host, OPERATIONS, TUNED_KERNELS.values(), shared.batch_sizes)
+    host, server = host_named(shared.engine), server_of(shared, typed)
+    if server.reading:
+        say(f"Of the line, the plan follows the model{''.join(f', {each}' for each in server.reading.shaping)}.")
+    sizes = shared.batch_sizes
+    if sizes and server.reading:  # The user asks for these sizes, whatever the line's limits.
+        server = replace(server, max_tokens=None, max_requests=None)
+    return plan_model(server, host, OPERATIONS, TUNED_KERNELS.values(), sizes)
+
+
+def engine_and_plan(command: str, shared: Shared, typed: Typed) -> tuple[Engine, "ModelPlan"]:
+    """For a command that has no meaning without an engine."""
+    if (engine := engine_named(shared.engine)) is None:
+        names = " or ".join(ENGINES)
+        raise InputError(f"`autotune {command}` is about an engine. Give a launch line after --, or --engine {names}.")
+    return engine, plan_of(shared, typed)

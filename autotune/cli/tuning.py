@@ -3,13 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from autotune import device as devices
 from autotune.cli import display
-from autotune.cli.display import say
 from autotune.cli.options import Shared
+from autotune.cli.saying import say
 from autotune.device import Device
 from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError
 from autotune.parsing import parse_seconds
@@ -18,6 +19,8 @@ from autotune.search.plan import Plan, make_plan
 from autotune.search.run import TuneResult
 from autotune.search.samplers import sampler_name
 from autotune.search.tune import tune
+from autotune.store import folders, schema
+from autotune.store.loader import Loader
 from autotune.target import Target
 from autotune.workers.finding import worker_groups
 from autotune.workers.group import WorkerGroup
@@ -52,6 +55,20 @@ def _measured(result: TuneResult) -> dict[str, Any]:
     return {**_planned(result.plan), "results": winners, **run, "table": str(result.table)}
 
 
+def _stored(plan: Plan) -> dict[str, list[int]]:
+    """Returns the plan's buckets that are tuned for this Triton already: by the user, and in the shipped files."""
+    problem = plan.target.problem
+    if plan.target.is_foreign:  # Only the engine could say what it serves. Our record beside its file tells enough.
+        recorded: Container[int] = ()
+        with suppress(InputError):
+            recorded = schema.read(plan.path.with_name(folders.file_name(problem, plan.device.name))).entries
+        return {"tuned": [bucket for bucket in plan.buckets if bucket in recorded], "shipped": []}
+    loader = Loader(problem, plan.device, [plan.path.parent, *folders.search_path()], quiet=True)
+    paths = {bucket: served.path for bucket in plan.buckets if (served := loader.serve(bucket)).is_tuned}
+    shipped = [bucket for bucket, path in paths.items() if path and path.parent == folders.shipped("configs")]
+    return {"tuned": [bucket for bucket in paths if bucket not in shipped], "shipped": shipped}
+
+
 def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[int] | None) -> dict[str, Any]:
     plan = make_plan(target, device, buckets or target.problem.buckets, flags.space, flags.out)
     plan.require_writable()
@@ -61,10 +78,14 @@ def _dry_run(target: Target, device: Device, flags: Shared, buckets: Sequence[in
         )
     for caution in filter(None, (*target.cautions(device), plan.memory_caution())):
         say(f"warning: {caution}")
+    stored = _stored(plan)
     if not flags.as_json:
         print(f"Would tune {target.problem.in_words()} on {device.name}")
         print(f"at {', '.join(map(str, plan.buckets))} {target.problem.bucket_unit}\nand write {plan.path}")
-    return _planned(plan)
+        for source, found in stored.items():
+            if found:
+                print(f"Already {source}: {'all' if len(found) == len(plan.buckets) else ', '.join(map(str, found))}")
+    return _planned(plan) | stored
 
 
 def _announce(target: Target, device: Device, flags: Shared) -> None:

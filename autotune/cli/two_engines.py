@@ -8,8 +8,8 @@ from pathlib import Path
 
 from autotune import machine
 from autotune.cli.comparing import environment_of
-from autotune.cli.display import say
 from autotune.cli.options import Shared, Typed
+from autotune.cli.saying import say
 from autotune.cli.server_flags import plan_of
 from autotune.comparing import advice, servers
 from autotune.engines.engine import Engine
@@ -47,9 +47,10 @@ def with_few_layers(model: Model, asked: int, folder: Path) -> tuple[Model, int]
 
 def setups_of(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, further: list[str]) -> list[servers.Setup]:
     """Ours starts first. What the first start compiles costs it memory, and that must not count for us."""
-    words = engine.serve_command(replace(plan.server, model=model))
+    reading, stand_in = plan.server.reading, None if model is plan.server.model else model.to_load
+    words = reading.line.command if reading else engine.serve_command(replace(plan.server, model=model))
     stored = []
-    for target in plan.compared:
+    for target in () if reading else plan.compared:  # A user's own line gains only variables.
         with suppress(choices.NoChoiceError):
             stored.append(choices.find(target.problem, plan.server.device.name, engine.software(target.problem), None))
     better = [word for flag in advice.recommended(stored)[1] for word in flag.split()]
@@ -57,4 +58,7 @@ def setups_of(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, furt
     # If the user has exported our folder already, the other engine must not read it.
     is_exported = engine.variable in ours and os.environ.get(engine.variable) == ours[engine.variable]
     theirs = {engine.switch: "0", **({engine.variable: os.devnull} if is_exported else {})}
-    return [servers.Setup(WITH, [*words, *better, *further], ours), servers.Setup(WITHOUT, [*words, *further], theirs)]
+    return [
+        servers.Setup(WITH, [*words, *better, *further], ours, stand_in),
+        servers.Setup(WITHOUT, [*words, *further], theirs, stand_in),
+    ]

@@ -6,9 +6,10 @@ from statistics import geometric_mean
 from autotune.store.comparisons import OURS, Comparison, takes_all
 
 
-def plugin_gain(comparison: Comparison) -> float:
-    """Returns the gain over the engine's default, as a geometric mean over the buckets and the kinds of batch."""
-    won, default = comparison.won(comparison.default), comparison.default
+def plugin_gain(comparison: Comparison, baseline: str | None = None) -> float:
+    """Returns the gain over this back end or the default, as a geometric mean over the buckets and kinds of batch."""
+    default = baseline or comparison.default
+    won = comparison.won(default)
     return geometric_mean(
         row.times[default][kind][0] / row.times[OURS][kind][0] if (bucket, kind) in won else 1
         for bucket, row in comparison.rows.items()

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from statistics import mean
 from typing import Any
+
+import numpy as np
 
 from autotune.comparing.loads import Load
 from autotune.comparing.servers import Sample, relative_error
@@ -12,15 +15,29 @@ from autotune.measure.timer import median_and_spread
 _ALLOWED_LOSS = 0.02
 
 
+def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
+    """These are over all requests of all rounds."""
+    if not seconds:
+        return None
+    return {name: round(1e3 * float(np.percentile(seconds, at)), 3) for name, at in (("median", 50), ("p99", 99))}
+
+
 def _side(load: Load, samples: Sequence[Sample]) -> dict[str, Any]:
-    rate, rate_spread = median_and_spread([load.tokens / seconds for seconds, _ in samples])
-    first_ms, first_spread = median_and_spread([1e3 * first_s for _, first_s in samples])
+    rate, rate_spread = median_and_spread([load.tokens / each.seconds for each in samples])
+    first_ms, first_spread = median_and_spread([1e3 * mean(each.firsts) for each in samples])
+    requests = [request for each in samples for request in zip(each.firsts, each.lasts, strict=True)]
+    between = [(last - first) / (load.new_tokens - 1) for first, last in requests if load.new_tokens > 1]
     return {
         "tokens_a_second": rate,
         "tokens_a_second_spread": rate_spread,
         "first_token_ms": first_ms,
         "first_token_ms_spread": first_spread,
-        "seconds": [round(seconds, 5) for seconds, _ in samples],
+        "latency_ms": {
+            "first_token": _percentiles([first for first, _ in requests]),
+            "next_token": _percentiles(between),
+            "request": _percentiles([last for _, last in requests]),
+        },
+        "seconds": [round(each.seconds, 5) for each in samples],
     }
 
 
@@ -29,7 +46,7 @@ def gain_on(load: Load, without_us: Sequence[Sample], with_us: Sequence[Sample])
     sides = {"without": _side(load, without_us), "with": _side(load, with_us)}
     gain = sides["with"]["tokens_a_second"] / sides["without"]["tokens_a_second"]
     spread = sum(side["tokens_a_second_spread"] / side["tokens_a_second"] for side in sides.values())
-    errors = (relative_error([seconds for seconds, _ in samples]) for samples in (without_us, with_us))
+    errors = (relative_error([each.seconds for each in samples]) for samples in (without_us, with_us))
     uncertainty = gain * math.hypot(*errors)
     is_slower = gain < 1 - max(_ALLOWED_LOSS, min(spread, uncertainty))
     return {"load": load.name, **sides, "gain": gain, "gain_uncertainty": uncertainty, "is_slower": is_slower}

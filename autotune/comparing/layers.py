@@ -6,7 +6,8 @@ several rounds, so that drift and heat fall on all alike.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from autotune.errors import AutotuneError
 from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
 from autotune.problem import Config
-from autotune.store.comparisons import OURS, Comparison, Row, Time
+from autotune.store.comparisons import OURS, Comparison, Row, Time, backend_named
 from autotune.store.loader import Loader
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
@@ -33,6 +34,8 @@ _MOST_CHILDREN = 6
 _CONTEXT_BYTES = 2 << 30
 _SPARED = "it takes long to build, so it is timed only with --all-backends"
 TIMEOUT_S = 180.0  # some back ends compile with nvcc when they are first called
+_BUILD_TIMEOUT_S = 1800.0  # for one that is known to, and that FlashInfer's autotuner may then try in many forms
+_LONGEST_SILENCE_S = 15
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Comparer:
         seed: int = 0,
         timeout_s: float = TIMEOUT_S,
         builds_all: bool = False,
+        say: Callable[[str], None] = lambda text: None,
     ) -> None:
         """`environment` is the server's: it names the folders of tuned files."""
         self._engine = engine
@@ -71,11 +75,12 @@ class Comparer:
         self._seed = seed
         self._timeout_s = timeout_s
         self._builds_all = builds_all
+        self._say = say
+        self._started = self._said = time.monotonic()
         self._environment = {**environment, engine.switch: "0", "TRITON_INTERPRET": str(int(device.is_interpreter))}
         self._children: list[Supervised] = []  # the first builds only ours, since the plugin cannot be taken out again
 
     def __enter__(self) -> Comparer:
-        self._child(_USUAL_CHILDREN - 1)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -87,10 +92,24 @@ class Comparer:
             self._children.append(Supervised(ComparisonWorker, (self._engine, self._device), self._environment))
         return self._children[number]
 
-    def _ask(self, calls: Mapping[Supervised, tuple[Any, ...]]) -> dict[Supervised, Any]:
-        """A death comes back as text, like any other failure."""
+    def _ask(
+        self, calls: Mapping[Supervised, tuple[Any, ...]], names: Mapping[Supervised, str], where: str = ""
+    ) -> dict[Supervised, Any]:
+        """A death comes back as text, like any other failure. `names` has the back end of each child."""
+
+        def timeout_s(child: Supervised, method: str) -> float:
+            builds = method in ("enter", "record") and names[child].startswith(self._engine.slow_to_build)
+            return max(self._timeout_s, _BUILD_TIMEOUT_S) if builds else self._timeout_s
+
+        def tell(waiting: Sequence[Supervised]) -> None:
+            if (now := time.monotonic()) - self._said >= _LONGEST_SILENCE_S:
+                self._said = now
+                work = "timing" if calls[waiting[0]][0] == "sample" else "building and checking"
+                self._say(f"  {now - self._started:.0f} s: {where}{work} {', '.join(names[each] for each in waiting)}")
+
         results = call_all(
-            {child: Call(method, tuple(args), self._timeout_s) for child, (method, *args) in calls.items()}
+            {child: Call(method, tuple(args), timeout_s(child, method)) for child, (method, *args) in calls.items()},
+            tell,
         )
         return {
             child: f"{'hung' if result.timed_out else 'crashed'}: {result.cause}"
@@ -102,7 +121,8 @@ class Comparer:
     def _waves(self, names: Sequence[str], needed_bytes: int) -> Iterator[dict[Supervised, str]]:
         """Yields as many back ends at once as the GPU's memory holds. Ours and the default come first."""
         room = machine.free_bytes(self._device)
-        count = _MOST_CHILDREN if room is None else max(1, min(_MOST_CHILDREN, room // (needed_bytes + _CONTEXT_BYTES)))
+        count = max(1, min(_MOST_CHILDREN, (room or 0) // (needed_bytes + _CONTEXT_BYTES)))
+        count = _MOST_CHILDREN if self._device.is_interpreter else count
         for first in range(0, len(names), count):
             theirs = [name for name in names[first : first + count] if name != OURS]
             wave = {self._child(1 + at): name for at, name in enumerate(theirs)}
@@ -114,7 +134,7 @@ class Comparer:
         times = {name: dict[int, _Times]() for name in wave.values()}
 
         def ask(calls: Mapping[Supervised, tuple[Any, ...]], where: str = "") -> dict[Supervised, Any]:
-            results = self._ask(calls)
+            results = self._ask(calls, wave, where)
             for child, result in results.items():
                 if isinstance(result, str):
                     not_run[wave[child]] = f"{where}{result}"
@@ -141,34 +161,51 @@ class Comparer:
             on_gpu = {} if is_graphed else take_turns(where, is_queued=True)
             for child, name in wave.items():
                 times[name][bucket] = _Times(as_run[child], on_gpu.get(child))
-        self._ask({child: ("leave",) for child in everyone if child in wave})
+        self._ask({child: ("leave",) for child in everyone if child in wave}, wave)
         return times
 
     def _is_spared(self, name: str) -> bool:
         return not self._builds_all and name.startswith(self._engine.slow_to_build)
 
-    def compare(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> Comparison:
+    def compile_ours(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> None:
+        """Runs ours in the engine's layer at these sizes, which leaves its kernels in Triton's cache."""
+        child = self._child(0)
+        records = (("record", configs.serve(bucket).config, bucket, True) for bucket in sorted(buckets, reverse=True))
+        for call in (("enter", target, OURS, "", self._seed, max(buckets)), *records, ("leave",)):
+            if failure := self._ask({child: call}, {child: OURS})[child]:
+                raise AutotuneError(f"Our kernel did not run {target.problem.in_words()}: {failure}.")
+
+    def compare(
+        self, target: OperationTarget, buckets: Sequence[int], configs: Loader, flag: str | None = None
+    ) -> Comparison:
+        """`flag` is that with which the user names a back end."""
         problem, title = target.problem, self._engine.title
-        (candidates,) = self._ask({self._child(1): ("candidates", problem)}).values()
+        self._child(_USUAL_CHILDREN - 1)
+        (candidates,) = self._ask(
+            {self._child(1): ("candidates", problem)}, {self._child(1): f"{title}'s layer"}
+        ).values()
         if not isinstance(candidates, Candidates):
             raise AutotuneError(f"{title} could not build {problem.in_words()}: {candidates}.")
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
         job = _Job(target, target.timed_kinds, ours, candidates)
-        spared = [name for name in candidates.flags if name != candidates.default and self._is_spared(name)]
+        baseline = candidates.default if flag is None else backend_named(candidates.flags, flag)
+        if baseline not in candidates.flags:
+            why = candidates.refused.get(baseline, f"it has {', '.join(candidates.flags)} for it")
+            raise AutotuneError(f"{title} does not run {problem.in_words()} with {flag}: {why}.")
+        others = [name for name in candidates.flags if name != baseline]
+        spared = list(filter(self._is_spared, others))
         not_run = {**candidates.refused, **dict.fromkeys(spared, _SPARED)}
         times = {}
         # Each holds our weights or cache, for the reference, and the engine's copy.
         needed_bytes = 2 * target.memory_bytes(max(buckets))
-        for wave in self._waves([OURS, *(name for name in candidates.flags if name not in spared)], needed_bytes):
+        for wave in self._waves([OURS, baseline, *(name for name in others if name not in spared)], needed_bytes):
             times.update(self._time(job, wave, not_run))
         for name in [name for name, why in not_run.items() if OUT_OF_MEMORY in why]:  # it may fit alone
             del not_run[name]
             (alone,) = self._waves([name], needed_bytes)
             times.update(self._time(job, alone, not_run))
         if not times:
-            raise AutotuneError(
-                f"No back end ran {problem.in_words()}. {candidates.default}: {not_run[candidates.default]}."
-            )
+            raise AutotuneError(f"No back end ran {problem.in_words()}. {baseline}: {not_run[baseline]}.")
         rows = {}
         for bucket in sorted(ours):
             timed = {name: own[bucket] for name, own in times.items() if bucket in own}

@@ -2,10 +2,13 @@
 
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
+
+from autotune.errors import InputError, printable
 
 Prompt = list[int]
 # For each new token: the likeliest ones, the chosen first, with their log-probabilities.
@@ -13,6 +16,7 @@ Answer = Sequence[Mapping[int, float]]
 ALONE, BATCHED = "alone", "in batches"
 LONGEST = 32_000
 MOST_REQUESTS = 32
+MOST_ASKED_REQUESTS = 512
 CHECKED_TOKENS = 16
 # Two right kernels round differently, and now and then that tips a router, so the median difference is what counts.
 _AGREEMENT = 0.1
@@ -24,6 +28,10 @@ class Load:
     lengths: Sequence[int]  # of the prompts, which arrive together
     new_tokens: int
     cached: int = 0  # tokens before each prompt that the engine has seen
+
+    @property
+    def context(self) -> int:
+        return self.cached + max(self.lengths) + self.new_tokens
 
     @property
     def tokens(self) -> int:
@@ -43,6 +51,17 @@ def loads(context: int) -> list[Load]:
         Load("cached prefix", [64], 1, cached=longest),
         Load("mixed load", mixed, 64),
     ]
+
+
+def parse_load(text: str) -> Load:
+    """Reads INPUT:OUTPUT:REQUESTS."""
+    found = re.fullmatch(r"([1-9]\d{0,6}):([1-9]\d{0,5}):([1-9]\d{0,2})", text.strip(), re.ASCII)
+    if not found or int(found[3]) > MOST_ASKED_REQUESTS:
+        raise InputError(
+            f"--load {printable(text, 40)} is not INPUT:OUTPUT:REQUESTS. Give the tokens of a prompt, those of an "
+            f"answer, and from 1 to {MOST_ASKED_REQUESTS} requests, as in 1024:256:64."
+        )
+    return Load(found[0], [int(found[1])] * int(found[3]), int(found[2]))
 
 
 def prompts(lengths: Sequence[int], vocabulary: int, label: object) -> list[Prompt]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 from autotune.comparing import loads, servers, timelines
 from autotune.comparing.timelines import Launch, Step
 from autotune.engines.engine import Engine
+from autotune.engines.whole import Start
 from autotune.measure.roofline import PeakRates
 from autotune.moe.problem import MoEProblem
 from autotune.parts import AROUND, EXPERTS, HEAD, PARTS
@@ -41,13 +42,13 @@ class Seen(NamedTuple):
 
 
 class ProfileWorker(servers.EngineWorker):
-    def start_small(self, words: Sequence[str]) -> int:
+    def start_small(self, start: Start) -> int:
         """Its cache has a fixed size, so two engines can start at once."""
-        self._engine = self._module.WholeEngine(words, True, None, cached_tokens=2 * max(REQUESTS) * (KEYS + 1024))
+        self._engine = self._module.WholeEngine(start._replace(cached_tokens=2 * max(REQUESTS) * (KEYS + 1024)))
         return self._engine.context
 
-    def _run(self, batch: Batch, new_tokens: int, turn: object) -> tuple[float, float]:
-        return self._engine.run(loads.prompts([batch.keys] * batch.requests, self._engine.vocabulary, turn), new_tokens)
+    def _run(self, batch: Batch, new_tokens: int, turn: object) -> servers.Sample:
+        return self.run(loads.prompts([batch.keys] * batch.requests, self._engine.vocabulary, turn), new_tokens)
 
     def warm(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -56,11 +57,11 @@ class ProfileWorker(servers.EngineWorker):
     def watch(self, batch: Batch) -> Seen:
         """The prompts of decoding requests are in the prefix cache, and those of a timed prompt never are."""
         if batch.queries > 1:
-            seconds = [self._run(batch, 1, ("clock", turn))[0] for turn in range(_REPEATS)]
+            seconds = [self._run(batch, 1, ("clock", turn)).seconds for turn in range(_REPEATS)]
             trace = self._engine.trace(lambda: [self._run(batch, 1, ("trace", turn)) for turn in range(_REPEATS)])
         else:
             runs = [self._run(batch, _CLOCKED_TOKENS, batch) for _ in range(_REPEATS)]
-            seconds = [(total - first) / (_CLOCKED_TOKENS - 1) for total, first in runs]
+            seconds = [(run.seconds - mean(run.firsts)) / (_CLOCKED_TOKENS - 1) for run in runs]
             trace = self._engine.trace(lambda: self._run(batch, _TRACED_TOKENS, batch))
         return Seen(timelines.usual_step([Launch(*each) for each in trace]), 1e6 * median(seconds))
 
@@ -123,7 +124,9 @@ def profile(
             return servers.ask({children[side]: (setups[side], call)})[0]
 
         say(f"Starting {engine.title} without us and with us")
-        contexts = servers.ask({children[side]: (each, ("start_small", each.words)) for side, each in setups.items()})
+        contexts = servers.ask(
+            {children[side]: (each, ("start_small", each.start(engine))) for side, each in setups.items()}
+        )
         longest = min(PROMPT, min(contexts) - 2 * _CLOCKED_TOKENS)
         batches = [*(Batch(count, 1, min(KEYS, longest)) for count in REQUESTS), Batch(1, longest, longest)]
         servers.ask({children[side]: (each, ("warm", batches)) for side, each in setups.items()})

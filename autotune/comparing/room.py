@@ -22,16 +22,17 @@ def two_fit_together(server: Server) -> bool:
     """Tells whether two engines can hold this model at once. It raises if not even one can."""
     split = server.split
     count = len(devices.select_kinds("all")[0])
-    if split.gpus > count:
+    gpus = split.gpus * (server.reading.stages if server.reading else 1)
+    if gpus > count:
         raise InputError(
-            f"This split needs {split.gpus} GPUs, and there are {count}. Drop it and give --layers 4, to time a few "
+            f"This split needs {gpus} GPUs, and there are {count}. Drop it and give --layers 4, to time a few "
             "whole layers; `autotune compare` times one GPU's share."
         )
     needed = _least_bytes(server.model)
     free = machine.free_bytes(server.device)
-    if free is not None and needed > 0.9 * free * split.gpus:
+    if free is not None and needed > 0.9 * free * gpus:
         raise InputError(
             f"The weights take at least {needed / 1e9:.0f} GB, so they need {math.ceil(needed / (0.9 * free))} GPUs "
-            f"or more with {free / 1e9:.0f} GB free, and {split.gpus} would be used. Raise --tp, or give few --layers."
+            f"or more with {free / 1e9:.0f} GB free, and {gpus} would be used. Raise --tp, or give few --layers."
         )
     return free is None or needed / split.gpus / free < _MOST_SHARED

@@ -1,18 +1,21 @@
 """Times a whole engine without us and with us. Each runs in a supervised child."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.comparing import loads
 from autotune.comparing.loads import Answer, Load
 from autotune.engines.engine import Engine
-from autotune.errors import AutotuneError, summary
+from autotune.engines.whole import CONTEXT, Start
+from autotune.errors import AutotuneError, InputError, summary
 from autotune.measure.rounds import time_in_rounds
 from autotune.measure.timer import summarise
+from autotune.planning.line import Line
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
 _START_TIMEOUT_S = 3600.0  # it may download the weights
@@ -27,7 +30,17 @@ _MOST_REPEATS = 30
 _WANTED_ERROR = 0.01
 # Two standard errors of a median of n samples are this over the root of n, in halves of the interquartile range.
 _TWO_ERRORS = 3.7
-Sample = tuple[float, float]  # seconds in all, and to a first token
+
+
+class Sample(NamedTuple):
+    """The seconds from the start of a round until each request's first token, and until its last."""
+
+    firsts: Sequence[float]
+    lasts: Sequence[float]
+
+    @property
+    def seconds(self) -> float:
+        return max(self.lasts)
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,10 @@ class Setup:
     name: str
     words: Sequence[str]  # its command line
     environment: Mapping[str, str]
+    stand_in: str | None = None  # the folder of a shorter model, which gets random weights
+
+    def start(self, engine: Engine, **options: Any) -> Start:
+        return Start(engine.arguments_in(Line(self.words)) or (), self.stand_in, **options)
 
 
 @dataclass
@@ -51,7 +68,6 @@ class EngineWorker:
     """Runs one whole engine, in a child."""
 
     def __init__(self, engine: Engine) -> None:
-        assert engine.whole is not None
         self._module = engine.load(engine.whole, "engine", is_quiet=False)
 
     def is_spent(self) -> bool:
@@ -64,8 +80,8 @@ class EngineWorker:
         except Exception as error:
             return summary(error)
 
-    def start(self, words: Sequence[str], is_random: bool, memory_share: float | None) -> list[Any]:
-        self._engine = self._module.WholeEngine(words, is_random, memory_share)
+    def start(self, start: Start) -> list[Any]:
+        self._engine = self._module.WholeEngine(start)
         return [self._engine.room_tokens(), self._engine.context]
 
     def check(self) -> list[Any]:
@@ -79,12 +95,19 @@ class EngineWorker:
             answers[loads.BATCHED] += self._engine.answers(prompts, new_tokens)
         return [answers, self._engine.said()]
 
+    def run(self, prompts: Sequence[loads.Prompt], new_tokens: int) -> Sample:
+        started, firsts, lasts = time.perf_counter(), dict[int, float](), dict[int, float]()
+        for number in self._engine.stream(prompts, new_tokens):
+            lasts[number] = time.perf_counter() - started
+            firsts.setdefault(number, lasts[number])
+        return Sample(list(firsts.values()), list(lasts.values()))
+
     def time(self, load: Load, turn: int) -> Sample:
         (history,) = loads.prompts([load.cached], self._engine.vocabulary, "history")
         if history:
-            self._engine.run([history], 1)
+            self.run([history], 1)
         prompts = loads.prompts(load.lengths, self._engine.vocabulary, (load.name, turn))
-        return self._engine.run([history + prompt for prompt in prompts], load.new_tokens)
+        return self.run([history + prompt for prompt in prompts], load.new_tokens)
 
 
 def ask(calls: Mapping[Supervised, tuple[Setup, tuple[Any, ...]]], timeout_s: float = _START_TIMEOUT_S) -> list[Any]:
@@ -109,7 +132,7 @@ def relative_error(seconds: Sequence[float]) -> float:
 
 def _are_enough(samples: Sequence[Sample], rounds: int) -> bool:
     """Where the host sets the pace, its noise is more than the kernels gain. So a brief or noisy load gets more."""
-    seconds = [total for total, _ in samples]
+    seconds = [each.seconds for each in samples]
     if len(seconds) < rounds or sum(seconds) < rounds * _SHORTEST_ROUND_S:
         return False
     return relative_error(seconds) <= _WANTED_ERROR or sum(seconds) >= rounds * _LONGEST_ROUND_S
@@ -132,7 +155,7 @@ def _take_turns(children: Sequence[tuple[Supervised, Setup]], load: Load, rounds
 def measure(
     engine: Engine,
     setups: Sequence[Setup],
-    is_random: bool,
+    asked: Sequence[Load],
     fit_together: bool,
     rounds: int,
     say: Callable[[str], None],
@@ -140,7 +163,9 @@ def measure(
     """If both fit the GPUs they take turns, so that drift falls on both alike. Else one runs after the other.
 
     They never start at the same time, since an engine takes all memory that is allocated meanwhile for its own.
+    Where no loads are asked for, the usual ones are timed.
     """
+    needed = max((load.context + 1 for load in asked), default=0)
     found, chosen = {setup.name: Measured() for setup in setups}, list[Load]()
     for group in [setups] if fit_together else [[setup] for setup in setups]:
         with ExitStack() as stack:
@@ -150,9 +175,12 @@ def measure(
             for child, setup in children:
                 say(f"Starting {engine.title} {setup.name}")
                 share, its = 0.9 / len(group) if fit_together else None, found[setup.name]
-                its.room_tokens, context = _ask(child, setup, _START_TIMEOUT_S, "start", setup.words, is_random, share)
+                start = setup.start(engine, memory_share=share, context=max(CONTEXT, needed))
+                its.room_tokens, context = _ask(child, setup, _START_TIMEOUT_S, "start", start)
+                if context < needed - 1:
+                    raise InputError(f"A request of --load has {needed - 1} tokens, and this server takes {context}.")
                 its.answers, its.said = _ask(child, setup, _LOAD_TIMEOUT_S, "check")
-            chosen = loads.loads(context)
+            chosen = list(asked) or loads.loads(context)
             for load in chosen:
                 say(f"Timing: {load.name}")
                 for name, samples in _take_turns(children, load, rounds).items():

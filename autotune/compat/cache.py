@@ -1,14 +1,18 @@
-"""Lets Triton find compiled kernels in a second folder, which it only reads.
+"""Lets Triton find compiled kernels in other folders, which it only reads.
 
-vLLM points Triton at a cache of its own for each model. What tuning has compiled would then be compiled again.
+vLLM points Triton at a cache of its own for each model. What we have compiled would then be compiled again.
 """
 
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
+
+from autotune.store import folders
 
 
 def usual_folder() -> Path:
@@ -17,16 +21,20 @@ def usual_folder() -> Path:
 
 
 class _ReadingThrough(FileCacheManager):
-    def _usual(self) -> FileCacheManager:
-        usual = object.__new__(FileCacheManager)  # Its constructor would make the folder.
-        usual.cache_dir = str(usual_folder() / self.key)
-        return usual
+    def _elsewhere(self, filename: str) -> Path | None:
+        places = (*(folder / folders.KERNELS for folder in folders.search_path()), usual_folder())
+        return next(filter(os.path.exists, (place / self.key / filename for place in places)), None)
 
     def get_file(self, filename: str) -> str | None:
-        return super().get_file(filename) or self._usual().get_file(filename)
+        found = super().get_file(filename) or self._elsewhere(filename)
+        return str(found) if found else None
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        return super().get_group(filename) or self._usual().get_group(filename)
+        """A group lists a kernel's files by their whole paths, which no longer hold once its folder has moved."""
+        if (own := super().get_group(filename)) or not (group := self._elsewhere(f"__grp__{filename}")):
+            return own
+        paths = {name: group.with_name(name) for name in json.loads(group.read_bytes()).get("child_paths", ())}
+        return {name: str(path) for name, path in paths.items()} if all(map(os.path.exists, paths.values())) else None
 
 
 @contextmanager

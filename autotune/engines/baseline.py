@@ -3,6 +3,8 @@
 An integration's baseline module has `candidates(problem)`, and `Layer`, a subclass of `BaselineLayer`.
 """
 
+import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +14,7 @@ import torch
 
 from autotune.backend import Backend
 from autotune.device import Device
-from autotune.engines.engine import Engine
+from autotune.engines.engine import LAYER_SETTINGS, Engine
 from autotune.engines.fallback import last_reason, say_once
 from autotune.engines.plugin import Plugin, Switch, obstacle_of
 from autotune.errors import AutotuneError
@@ -70,6 +72,11 @@ class BaselineLayer(Backend):
         if "fp8" in self.problem.shape().values() and expected.tolerance:
             return Expected(expected.value, _FP8_TOLERANCE)
         return replace(expected, tolerance=_MORE_ROUNDINGS * expected.tolerance)
+
+
+def settings_of_line() -> dict[str, Any]:
+    """Returns what the user's launch line says of the engine's kernels, under the engine's names."""
+    return json.loads(os.environ.get(LAYER_SETTINGS, "{}"))
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from autotune.device import Device
+from autotune.engines import status
 from autotune.engines.engine import Engine
+from autotune.engines.status import LayerStatus, State
 from autotune.log import log
 from autotune.problem import LARGEST_BUCKET, Problem, powers_of_two
 from autotune.store import choices, missing
@@ -32,21 +35,24 @@ class Choice:
     """
 
     def __init__(self, engine: Engine, problem: Problem, device: Device, default: str, is_forced: bool) -> None:
+        """`default` is the engine's own back end. If it is empty, it is taken to be that of the comparison."""
         self.problem = problem
-        self.default = default  # the engine's own back end
+        self.default = default
         self.gap = ""  # why there is no comparison
         self._engine = engine
         self._device = device
         self.is_forced = is_forced
         self._is_announced = False
         self._configs = Loader(problem, device, quiet=True)
-        self._comparison: Comparison | None = None
+        self.comparison: Comparison | None = None
         try:
             if not is_forced:
-                self._comparison = choices.find(problem, device.name, engine.software(problem), default)
+                find = partial(choices.find, problem, device.name, engine.software(problem))
+                self.default = default or find(None).default
+                self.comparison = find(self.default)
         except choices.NoChoiceError as error:
             self.gap = str(error)
-        self._rows = self._comparison.rows if self._comparison else {}
+        self._rows = self.comparison.rows if self.comparison else {}
         self._timed = {bucket: completed(problem, row.config) for bucket, row in self._rows.items()}
         self._ends = self._span_ends()
         self._spans = {
@@ -73,11 +79,11 @@ class Choice:
     def _compared(self, size: int, kind: str | None, backend: str, rival: str) -> Verdict | None:
         """A compared bucket holds only for the config of ours that it was timed with."""
         bucket = nearest(size, {*self.problem.buckets, *self._rows})
-        if self._comparison is None or bucket not in self._rows or size > 2 * max(self._rows):
+        if self.comparison is None or bucket not in self._rows or size > 2 * max(self._rows):
             return None
         if self._timed[bucket] != self._configs.serve(size).to_dict():
             return None
-        return self._comparison.verdict(backend, rival, bucket, kind)
+        return self.comparison.verdict(backend, rival, bucket, kind)
 
     def is_ours(self, size: int, kind: str | None = None) -> bool:
         return self._spans[kind][bisect_left(self._ends, size)].verdict == "wins"
@@ -128,7 +134,7 @@ class Choice:
         return ", ".join(places)
 
     def _account(self, largest: int, takes_whole: bool | None, command: str) -> str:
-        theirs = f"{self._engine.title}'s {self.default}"
+        theirs = f"{self._engine.title}'s {self.default or 'kernel'}"
         if self.is_forced:
             return f"runs on our kernel, as was asked, in place of {theirs}."
         if self.gap:
@@ -144,6 +150,18 @@ class Choice:
             return f"runs on our kernel {won}, and on {theirs} elsewhere.{advice}"
         return f"stays on {theirs}, since ours was not faster{' throughout' if won else ''}.{advice}"
 
+    def status(self, largest: int, takes_whole: bool | None, command: str) -> LayerStatus:
+        """`takes_whole` is the outcome where the two cannot take turns, and `command` would fill a gap."""
+        verdicts = self.verdicts(largest)
+        state: State = "shared" if takes_whole is None and "wins" in verdicts else "engine"
+        if None in verdicts:
+            state = "uncompared"
+        elif takes_whole or verdicts == {"wins"}:
+            state = "ours"
+        is_limited = self.problem.most_useful < LARGEST_BUCKET
+        title = f"{self.title}, up to {largest} {self.problem.bucket_unit}," if is_limited else self.title
+        return LayerStatus(self.problem.op, state, f"{title} {self._account(largest, takes_whole, command)}")
+
     def keep_quiet(self) -> None:
         """Marks the choice as announced, where another has already said what serves its layer."""
         self._is_announced = True
@@ -156,9 +174,8 @@ class Choice:
         command = ""
         if gaps := [span.high for span in self.spans(largest) if span.verdict is None]:
             command = missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
-        is_limited = self.problem.most_useful < LARGEST_BUCKET
-        title = f"{self.title}, up to {largest} {self.problem.bucket_unit}," if is_limited else self.title
-        log.warning("autotune: %s %s", title, self._account(largest, takes_whole, command))
+        status.layers.append(self.status(largest, takes_whole, command))
+        log.warning("autotune: %s", status.layers[-1].account)
 
 
 def takes_layer(parts: Sequence[tuple[Choice, int]]) -> bool:

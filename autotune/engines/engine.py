@@ -1,7 +1,6 @@
 """What the commands need to know of a serving engine. `registry.py` lists one of these for each."""
 
 import os
-import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -11,11 +10,15 @@ from packaging.version import Version
 
 from autotune.device import Device
 from autotune.engines.integration import Library
+from autotune.engines.line_flags import arguments_after
 from autotune.errors import AutotuneError, InputError, summary
 from autotune.machine import installed_version, triton_series
+from autotune.planning.line import Line, Reading
 from autotune.planning.server import Server
 from autotune.problem import Problem
 from autotune.store.comparisons import Software
+
+LAYER_SETTINGS = "AUTOTUNE_LAYER_SETTINGS"  # gives the children of a comparison those of a launch line, as JSON
 
 
 class Engine(Library):
@@ -24,17 +27,21 @@ class Engine(Library):
     switch: ClassVar[str]  # the variable that turns its plugin on
     oldest: ClassVar[str]  # the oldest version that we support
     variable: ClassVar[str]  # names the folder of tuned files for its own kernels
+    variable_hides_shipped: ClassVar[bool] = False  # The engine then reads none of the files that it ships.
     log_signs: ClassVar[str]  # a pattern that tells its warning of a missing file from another engine's
     quiet: ClassVar[Mapping[str, str]] = {}  # variables that keep its log out of our output
-    whole: ClassVar[str | None] = None  # the module whose `WholeEngine` runs all of it, for `autotune bench`
+    whole: ClassVar[str]  # the module whose `WholeEngine` runs all of it, for `autotune bench`
+    traces_steps: ClassVar[bool] = False  # That can also give a step's launches, for `autotune profile`.
     slow_to_build: ClassVar[tuple[str, ...]] = ()  # how the names begin of back ends that take long to compile
+    modules: ClassVar[Sequence[str]] = ()  # that start a server under `python -m`
+    libraries: ClassVar[Sequence[str]] = ()  # the packages beside it whose kernels a comparison times
 
     def version(self) -> str:
         version = installed_version(self.name)
         if version is None:
             raise InputError(
-                f"--engine {self.name} needs the installed {self.title}, and there is none. Run this in "
-                f"{self.title}'s environment, or drop --engine to tune our kernels alone."
+                f"This needs the installed {self.title}, and there is none. Run it in {self.title}'s environment. "
+                "Without an engine, --dry-run shows the plan, and `autotune model MODEL` tunes our kernels alone."
             )
         return version
 
@@ -44,7 +51,8 @@ class Engine(Library):
             raise InputError(f"{self.title} {version} is not supported. Upgrade it to {self.oldest} or later.")
 
     def software(self, problem: Problem) -> Software:
-        return Software(self.name, self.version(), triton_series(), problem.kernel_version)
+        libraries = {name: version for name in self.libraries if (version := installed_version(name))}
+        return Software(self.name, self.version(), triton_series(), problem.kernel_version, libraries)
 
     def load(self, module: str, what: str, is_quiet: bool = True) -> Any:
         """Imports a module of ours that imports the engine, which takes seconds. `what` names it in an error."""
@@ -75,8 +83,16 @@ class Engine(Library):
         """Returns the command that starts the server, with the flags that make it ask for what was tuned."""
 
     def how_to_start(self, server: Server, environment: Mapping[str, str], flags: Sequence[str]) -> str:
-        settings = (f"{name}={shlex.quote(value)}" for name, value in environment.items())
-        return " ".join([*settings, shlex.join(self.serve_command(server)), *flags])
+        line = server.reading.line if server.reading else Line(self.serve_command(server))
+        return " ".join([line.with_variables(environment), *flags])
+
+    def arguments_in(self, line: Line) -> list[str] | None:
+        """Returns the words after the program, or None if the line does not start this engine's server."""
+        return arguments_after(line.command, self.name, self.modules)
+
+    @abstractmethod
+    def read(self, line: Line, arguments: Sequence[str]) -> Reading:
+        """Returns what these words mean to the engine. The line's variables are in the environment by now."""
 
     @abstractmethod
     def device_slug(self, device_name: str) -> str:

@@ -52,6 +52,8 @@ class Library(Host):
         if integration is None:
             why = f"{self.title} keeps its own kernel: we have no hook for it."
             raise UnsupportedError(operation.part_name or operation.layer_name, why)
+        if kept_out := server.reading and server.reading.why_kept_out(operation.name):
+            raise UnsupportedError(f"our kernel for {operation.part_name or operation.layer_name}", str(kept_out))
         return integration.asks_for(operation, layer, server)
 
     def gathers_replicas(self, op: str) -> bool:

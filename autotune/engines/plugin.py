@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 
 from autotune import device as devices
+from autotune.engines import status
 from autotune.engines.choosing import Choice
 from autotune.engines.engine import Engine
 from autotune.engines.fallback import reason_of
 from autotune.engines.integration import Hook
 from autotune.engines.interfaces import first_changed
-from autotune.errors import InputError, printable
+from autotune.engines.status import ON
+from autotune.errors import AutotuneError, InputError, printable
 from autotune.log import log
 from autotune.problem import Problem
 
-ON = ("1", "true", "on", "yes")
 _OFF = ("", "0", "false", "off", "no")
 _choice = cache(Choice)  # A model's layers of one shape share it.
 _installed: set[Hook] = set()
@@ -93,19 +95,27 @@ def obstacle_of(engine: Engine) -> str | None:
         return reason_of(error)
 
 
+def _keeps(engine: Engine, what: str, reason: object) -> None:
+    status.faults.append(f"{engine.title} keeps {what}, because {reason}.")
+    log.warning("autotune: %s", status.faults[-1])
+
+
 def start_plugin(engine: Engine) -> None:
-    """An engine's entry point calls this. Whatever stops a hook, the server goes on, after one line."""
+    """An engine's entry point calls this. Whatever stops a hook, a server that is not strict goes on after one line."""
     try:
         switch = Switch.of(engine)
     except InputError as error:
-        log.warning("autotune: %s keeps its own kernels, because %s.", engine.title, error)
-        return
-    if switch is None:
-        return
-    if obstacle := obstacle_of(engine):
-        log.warning("autotune: %s keeps its own kernels, because %s.", engine.title, obstacle)
-        return
-    plugin = Plugin(engine, switch)
-    for hook in plugin.hooks():
-        if reason := plugin.install(hook):
-            log.warning("autotune: %s keeps %s, because %s.", engine.title, hook.what, reason)
+        switch = None
+        _keeps(engine, "its own kernels", error)
+    if switch is not None:
+        log.parent = logging.getLogger(engine.name)  # Our lines then have its format, and go where its own do.
+        plugin = Plugin(engine, switch)
+        if obstacle := obstacle_of(engine):
+            _keeps(engine, "its own kernels", obstacle)
+        for hook in () if obstacle else plugin.hooks():
+            if reason := plugin.install(hook):
+                _keeps(engine, hook.what, reason)
+    try:
+        status.require_no_gaps()
+    except AutotuneError as error:
+        raise SystemExit(str(error)) from None  # An engine may go on after any other error of a plugin's.

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from autotune.compat.cache import reading_the_usual_cache
+from autotune.engines import status
 from autotune.engines.choosing import Choice
 from autotune.engines.fallback import reason_of, say_once
 from autotune.engines.plugin import Plugin
@@ -40,6 +41,7 @@ def starts(plugin: Plugin, part: Part, warm_up: Callable[[Sequence[int]], None])
             _started[choice] = True
         except Exception as error:
             _started[choice] = False
+            status.faults.append(f"Our kernel for {choice.title} did not start ({summary(error)}).")
             say_once(choice.title, plugin.engine.title, f"ours did not start ({summary(error)})")
     return _started.get(choice, True)
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -118,19 +118,22 @@ def _read(path: Path) -> Fields:
     return document
 
 
-def _download(repository: str, name: str, is_needed: bool = False) -> Path | None:
+def _download(repository: str, revision: str | None, name: str, is_needed: bool = False) -> Path | None:
     """Returns None only if the Hub said, now or earlier, that there is no such file."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     try:
-        return Path(hub.hf_hub_download(repository, name))
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:
         if not is_needed:
             is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
                 return None
-            if is_unreachable and hub.try_to_load_from_cache(repository, name) is hub._CACHED_NO_EXIST:
+            if (
+                is_unreachable
+                and hub.try_to_load_from_cache(repository, name, revision=revision) is hub._CACHED_NO_EXIST
+            ):
                 return None
         raise InputError(
             f"--model {repository} is no folder here, and its {name} could not be fetched from the Hub "
@@ -162,18 +165,28 @@ def _quantisation(text: Fields, find: Callable[[str], Path | None]) -> Fields | 
     return own
 
 
-def read_model(source: str) -> Model:
+def _overridden(fields: Fields, overrides: Fields) -> dict[str, Any]:
+    """As in the engines, a nested config is changed field by field, and any other value as a whole."""
+    nested = {
+        name: _overridden(fields[name], own)
+        for name, own in overrides.items()
+        if name in (*TEXT_CONFIGS, *_VISION) and isinstance(own, dict) and isinstance(fields.get(name), dict)
+    }
+    return {**fields, **overrides, **nested}
+
+
+def read_model(source: str, revision: str | None = None, overrides: Fields | None = None) -> Model:
     """`source` is a folder, its config.json or params.json, or an id on the Hugging Face Hub."""
-    path = user_path(source)
+    path, download = user_path(source), partial(_download, source, revision)
     is_remote = not path.exists() and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and path.suffix != ".json"
     if is_remote:
-        main = _download(source, "config.json") or _download(source, MISTRAL) or _download(source, "config.json", True)
+        main = download("config.json") or download(MISTRAL) or download("config.json", True)
     elif path.is_dir():
         main = next(filter(os.path.lexists, (path / "config.json", path / MISTRAL)), path / "config.json")
     else:
         main = path
     assert main is not None
-    text = dict(from_params(_read(main)) if main.name == MISTRAL else _read(main))
+    text = _overridden(from_params(_read(main)) if main.name == MISTRAL else _read(main), overrides or {})
     vision, families = _nested(text, _VISION), _families(text)
     while inner := _nested(text, TEXT_CONFIGS):
         text = {name: value for name, value in text.items() if name not in TEXT_CONFIGS}
@@ -184,7 +197,7 @@ def read_model(source: str) -> Model:
     files = [main]
 
     def find(name: str) -> Path | None:
-        found = _download(source, name) if is_remote else main.with_name(name)
+        found = download(name) if is_remote else main.with_name(name)
         files.extend([found] if found and found.exists() else [])
         return found
 

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from autotune.errors import InputError, UnsupportedError, printable
 from autotune.models import quantisers
@@ -12,6 +13,12 @@ from autotune.models.quantisers import QUANTISERS, ExpertFormat, block_of, metho
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
 _BLOCKS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+# The engines' ways to quantise a 16-bit checkpoint as they load it, each as a checkpoint would describe the result.
+_AT_LOAD_TIME: dict[str, Fields] = {
+    "fp8_per_tensor": {"quant_method": "fp8"},
+    "fp8_per_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "fp8_per_channel": {"quant_method": "fbgemm_fp8"},
+}
 # A field with one of these words in its name may change the experts' format, or list exceptions.
 _MAY_MATTER = re.compile(r"expert|moe|dtype|format|layer|module|skip|ignor|exclu|bits|group|block|overrid|target")
 
@@ -19,6 +26,16 @@ _MAY_MATTER = re.compile(r"expert|moe|dtype|format|layer|module|skip|ignor|exclu
 def half_dtype(model: Model) -> str:
     """Engines run a float32 checkpoint in 16 bits too."""
     return "fp16" if (model.text.get("dtype") or model.text.get("torch_dtype")) == "float16" else "bf16"
+
+
+def as_loaded(model: Model, dtype: str | None, quantization: str | None) -> Model:
+    """To a server, a 16-bit type is that of the activations, and a checkpoint's own quantisation stays as it is."""
+    if dtype is not None:
+        model = replace(model, text={**model.text, "dtype": "float16" if dtype == "fp16" else "bfloat16"})
+    if quantization and not model.quantisation:
+        described = _AT_LOAD_TIME.get(quantization, {"quant_method": quantization})
+        model = replace(model, quantisation={**described, "activation_scheme": "dynamic"})
+    return model
 
 
 def _description(model: Model) -> Fields:

@@ -27,10 +27,12 @@ class Split:
     ep: int = 1
     dp: int = 1
     redundant: int = 0
+    mlp_tp: int | None = None  # the GPUs that share a dense MLP, where an engine sets them apart from `tp`
+    shared_tp: int | None = None  # the same for a shared expert
 
     def __post_init__(self) -> None:
-        for name in ("tp", "dp", "ep"):
-            if not 1 <= (count := getattr(self, name)) <= MOST_GPUS:
+        for name in ("tp", "dp", "ep", "mlp_tp", "shared_tp"):
+            if (count := getattr(self, name)) is not None and not 1 <= count <= MOST_GPUS:
                 raise InputError(
                     f"--{name} {printable(count)} is not a number of GPUs. Use a whole number from 1 to {MOST_GPUS}."
                 )

@@ -49,6 +49,9 @@ class MoETarget(OperationTarget):
     def on(self, backend: BackendMaker) -> MoETarget:
         return replace(self, runs_on=backend)
 
+    def in_a_server(self) -> MoETarget:
+        return replace(self, routing="both") if self.keeps_workload else self
+
     def continuing(self, file: ConfigFile, buckets: Sequence[int]) -> MoETarget:
         stored = file.workloads() if self.keeps_workload else {}
         replaced = {stored[bucket] for bucket in buckets if bucket in stored}

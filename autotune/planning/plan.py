@@ -94,6 +94,7 @@ def plan_model(
         return planned
 
     planned = divided(server.split, plan_for)
+    planned = [each.in_a_server() if host and isinstance(each, Target) else each for each in planned]
     jobs = {each: _buckets(each, host, server, batch_sizes) for each in planned if isinstance(each, Target)}
     left_out = [each for each in planned if isinstance(each, UnsupportedError)]
     left_out += [each for each in untuned_layers(server.model) if each.what not in covered]

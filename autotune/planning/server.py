@@ -1,12 +1,13 @@
 """How a model will be served."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from autotune.device import Device
 from autotune.models.files import Model
 from autotune.models.split import Split
+from autotune.planning.line import Reading
 
 Flags = TypeVar("Flags")
 
@@ -26,11 +27,18 @@ class Server:
     max_tokens: int | None = None  # in one step
     max_requests: int | None = None
     fuses_shared_experts: bool = True  # where its engine would
+    quantization: str | None = None  # that the engine gives a 16-bit checkpoint as it loads it
+    reading: Reading | None = None  # of the user's launch line
     operation_flags: Sequence[object] = ()  # each operation's own record of what was typed for it
 
     def flags(self, kind: type[Flags]) -> Flags:
         """Returns what was typed of one operation's flags. They count before the model's config."""
         return next((each for each in self.operation_flags if type(each) is kind), None) or kind()
+
+    @property
+    def backends(self) -> Mapping[str, str]:
+        """By operation, the flag with which the user names its back end."""
+        return self.reading.backends if self.reading else {}
 
     def limit(self, unit: str) -> int | None:
         """Returns the most tokens or requests in a step, if that was typed."""

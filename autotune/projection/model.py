@@ -76,16 +76,16 @@ class _Layers:
         yield "linear_attn.in_proj_qkvz", 2 * (keys + values), self._hidden
         yield "linear_attn.out_proj", self._hidden, values
 
-    def _mlp(self, name: str, whole: int, is_ungated: bool = False) -> Iterator[Linear]:
-        width = self._share("a dense layer's width", whole)
+    def _mlp(self, name: str, whole: int, gpus: int | None, is_ungated: bool = False) -> Iterator[Linear]:
+        width = share("a dense layer's width", whole, gpus or self._split.tp)
         yield f"{name}.up_proj", (1 if is_ungated else 2) * width, self._hidden
         yield f"{name}.down_proj", self._hidden, width
 
     def feed_forward(self, with_shared_experts: bool) -> Iterator[Linear]:
         if not has_experts(self._model) or len(self._model.moe_layers()) < self._size(*LAYER_COUNTS):
-            yield from self._mlp("mlp", self._size("dense_intermediate_size", "intermediate_size"))
+            yield from self._mlp("mlp", self._size("dense_intermediate_size", "intermediate_size"), self._split.mlp_tp)
         if with_shared_experts and (shared := shared_expert(self._model)):
-            yield from self._mlp(shared.module, shared.width, shared.is_ungated)
+            yield from self._mlp(shared.module, shared.width, self._split.shared_tp, shared.is_ungated)
 
     def recurrent(self) -> Iterator[Linear]:
         if (mamba := mamba_layer(self._model)) and mamba.heads > 1:

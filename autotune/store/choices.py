@@ -47,7 +47,7 @@ def _row(bucket: str, raw: Any) -> tuple[int, Row]:
 
 
 def _comparison(raw: Any) -> Comparison:
-    if not raw["rows"]:
+    if not raw["rows"] or not isinstance(raw["software"].get("libraries") or {}, dict):
         raise ValueError
     return Comparison(
         software=Software(**raw["software"]),
@@ -72,8 +72,12 @@ def comparisons_in(file: schema.Contents) -> list[Comparison]:
     return found
 
 
+def files_in(config_folder: Path) -> list[Path]:
+    return sorted(config_folder.glob("choices/*/*.json"))
+
+
 def find(problem: Problem, device_name: str, software: Software, default: str | None) -> Comparison:
-    """The first comparison in the folders that is true for this software, and that timed the engine's default."""
+    """The first comparison in the folders that is true for this software, and that timed this back end."""
     reasons = []
     for folder in folders.search_path():
         if not os.path.lexists(path := folder_of(software.engine, folder) / folders.file_name(problem, device_name)):
@@ -85,13 +89,15 @@ def find(problem: Problem, device_name: str, software: Software, default: str | 
         except InputError as error:
             reasons.append(str(error).rstrip("."))
             continue
-        found = next((each for each in stored if each.software == software), None)
+        found = next((each for each in stored if not each.software.differences(software)), None)
         if found is None:
             reasons.append(
                 f"its comparison is stale: it was made with {printable(stored[0].software.differences(software))}"
             )
-        elif not found.has_timed(default or found.default):
-            reasons.append(f"its comparison is stale: {printable(default or found.default)} was not timed in it")
+        elif default and not found.has_timed(default):
+            reasons.append(f"its comparison is stale: {printable(default)} was not timed in it")
+        elif found.software.libraries is None and (default or "").startswith("FLASHINFER"):
+            reasons.append("its comparison is stale: release 0.2 timed FlashInfer without its autotuner")
         else:
             return found
     raise NoChoiceError(reasons[0] if reasons else f"it has not been compared on {device_name}")
@@ -107,7 +113,7 @@ def write(config_folder: Path, problem: Problem, device_name: str, comparison: C
         kept.keep([folder / folders.file_name(problem, device_name)])
         others = dict(document.get("comparisons", {}))
         old = _comparison(others.pop(key)) if key in others else comparison
-        rows = {**(old.rows if old.software == software else {}), **comparison.rows}
+        rows = {**({} if old.software.differences(software) else old.rows), **comparison.rows}
         document["comparisons"] = {key: asdict(replace(comparison, rows=dict(sorted(rows.items())))), **others}
         document["comparisons"][key]["rows"] = {
             str(at): row for at, row in document["comparisons"][key]["rows"].items()

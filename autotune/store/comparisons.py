@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -25,11 +26,24 @@ class Software:
     version: str
     triton: str  # the series
     kernel: int  # the version of ours
+    libraries: Mapping[str, str] | None = None  # The versions of the engine's. Release 0.2 did not record them.
 
     def differences(self, now: Software) -> str:
-        names = {"version": self.engine, "triton": "Triton", "kernel": "our kernel's version"}
-        changed = [(name, getattr(self, key), getattr(now, key)) for key, name in names.items()]
-        return " and ".join(f"{name} {then}, not {value}" for name, then, value in changed if then != value)
+        """Says what has changed since. It is empty while the comparison is true."""
+        pairs = {
+            self.engine: (_release(self.version), _release(now.version)),
+            "Triton": (self.triton, now.triton),
+            "our kernel's version": (str(self.kernel), str(now.kernel)),
+        }
+        if self.libraries is not None and now.libraries is not None:
+            for name in sorted({*self.libraries, *now.libraries}):
+                pairs[name] = _release(self.libraries.get(name, "absent")), _release(now.libraries.get(name, "absent"))
+        return " and ".join(f"{name} {then}, not {value}" for name, (then, value) in pairs.items() if then != value)
+
+
+def _release(version: str) -> str:
+    """A repackaged release, and its wheel for another CUDA, have the same kernels. A build from a commit does not."""
+    return re.sub(r"(\.post\d+)?(\+cu\d+)?$", "", str(version), count=1)
 
 
 def _verdict(times: Times, backend: str, other: str, kinds: Sequence[str]) -> Verdict:
@@ -76,6 +90,11 @@ def takes_all(verdicts: Iterable[Verdict]) -> bool:
     return "wins" in found and "loses" not in found
 
 
+def backend_named(flags: Mapping[str, str], flag: str) -> str:
+    """Returns the engine's name for the back end that a flag selects."""
+    return next((name for name, own in flags.items() if own.lower() == flag.lower()), flag.split()[-1].upper())
+
+
 @dataclass(frozen=True)
 class Comparison:
     software: Software
@@ -95,6 +114,10 @@ class Comparison:
 
     def verdicts(self, backend: str, other: str) -> list[Verdict]:
         return [self.verdict(backend, other, *place) for place in product(self.rows, (None, *self.told_kinds))]
+
+    def baseline(self, flag: str | None) -> str:
+        """Returns the back end that a server runs with this flag, or with none."""
+        return self.default if flag is None else backend_named(self.flags, flag)
 
     def has_timed(self, backend: str) -> bool:
         return any(backend in row.times for row in self.rows.values())

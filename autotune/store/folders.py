@@ -8,6 +8,8 @@ import platformdirs
 
 from autotune.problem import Problem
 
+KERNELS = "kernels"  # in a folder of configs: compiled ones, as Triton caches them
+
 
 def shipped(name: str) -> Path:
     """A data folder of the project: inside the package when installed from a wheel, beside it in a checkout."""

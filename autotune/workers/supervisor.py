@@ -4,7 +4,7 @@ import pickle
 import signal
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -110,12 +110,18 @@ class Supervised:
         self._child.stop()
 
 
-def call_all(calls: Mapping[Supervised, Call]) -> dict[Supervised, Any]:
-    """Makes these calls side by side, on children that have no others. Each gives its result or its `Death`."""
+def call_all(
+    calls: Mapping[Supervised, Call], on_waiting: Callable[[Sequence[Supervised]], None] = lambda children: None
+) -> dict[Supervised, Any]:
+    """Makes these calls side by side, on children that have no others. Each gives its result or its `Death`.
+
+    `on_waiting` is given the children that are still at work, at least once a second.
+    """
     results: dict[Supervised, Any] = {}
     for child, call in calls.items():
         child.submit(call)
     while waiting := [child for child in calls if child not in results]:
+        on_waiting(waiting)
         wait_for_any(waiting, 1.0)
         results.update({child: result for child in waiting for _, result in child.poll()})
     return results

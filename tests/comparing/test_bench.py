@@ -17,6 +17,10 @@ from autotune.models.shorten import shortened
 from tests.support import package_folder, shared
 
 
+def took(seconds, first=0.0):
+    return servers.Sample([first], [seconds])
+
+
 @pytest.fixture
 def one_h100(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -122,7 +126,7 @@ def test_a_fault_in_one_kind_of_step_is_not_hidden_by_the_others(where):
     ],
 )
 def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_open(seconds, is_slower):
-    row = gain_on(loads.Load("x", [8], 10), [(1.0, 0.5)] * len(seconds), [(each, each / 2) for each in seconds])
+    row = gain_on(loads.Load("x", [8], 10), [took(1.0, 0.5)] * len(seconds), [took(each, each / 2) for each in seconds])
     assert row["is_slower"] == is_slower and row["with"]["seconds"] == seconds
     assert (row["without"]["tokens_a_second"], row["without"]["first_token_ms"]) == (10, 500)
 
@@ -130,22 +134,23 @@ def test_a_load_is_called_slower_beyond_two_percent_and_what_its_rounds_leave_op
 def test_equal_engines_are_within_the_uncertainty_about_nineteen_times_in_twenty():
     rng, within = random.Random(0), 0
     for _ in range(400):
-        without_us, with_us = ([(rng.gauss(1, 0.1), 1) for _ in range(50)] for _ in range(2))
+        without_us, with_us = ([took(rng.gauss(1, 0.1), 1) for _ in range(50)] for _ in range(2))
         row = gain_on(loads.Load("x", [8], 10), without_us, with_us)
         within += abs(row["gain"] - 1) <= row["gain_uncertainty"]
     assert 0.9 < within / 400 < 0.98
 
 
-@pytest.mark.parametrize(("fault", "status", "layers"), [(None, 0, 1), ("decoding alone", 1, 48)])
-def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, status, layers, run, one_h100, monkeypatch):
+@pytest.mark.parametrize(("fault", "layers"), [(None, 1), ("decoding alone", 48)])
+def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, layers, run, one_h100, monkeypatch):
     found = {
-        benching.WITHOUT: servers.Measured(1000, [], answers_with_a_fault_in(None), {"x": [(1.0, 0.5)] * 7}),
-        benching.WITH: servers.Measured(840, [], answers_with_a_fault_in(fault), {"x": [(1.25, 0.5)] * 7}),
+        benching.WITHOUT: servers.Measured(1000, [], answers_with_a_fault_in(None), {"x": [took(1.0, 0.5)] * 7}),
+        benching.WITH: servers.Measured(840, [], answers_with_a_fault_in(fault), {"x": [took(1.25, 0.5)] * 7}),
     }
     monkeypatch.setattr(servers, "measure", lambda *given: ([loads.Load("x", [8], 10)], found))
-    code, out, _ = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers {layers}")
+    code, out, err = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers {layers}")
+    assert ("slower on: x" in err) == (fault is None)
     assert ("one ran after the other" in out) == (layers == 48)
-    assert code == status and "0.80x ± 0.00" in out and "slower" in out and "840 with us (0.84x)" in out
+    assert code == 1 and "0.80x ± 0.00" in out and "slower" in out and "840 with us (0.84x)" in out
     assert ("DO NOT AGREE. They differ most for decoding alone" in out) == bool(fault)
 
 
@@ -153,7 +158,8 @@ def test_the_report_gives_the_gain_the_room_and_where_answers_differ(fault, stat
 def test_a_disagreement_says_if_the_engine_differs_from_itself_too(own_fault, words, run, one_h100, monkeypatch):
     faults = {benching.WITHOUT: own_fault, benching.WITH: "decoding alone"}
     found = {
-        name: servers.Measured(1, [], answers_with_a_fault_in(each), {"x": [(1, 1)]}) for name, each in faults.items()
+        name: servers.Measured(1, [], answers_with_a_fault_in(each), {"x": [took(1, 1)]})
+        for name, each in faults.items()
     }
     monkeypatch.setattr(servers, "measure", lambda *given: ([loads.Load("x", [8], 10)], found))
     code, _, err = run(f"bench {shared('models/Qwen--Qwen3-30B-A3B-FP8')} --engine vllm --layers 1")
@@ -163,15 +169,15 @@ def test_a_disagreement_says_if_the_engine_differs_from_itself_too(own_fault, wo
 
 @pytest.mark.parametrize(("seconds", "counted"), [(1.0, 3), (0.125, 5), (0.001, 90)])
 def test_a_brief_load_gets_further_rounds_and_the_first_never_count(seconds, counted, monkeypatch):
-    monkeypatch.setattr(servers, "_ask", lambda *call: (9.0 if call[-1] < 2 else seconds, 0.0))
+    monkeypatch.setattr(servers, "_ask", lambda *call: took(9.0 if call[-1] < 2 else seconds))
     children = [(None, servers.Setup(name, [], {})) for name in "ab"]
     samples = servers._take_turns(children, loads.Load("x", [8], 1), 3)
-    assert samples == {name: [(seconds, 0.0)] * counted for name in "ab"}
+    assert samples == {name: [took(seconds)] * counted for name in "ab"}
 
 
 @pytest.mark.parametrize(("noise", "least", "most"), [(0.002, 7, 7), (0.01, 8, 14), (0.1, 21, 22)])
 def test_a_noisy_load_gets_rounds_until_it_is_known_to_a_percent_or_its_time_is_up(noise, least, most, monkeypatch):
-    monkeypatch.setattr(servers, "_ask", lambda *call: [0.5 * (1 + noise * (call[-1] % 3 - 1)), 0.0])
+    monkeypatch.setattr(servers, "_ask", lambda *call: took(0.5 * (1 + noise * (call[-1] % 3 - 1))))
     samples = servers._take_turns([(None, servers.Setup("a", [], {}))], loads.Load("x", [8], 1), 7)
     assert least <= len(samples["a"]) <= most
 
@@ -192,3 +198,26 @@ def test_both_engines_run_each_load_and_answer_alike(run, monkeypatch):
     assert code == 0, err
     found = json.loads(out)
     assert found["log_probabilities"]["agree"] and len(found["loads"]) == 6 and found["plugin"]
+
+
+def test_a_users_own_load_runs_on_the_users_own_line_and_gives_latencies(run, one_h100, monkeypatch):
+    model, right = shared("models/Qwen--Qwen3-30B-A3B-FP8"), answers_with_a_fault_in(None)
+
+    def measure(engine, setups, asked, *others):
+        assert asked == [loads.Load("100:11:512", [100] * 512, 11)]
+        assert [each.words for each in setups] == [["sglang", "serve", str(model), "--port", "1"]] * 2
+        firsts = [0.001 * at for at in range(101)]
+        sample = servers.Sample(firsts, [first + 1 for first in firsts])
+        return asked, {each.name: servers.Measured(1, [], right, {asked[0].name: [sample] * 3}) for each in setups}
+
+    monkeypatch.setattr(servers, "measure", measure)
+    code, out, err = run(f"bench --load 100:11:512 --json -- sglang serve {model} --port 1")
+    assert code == 0, err
+    latency = json.loads(out)["loads"][0]["with"]["latency_ms"]
+    assert latency["first_token"] == {"median": 50, "p99": 99} and latency["next_token"]["median"] == 100
+
+
+@pytest.mark.parametrize("load", ["1:1", "0:1:1", "1:1:513", "1k:1:1"])
+def test_a_bad_load_is_refused(load, run):
+    code, _, err = run(f"bench --load {load} -- vllm serve model")
+    assert code == 2 and "INPUT:OUTPUT:REQUESTS" in err

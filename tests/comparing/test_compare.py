@@ -33,7 +33,7 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     reasons = dict(line.split(": ", 2)[1:] for line in out.splitlines() if line.startswith("Not run"))
     expected = {"ABSENT": "no GPU", "WRONG": "wrong result", "CRASHES": "SIGABRT", "HANGS": "hung"}
     assert reasons.keys() == expected.keys() and all(words in reasons[name] for name, words in expected.items())
-    assert "runs SLOW by default" in out and "With --moe-backend quick, and no plugin" in out and "8*" in out
+    assert "runs SLOW without us" in out and "With --moe-backend quick, and no plugin" in out and "8*" in out
     assert out.endswith(f"AUTOTUNE_VLLM=1 vllm serve {model}\n")
     choice = Choice(Fake(), MoEProblem(4, 64, 32, 2), DEVICE, "SLOW", is_forced=False)
     assert [choice.is_ours(size) for size in (1, 8, 17)] == [False, True, False]
@@ -45,13 +45,13 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("compare {}", "Add --engine vllm or sglang"),
+        ("compare {}", "or --engine vllm or sglang"),
         ("compare {} --engine transformers", "goes only with `autotune model`"),
         ("compare {} --engine vllm --device-name H200", "only plans"),
         ("compare {} --engine vllm", "needs the installed vLLM, and there is none"),
         ("compare {} --engine vllm --queries 2 --num-speculative-tokens 2", "give 2 and 3 queries"),
         ("compare {} --engine vllm --speculative-config mtp", "does not give num_speculative_tokens"),
-        ("bench {} --engine sglang", "can do so with --engine vllm"),
+        ("profile {} --engine sglang", "or --engine vllm"),
         ("bench {} --engine vllm --layers 0", "--layers 0 must be from 1"),
         ('bench {} --engine vllm --engine-flags "\'"', "cannot be read"),
         ("bench {} --engine vllm", "needs the installed vLLM, and there is none"),

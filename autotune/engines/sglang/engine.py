@@ -4,6 +4,8 @@ from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
 from autotune.engines.sglang import attention, moe, norm, projection, routing
+from autotune.engines.sglang import line as lines
+from autotune.engines.sglang.needs import REPORTING
 from autotune.engines.sglang.split import as_it_counts
 from autotune.planning.server import Server
 
@@ -14,9 +16,14 @@ class Sglang(Engine):
     oldest = "1.0"
     switch = "AUTOTUNE_SGLANG"
     variable = "SGLANG_MOE_CONFIG_DIR"
+    variable_hides_shipped = True
     log_signs = r"MoEkernelconfig|DownMoE|/srt/|/ops/gemm/|triton_\d+_\d+_\d+/|per_channel_quant"
     usual_limits: ClassVar = {"tokens": 8192}
     slow_to_build = ("DEEP_GEMM", "FLASHINFER", "HUMMING")
+    whole = "autotune.engines.sglang.whole"
+    modules = lines.MODULES
+    libraries = ("flashinfer-python", "sglang-kernel", "sgl-deep-gemm")
+    read = staticmethod(lines.read)
     integrations = (
         moe.INTEGRATION,
         attention.INTEGRATION,
@@ -24,6 +31,7 @@ class Sglang(Engine):
         norm.INTEGRATION,
         routing.INTEGRATION,
     )
+    common_hooks = (REPORTING,)
 
     def device_slug(self, device_name: str) -> str:
         return device_name.replace(" ", "_")
@@ -42,6 +50,9 @@ class Sglang(Engine):
             "--ep-size": split.ep > 1 and split.ep,
             "--ep-num-redundant-experts": split.redundant,
             "--disable-shared-experts-fusion": not server.fuses_shared_experts,
+            "--dtype": {"bf16": "bfloat16", "fp16": "float16"}.get(server.dtype or ""),
+            "--quantization": server.quantization,
+            "--kv-cache-dtype": server.kv_dtype == "fp8" and "fp8_e4m3",
             "--page-size": server.page_size,
             "--chunked-prefill-size": server.max_tokens,
             "--max-running-requests": server.max_requests,

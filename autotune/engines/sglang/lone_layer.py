@@ -18,7 +18,7 @@ _settings = ExitStack()
 def start(**flags: Any) -> None:
     """Makes the settings of a server of one GPU with these flags the current ones."""
     _settings.close()
-    _settings.enter_context(get_context().override_server_args(**flags))
+    _settings.enter_context(get_context().override_server_args(**baseline.settings_of_line(), **flags))
     _settings.enter_context(get_parallel().override(**_ALONE))
 
 

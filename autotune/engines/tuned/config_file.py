@@ -32,11 +32,11 @@ class EngineConfigFile(ConfigFile):
     def __init__(self, problem: TunedProblem, device: Device, out: Path | None) -> None:
         super().__init__(problem, device, out or folders.home() / problem.host.name)
         self._engine = problem.host
-        self._paths = [self.folder / path for path in problem.file_paths(device.name)]
+        self.paths = [self.folder / path for path in problem.file_paths(device.name)]
 
     @property
     def path(self) -> Path:
-        return self._paths[0]
+        return self.paths[0]
 
     @property
     def grid(self) -> set[int]:
@@ -128,8 +128,8 @@ class EngineConfigFile(ConfigFile):
             configs.update({bucket: self.problem.parse_config(entry.config) for bucket, entry in entries.items()})
             self._copy_what_the_export_would_hide()
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            kept.keep([*self._paths, self.record])
-            for at, path in enumerate(self._paths):
+            kept.keep([*self.paths, self.record])
+            for at, path in enumerate(self.paths):
                 table = {str(bucket): cast(EntryConfig, configs[bucket]).to_entries()[at] for bucket in sorted(configs)}
                 with replacing(path) as draft:
                     draft.write_text(json.dumps(table, indent=4) + "\n", encoding="utf-8")

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
 from autotune.engines.vllm import activation, attention, delta, mla, moe, norm, projection, rotary, routing, sparse_mla
-from autotune.engines.vllm.needs import CENSUS
+from autotune.engines.vllm import line as lines
+from autotune.engines.vllm.needs import CENSUS, REPORTING
 from autotune.planning.server import Server
 
 # vLLM names these AMD GPUs by their device id, so several of torch's names are one of its own.
@@ -35,6 +36,10 @@ class Vllm(Engine):
     usual_limits: ClassVar = {"tokens": 8192, "requests": 512}  # Its steps reach twice these, as a bucket does.
     slow_to_build = ("DEEPGEMM", "FLASHINFER", "FLEX_ATTENTION", "HUMMING")
     whole = "autotune.engines.vllm.whole"
+    modules = lines.MODULES
+    libraries = ("flashinfer-python", "deep-gemm", "humming-kernels")
+    read = staticmethod(lines.read)
+    traces_steps = True
     integrations = (
         moe.INTEGRATION,
         attention.INTEGRATION,
@@ -47,7 +52,7 @@ class Vllm(Engine):
         activation.INTEGRATION,
         delta.INTEGRATION,
     )
-    common_hooks = (CENSUS,)
+    common_hooks = (CENSUS, REPORTING)
 
     def device_slug(self, device_name: str) -> str:
         slug = re.sub(r"[\s/]+", "_", device_name)
@@ -71,6 +76,7 @@ class Vllm(Engine):
             "--enable-eplb": split.redundant > 0,
             "--eplb-config.num_redundant_experts": split.redundant,
             "--dtype": {"bf16": "bfloat16", "fp16": "float16"}.get(server.dtype or ""),
+            "--quantization": server.quantization,
             "--block-size": server.page_size,
             "--kv-cache-dtype": server.kv_dtype == "fp8" and "fp8",
             "--max-num-batched-tokens": server.max_tokens,

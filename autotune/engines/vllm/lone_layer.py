@@ -10,11 +10,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils import flashinfer
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from autotune import device as devices
@@ -55,6 +56,7 @@ def start(
     }
     folder = Path(tempfile.mkdtemp(dir=_folder.name))
     (folder / "config.json").write_text(json.dumps(model), encoding="utf-8")
+    flags = {**baseline.settings_of_line(), **flags}
     arguments = EngineArgs(str(folder), dtype=dtype, skip_tokenizer_init=True, load_format="dummy", **flags)
     arguments.max_num_batched_tokens, arguments.max_num_seqs = max(tokens, 8192), max(requests, 1024)
     _current.close()
@@ -63,6 +65,15 @@ def start(
     _join_groups()
     _current.enter_context(set_forward_context(None, config))
     return config
+
+
+def autotune_flashinfer(step: Callable[[], object], tokens: int) -> None:
+    """As a server does at its start, lets FlashInfer choose its kernels for all sizes within one largest step."""
+    is_wanted = get_current_vllm_config().kernel_config.enable_flashinfer_autotune
+    if is_wanted and torch.cuda.is_available() and flashinfer.has_flashinfer():
+        buckets = flashinfer.flashinfer_get_hybrid_num_tokens_buckets(tokens)
+        with flashinfer.autotune(tuning_buckets=buckets, round_up=True):
+            step()
 
 
 def largest_graphed(config: Any) -> int:

@@ -20,3 +20,11 @@ GRAPHS = (
     Need("vllm.ir.ops.layernorm:fused_add_rms_norm.impls"),
 )
 CENSUS = Hook("silent about the layers that we cannot take", f"{__package__}.census", [LOADED])
+REPORTING = Hook(
+    "our state out of its metrics",
+    f"{__package__}.reporting",
+    [
+        Need("vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model", ""),
+        Need("vllm.engine.protocol:EngineClient", members="get_supported_tasks collective_rpc"),
+    ],
+)

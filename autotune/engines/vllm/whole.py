@@ -1,12 +1,12 @@
 """A whole vLLM engine with a server's defaults, in processes of its own as in a server, but with no HTTP before it."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
@@ -14,9 +14,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from autotune.engines.vllm import in_worker
+from autotune.engines.whole import LIKELIEST, Start
 
-_CONTEXT = 32_768
-_LIKELIEST = 20
 _SMALL_GRAPHS = (1, 8, 32)
 _STATES_BYTES = 192 << 20  # of a recurrent layer, for so many requests
 
@@ -35,21 +34,29 @@ def _keep_small(arguments: Any, cached_tokens: int) -> None:
         arguments.cudagraph_capture_sizes = arguments.cudagraph_capture_sizes or list(_SMALL_GRAPHS)
 
 
+def _arguments(start: Start) -> Any:
+    """vLLM's own parser reads the line. Only what needs no tokenizer and no HTTP is used of it."""
+    parser = FlexibleArgumentParser(exit_on_error=False)
+    make_arg_parser(parser.add_subparsers().add_parser("serve", exit_on_error=False))
+    given = parser.parse_args(["serve", *start.arguments])
+    given.model = start.stand_in or given.model_tag or given.model
+    given.skip_tokenizer_init = given.disable_log_stats = True
+    given.reasoning_parser = ""
+    given.enable_prefix_caching = given.enable_prefix_caching is not False
+    given.worker_extension_cls = f"{in_worker.__name__}.{in_worker.Extension.__name__}"
+    given.gpu_memory_utilization = start.memory_share or given.gpu_memory_utilization
+    if start.stand_in:
+        given.load_format, given.hf_config_path, given.tokenizer = in_worker.LOAD_FORMAT, None, None
+    return EngineArgs.from_cli_args(given)
+
+
 class WholeEngine:
-    def __init__(
-        self, words: Sequence[str], is_random: bool, memory_share: float | None, cached_tokens: int | None = None
-    ) -> None:
-        """`words` are those of `vllm serve MODEL ...`. With `cached_tokens`, its cache holds only about so many."""
-        parser = EngineArgs.add_cli_args(FlexibleArgumentParser(exit_on_error=False))
-        ours = ["--skip-tokenizer-init", "--enable-prefix-caching", "--disable-log-stats"]
-        ours += ["--worker-extension-cls", f"{in_worker.__name__}.{in_worker.Extension.__name__}"]
-        ours += ["--load-format", in_worker.LOAD_FORMAT] if is_random else []
-        ours += ["--gpu-memory-utilization", str(memory_share)] if memory_share else []
-        arguments = EngineArgs.from_cli_args(parser.parse_args(["--model", words[2], *ours, *words[3:]]))
+    def __init__(self, start: Start) -> None:
+        arguments = _arguments(start)
         if arguments.max_model_len is None:
-            arguments.max_model_len = min(_CONTEXT, arguments.create_model_config().max_model_len)
-        if cached_tokens is not None:
-            _keep_small(arguments, cached_tokens)
+            arguments.max_model_len = min(start.context, arguments.create_model_config().max_model_len)
+        if start.cached_tokens is not None:
+            _keep_small(arguments, start.cached_tokens)
         self._engine = LLMEngine.from_engine_args(
             arguments, UsageContext.OPENAI_API_SERVER, enable_multiprocessing=True
         )
@@ -83,16 +90,13 @@ class WholeEngine:
         while self._engine.has_unfinished_requests():
             yield from ((numbers[output.request_id], output.outputs[0]) for output in self._engine.step())
 
-    def run(self, prompts: Sequence[list[int]], new_tokens: int) -> tuple[float, float]:
-        """The seconds in all, and the mean of those until a request has its first token."""
-        started, first = time.perf_counter(), dict[int, float]()
-        for number, _ in self._outputs(prompts, new_tokens, output_kind=RequestOutputKind.DELTA):
-            first.setdefault(number, time.perf_counter() - started)
-        return time.perf_counter() - started, sum(first.values()) / len(first)
+    def stream(self, prompts: Sequence[list[int]], new_tokens: int) -> Iterator[int]:
+        """Yields a prompt's number whenever tokens of its answer arrive."""
+        return (number for number, _ in self._outputs(prompts, new_tokens, output_kind=RequestOutputKind.DELTA))
 
     def answers(self, prompts: Sequence[list[int]], new_tokens: int) -> list[list[dict[int, float]]]:
         self._engine.reset_prefix_cache()  # or a prompt that was seen before would not be computed
-        found = dict(self._outputs(prompts, new_tokens, logprobs=_LIKELIEST, output_kind=RequestOutputKind.FINAL_ONLY))
+        found = dict(self._outputs(prompts, new_tokens, logprobs=LIKELIEST, output_kind=RequestOutputKind.FINAL_ONLY))
         return [
             [{token: each.logprob for token, each in step.items()} for step in found[number].logprobs]
             for number in sorted(found)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel
 
-from autotune.engines.fallback import require_known, require_none
+from autotune.engines.fallback import require_known, require_none, say_once
 from autotune.engines.plugin import Plugin
 from autotune.engines.sglang import settings
 from autotune.engines.sglang.moe.activations import activation_of
@@ -76,6 +78,12 @@ def _expert_map(step: RunnerStep) -> torch.Tensor | None:
     return torch.where(ids < held, ids, -1)
 
 
+def _new_result(x: torch.Tensor) -> torch.Tensor:
+    """With --enable-symm-mem, the all-reduce after the layer is fast only from SGLang's own pool."""
+    with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+        return torch.empty_like(x)
+
+
 class RunnerSteps(Steps[None, RunnerStep]):
     title = "An MoE layer"
 
@@ -117,7 +125,7 @@ class RunnerSteps(Steps[None, RunnerStep]):
         is_plain = not step.runner.lora_enabled and step.dispatched.hidden_states_scale is None
         if not (is_plain and self.choices[None].is_ours(len(x))):
             return None
-        out = x if step.runner.config.inplace else None
+        out = x if step.runner.config.inplace else _new_result(x)
         return StandardCombineInput(hidden_states=fused_moe(**self._arguments(step), out=out))
 
 
@@ -132,8 +140,9 @@ def _run(
     quant_info: Any,
     lora_info: Any = None,
 ) -> Any:
-    # A compiled graph would hold one choice for all sizes. An idle rank's empty step could not warm our kernel.
-    if not torch.compiler.is_compiling() and len(getattr(dispatch_output, "hidden_states", [None])) > 0:
+    if torch.compiler.is_compiling():
+        say_once("A compiled MoE layer", "SGLang", "its graph would hold one choice for all sizes")
+    elif len(getattr(dispatch_output, "hidden_states", [None])) > 0:  # An idle rank's step could not warm our kernel.
         if runner not in _layers:
             _layers[runner] = RunnerSteps(plugin)
         result = _layers[runner].serve(RunnerStep(runner, dispatch_output, quant_info))

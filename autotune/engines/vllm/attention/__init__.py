@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from autotune.attention.layers import AttentionLayer, LatentLayer, VisionLayer
 from autotune.attention.operation import DECODE, VARLEN, Attention
+from autotune.device import Device
 from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
 from autotune.engines.vllm.attention.pages import paged
@@ -37,6 +38,11 @@ _TAKEOVER_NEEDS = (
 )
 
 
+def usual_flash_attention(device: Device) -> int:
+    """Returns the version that vLLM chooses by itself. It has one name for all of them."""
+    return {"sm_90": 3, "sm_100": 4}.get(device.arch.name, 2)
+
+
 def decode_problems(operation: Attention, layer: AttentionLayer, server: Server) -> list[Problem]:
     """With speculation there are two problems, since a draft model's steps have one query."""
     layers = (replace(paged(layer, server), queries=count) for count in sorted({1, layer.queries or 1}))
@@ -50,6 +56,11 @@ def _asks_for(operation: Attention, layer: AttentionLayer, server: Server) -> Se
         raise UnsupportedError("MLA's prompts", "vLLM keeps its own kernel for them.")
     if layer.value_dim not in (None, layer.head_dim):
         raise UnsupportedError("attention with narrower values", "vLLM keeps its own kernel for it.")
+    if (version := server.reading and server.reading.flash_attention) not in (
+        None,
+        usual_flash_attention(server.device),
+    ):
+        raise UnsupportedError("attention", f"No comparison times FlashAttention {version} on this GPU.")
     if operation is VARLEN:
         return operation.problems(paged(layer, server), server.split)
     return decode_problems(operation, layer, server)

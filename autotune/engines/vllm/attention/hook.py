@@ -6,13 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
 
+from autotune import device as devices
 from autotune.attention.op import decode_attention, varlen_attention
 from autotune.attention.problem import MOST_QUERIES, DecodeProblem, VarlenProblem
 from autotune.engines.fallback import require_none
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
 from autotune.engines.vllm import registries
-from autotune.engines.vllm.attention import SAME_LAYOUT, settings
+from autotune.engines.vllm.attention import SAME_LAYOUT, settings, usual_flash_attention
 from autotune.problem import Problem
 from autotune.runtime.warmup import warm_sizes
 
@@ -46,6 +47,9 @@ def _require_plain(layer: Any, config: Any) -> None:
 def parts_of(plugin: Plugin, layer: Any, config: Any, page_size: int, dtype: str, default: str) -> dict[int, Part]:
     """Returns each kind of batch that the switch covers, by its key. `dtype` is that of the queries."""
     _require_plain(layer, config)
+    version = config.attention_config.flash_attn_version if default == "FLASH_ATTN" else None
+    is_usual = version in (None, usual_flash_attention(devices.select())) or not plugin.switch.is_measured
+    require_none({f"it runs FlashAttention {version}, which no comparison times here": not is_usual})
     limits = config.scheduler_config
     shape: dict[str, Any] = {
         "heads": layer.num_heads,

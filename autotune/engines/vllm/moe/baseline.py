@@ -149,7 +149,7 @@ class Layer(BaselineMoE):
 
     def load(self, args: MoEArguments, site: Site) -> LoadedStep:
         args = with_one_global_scale(args)
-        if self not in site.kept:
+        if is_first := self not in site.kept:
             site.kept[self] = self._built(args)
         runner, ids = site.kept[self]
         # Scores from which the router chooses our experts, with our weights.
@@ -157,4 +157,7 @@ class Layer(BaselineMoE):
         scores.scatter_(1, ids[args.topk_ids.long()], args.topk_weights.log())
         hidden = self.problem.hidden
         x = torch.nn.functional.pad(args.x, (0, extra)) if (extra := runner.moe_config.hidden_dim - hidden) else args.x
-        return LoadedStep(args, lambda: runner._apply_quant_method(x, scores, None)[1][:, :hidden])
+        step = LoadedStep(args, lambda: runner._apply_quant_method(x, scores, None)[1][:, :hidden])
+        if is_first and self.name.startswith("FLASHINFER"):  # The first step is the largest.
+            lone_layer.autotune_flashinfer(step.run, len(x))
+        return step

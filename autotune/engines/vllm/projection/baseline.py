@@ -62,7 +62,9 @@ class Layer(BaselineLayer):
 
     def _layer(self, call: LinearCall, site: Site) -> Any:
         if (key := (self, call.weight.data_ptr())) not in site.kept:
-            site.kept[key] = _build(self.problem, call)
+            site.kept[key] = layer = _build(self.problem, call)
+            if self.name.upper().startswith("FLASHINFER"):
+                lone_layer.autotune_flashinfer(lambda: layer(call.x), len(call.x))
         return site.kept[key]
 
     def _theirs(self, call: LinearCall, site: Site) -> list[Tensor]:

@@ -52,6 +52,12 @@ def _arguments(step: LatentStep, queries: Tensor, indices: Tensor) -> dict[str, 
     }
 
 
+def _shards_queries(step: LatentStep) -> bool:
+    """Under tensor parallelism, vLLM gives each GPU all heads of a part of a long prompt. It calls that ShardQ."""
+    queries = step.q[0] if isinstance(step.q, tuple) else step.q
+    return queries.shape[1] != step.layer.num_heads or getattr(step.metadata, "shardq", None) is not None
+
+
 class SparseSteps(Steps[None, LatentStep]):
     title = "A sparse MLA layer"
 
@@ -65,7 +71,7 @@ class SparseSteps(Steps[None, LatentStep]):
         require_full_attention(layer)
         queries = step.whole_queries()
         problem = SparseMLAProblem(
-            heads=queries.shape[1],
+            heads=layer.num_heads,
             latent=layer.kv_lora_rank,
             rope=layer.qk_rope_head_dim,
             topk=layer.impl.topk_indices_buffer.shape[1],
@@ -73,12 +79,11 @@ class SparseSteps(Steps[None, LatentStep]):
             dtype=HALVES[layer.act_dtype],
             kv_dtype="fp8" if layer.kv_cache_dtype == _PACKED else None,
         )
-        is_split = getattr(layer.impl, "use_shardq", False) or settings.splits_context(config)
         has_our_rows = step.cache.shape[2] * step.cache.element_size() == problem.key_bytes
         require_none(
             {
                 "a part of its cache is on the host": config.attention_config.hisparse_config is not None,
-                "its queries or its context are split over GPUs": is_split,
+                "its context is split over GPUs": settings.splits_context(config),
                 "its cache or its queries have a layout of their own": not has_our_rows
                 or queries.dtype != layer.act_dtype,
             }
@@ -88,10 +93,10 @@ class SparseSteps(Steps[None, LatentStep]):
 
     def warm_up(self, key: None, step: LatentStep, sizes: Sequence[int]) -> None:
         no_keys = torch.full_like(_cache_rows(step, 1, is_shared=False), -1)
-        warm_sizes(sparse_mla, sizes, _arguments(step, step.whole_queries()[:1], no_keys))
+        warm_sizes(sparse_mla, sizes, _arguments(step, step.whole_queries()[:1, : step.layer.num_heads], no_keys))
 
     def run(self, step: LatentStep) -> tuple[Tensor, None] | None:
-        if not self.choices[None].is_ours(step.tokens):
+        if _shards_queries(step) or not self.choices[None].is_ours(step.tokens):
             return None
         # Layers that share an indexer convert its choice once. They have one shape, so a step is ours in all or none.
         group = getattr(step.layer.impl, "index_group", None)

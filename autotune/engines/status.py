@@ -1,0 +1,62 @@
+"""What serves each layer of this process, for an engine's metrics and for AUTOTUNE_STRICT."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from autotune.errors import AutotuneError
+
+ON = ("1", "true", "on", "yes")
+STRICT = "AUTOTUNE_STRICT"
+# Ours serves all sizes, some or none. A layer is "uncompared" if any size lacks a current choice.
+State = Literal["ours", "shared", "engine", "uncompared"]
+
+
+class LayerStatus(NamedTuple):
+    op: str
+    state: State
+    account: str
+
+
+layers: list[LayerStatus] = []  # one for each shape, as it is announced
+faults: list[str] = []  # why the plugin, a hook or a kernel of ours is off
+
+
+def is_strict() -> bool:
+    return os.environ.get(STRICT, "").strip().lower() in ON
+
+
+def require_no_gaps() -> None:
+    """Under AUTOTUNE_STRICT, stops a server that is about to take requests without all that was tuned for it."""
+    gaps = [*faults, *(each.account for each in layers if each.state == "uncompared")]
+    if gaps and is_strict():
+        raise AutotuneError(
+            f"autotune: {STRICT} is set, and the server lacks what follows. Run `autotune model` on its launch line, "
+            f"or unset {STRICT}.\n" + "\n".join(gaps)
+        )
+
+
+def counts() -> list[tuple[str, str, int]]:
+    """Returns how many shapes of each operation are in each state."""
+    return [(op, state, count) for (op, state), count in Counter((each.op, each.state) for each in layers).items()]
+
+
+@cache
+def _gauges() -> tuple[Any, Any]:
+    from prometheus_client import Gauge  # Both engines need it, and choose its mode before they import it.
+
+    of_shapes = "Shapes of layer, by whose kernels serve them."
+    return (
+        Gauge("autotune_plugin_on", "1 if autotune's plugin is on.", multiprocess_mode="max"),
+        Gauge("autotune_layers", of_shapes, ["op", "state"], multiprocess_mode="max"),
+    )
+
+
+def publish(found: Iterable[tuple[str, str, int]]) -> None:
+    """Adds our gauges to the engine's metrics. Where ranks differ, the larger count stands."""
+    is_on, shapes = _gauges()
+    is_on.set(1)
+    for op, state, count in sorted(found):
+        shapes.labels(op, state).set(count)
