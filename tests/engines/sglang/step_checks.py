@@ -52,7 +52,7 @@ def launches(monkeypatch):
         pytest.param(RouteProblem(256, 8, "sigmoid", True, 8, 4), marks=pytest.mark.gpu),
         DecodeProblem(2, 1, 64, page_size=1),
         DecodeProblem(2, 1, 64, page_size=1, window=40),
-        DecodeProblem(2, 1, 64, page_size=1, dtype="fp8", kv_dtype="fp8"),
+        DecodeProblem(2, 1, 64, page_size=1, dtype="fp8", kv_dtype="fp8"),  # It needs the whole of sglang-kernel.
     ],
     ids=str,
 )

@@ -149,7 +149,7 @@ def _prepare():
 
 
 @cache
-def _join_groups():
+def join_groups():
     init_distributed_environment(1, 0, Path(tempfile.mkdtemp(), "rendezvous").as_uri(), 0, "gloo")
     with set_current_vllm_config(VllmConfig()):  # With no model, vLLM makes the experts' group too.
         initialize_model_parallel()
@@ -164,7 +164,7 @@ def build(folder, **flags):
     config = EngineArgs(
         str(folder), compilation_config={"custom_ops": ["none"]}, **usual | flags
     ).create_engine_config()
-    _join_groups()
+    join_groups()
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
         return config, initialize_model(config)
 

@@ -43,6 +43,7 @@ from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.attention import baseline as attention
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
+from autotune.engines.vllm.mla.impl import LatentStep
 from autotune.engines.vllm.moe import baseline as layers
 from autotune.engines.vllm.moe import hook as moe
 from autotune.engines.vllm.moe import problem as problems
@@ -148,6 +149,25 @@ def test_sparse_layers_that_share_an_indexer_convert_its_choice_once():
         assert layer.impl.autotune_steps.choices[None].is_ours(3)
         correctness.check(result.unsqueeze(1), target.reference(args, None))
         places.fill_(-1)  # so the second layer can have its keys only from the first
+
+
+def test_under_shardq_only_its_own_steps_stay_vllms():
+    install(VLLM, Switch(forced=frozenset({"sparse-mla"})))
+    target = SparseMLATarget(problem := SparseMLAProblem(16, topk=128))
+    args = target.inputs(Case(3, target.timed_kinds[0]), site())
+    requests, places = sparse._as_requests(args, problem.page_size)
+    with lone_layer.building(config := attention.start(problem, tokens=3)):
+        config.cache_config.num_gpu_blocks = len(args.k)
+        layer = attention.build(problem, config, args.scale, use_sparse=True, topk_indices_buffer=places)
+    metadata, layer.impl.use_shardq = attention.step_metadata(config, layer, requests), True
+
+    def served(queries):
+        return layer.impl.autotune_steps.serve(LatentStep(queries, args.k[:, :, 0], metadata, layer))
+
+    assert served(args.q[:, 0].repeat(1, 2, 1)) is None  # the heads of two GPUs
+    correctness.check(served(args.q[:, 0])[0].unsqueeze(1), target.reference(args, None))
+    metadata.shardq = object()  # the decoding requests beside such a prompt
+    assert served(args.q[:, 0]) is None
 
 
 def attention_step(problem, size):

@@ -42,6 +42,9 @@ def plain_experts(
 ):
     """In place of vLLM's Triton MoE, whose sort and sum are CUDA. It needs its workspace as that does."""
     assert workspace2.numel() >= topk_ids.numel() * hidden_states.shape[1]
+    if expert_map is not None:
+        topk_ids = expert_map[topk_ids.long()]
+        topk_weights = topk_weights * (topk_ids >= 0)
     gate, up = torch.einsum("th,tkrh->tkr", hidden_states.float(), w1[topk_ids.long()].float()).chunk(2, -1)
     rows = torch.nn.functional.silu(gate) * up * topk_weights[..., None]
     output.copy_(torch.einsum("tkr,tkhr->th", rows, w2[topk_ids.long()].float()))
@@ -63,6 +66,20 @@ def keep_weight(layer, remove_weight):
     layer.cpu_linear = torch.nn.functional.linear
 
 
+def gather_rows(communicator, rows, dim=0, sizes=None):
+    """vLLM's collectives for unlike counts of rows are NCCL's."""
+    if isinstance(rows, list):
+        return [gather_rows(communicator, each, dim, sizes) for each in rows]
+    gathered = [None] * communicator.world_size
+    torch.distributed.all_gather_object(gathered, rows.clone(), communicator.cpu_group)
+    return torch.cat(gathered, dim)
+
+
+def scatter_sums(communicator, rows, dim=0, sizes=None):
+    total = gather_rows(communicator, rows[None]).sum(0)
+    return (total.split(sizes, dim) if sizes else total.chunk(communicator.world_size, dim))[communicator.rank_in_group]
+
+
 @contextmanager
 def suppressing(error):
     with suppress(error):
@@ -75,6 +92,7 @@ def stand_in_for_cuda():
     if HAS_GPU:
         return
     from vllm import _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers import linear, utils
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
@@ -112,6 +130,7 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_rows, scatter_sums
     linear.dispatch_unquantized_gemm = lambda backend: utils.default_unquantized_gemm
     utils.dispatch_cpu_unquantized_gemm = keep_weight
     _custom_ops.scaled_fp8_quant = plain_fp8

@@ -415,7 +415,10 @@ def test_attention_of_a_class_that_no_test_covers_stays_vllms(monkeypatch, caplo
         layer = attention.build(shape, config, 1.0)
     layer.__class__ = type("ChunkedAttention", (Attention,), {})
     assert (
-        layer.impl.autotune_steps.serve(attention_hook.AttentionStep(layer, torch.empty(0).bfloat16(), torch.empty(1, 1, 64), 1, 1)) is None
+        layer.impl.autotune_steps.serve(
+            attention_hook.AttentionStep(layer, torch.empty(0).bfloat16(), torch.empty(1, 1, 64), 1, 1)
+        )
+        is None
     )
     assert "because it is a ChunkedAttention" in said(caplog)[0]
 

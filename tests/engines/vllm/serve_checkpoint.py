@@ -11,6 +11,8 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
+from torch.utils._pytree import tree_leaves
+
 from tests.engines.vllm.on_cpu import HAS_GPU, compile_as_on_a_gpu, stand_in_for_cuda
 
 LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16, "kv_cache_memory_bytes": 1 << 22}
@@ -29,6 +31,24 @@ def count_launches(launches):
 
     serving.run = counted
     return last
+
+
+def count_bytes_sent():
+    """Returns a counter of the bytes that each kind of collective is given."""
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    sent = Counter()
+
+    def counted(name, theirs):
+        def collective(group, *args, **named):
+            sent[name] += sum(each.nbytes for each in tree_leaves((args, named)) if hasattr(each, "nbytes"))
+            return theirs(group, *args, **named)
+
+        return collective
+
+    for name in ("all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv", "isend_tensor_dict"):
+        setattr(GroupCoordinator, name, counted(name, getattr(GroupCoordinator, name)))
+    return sent
 
 
 def with_fault(op, launched):
@@ -61,6 +81,7 @@ def main(folder):
     register()
     launches, job = Counter(), json.loads((folder / "job.json").read_text())
     launched = count_launches(launches)
+    sent = count_bytes_sent() if (rank := os.environ.get("RANK", "")) else {}
     options = {}
     if not HAS_GPU and job["is_compiled"]:
         compile_as_on_a_gpu()
@@ -84,11 +105,11 @@ def main(folder):
         llm.generate([{"prompt_token_ids": job["prompts"][0]}], sampling, use_tqdm=False)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         llm.reset_prefix_cache()
-    served = {"answers": answers(llm, job["prompts"], sampling), "launches": launches, "faulty": {}}
+    served = {"answers": answers(llm, job["prompts"], sampling), "launches": launches, "faulty": {}, "sent": sent}
     for op in job["faults"]:
         with with_fault(op, launched):
             served["faulty"][op] = answers(llm, job["prompts"][:1], sampling)
-    (folder / "served.json").write_text(json.dumps(served))
+    (folder / f"served{rank}.json").write_text(json.dumps(served))
 
 
 if __name__ == "__main__":

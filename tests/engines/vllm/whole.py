@@ -36,5 +36,5 @@ def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", is_com
     for op, (answer,) in served["faulty"].items():
         assert largest_error(model, prompts[0], answer) > tolerance, op
     assert set(served["launches"]) == kernels, served["launches"]
-    assert not (fallen_back := re.findall(".*runs on the kernels of.*", ran.stderr)), fallen_back
-    return ran.stderr
+    assert not (fallen_back := re.findall(".*runs on the kernels of.*", ran.stdout + ran.stderr)), fallen_back
+    return ran.stdout + ran.stderr
