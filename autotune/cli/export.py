@@ -44,7 +44,6 @@ def _fill(draft: Path, engine: Engine, plan: "ModelPlan", has_kernels: bool) -> 
     from autotune.audit import bundle
     from autotune.audit.serving import choice_of
     from autotune.comparing.layers import Comparer
-    from autotune.engines.tuned.config_file import EngineConfigFile
     from autotune.store.loader import Loader
 
     device = plan.server.device
@@ -56,10 +55,7 @@ def _fill(draft: Path, engine: Engine, plan: "ModelPlan", has_kernels: bool) -> 
             if has_kernels and choice.ever_wins(max(buckets)):
                 say(f"Compiling {choice.title}")
                 comparer.compile_ours(target, buckets, Loader(target.problem, device))
-    shelves = (target.shelf(device, None) for target in plan.theirs)
-    return bundle.copy_engine_files(
-        draft / engine.name, engine, [each for each in shelves if isinstance(each, EngineConfigFile)]
-    )
+    return bundle.copy_engine_files(draft / engine.name, engine, list(bundle.engine_files(engine, plan)))
 
 
 def _run(shared: Shared, given: Typed) -> None:

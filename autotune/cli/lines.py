@@ -59,6 +59,7 @@ def taking_a_line(run: Run) -> Run:
         if doubled:
             what = " and ".join(doubled).replace("--model", "the model")
             raise InputError(f"The launch line says how the model is served. Drop {what} before the --.")
+        os.environ.update({"HF_TOKEN": reading.hub_token} if reading.hub_token else {})
         flags: dict[str, Any] = {name: value for name, value in reading.flags.items() if value is not None}
         return run(replace(shared, engine=engine.name), {**typed, **flags, "model": reading.model, "reading": reading})
 

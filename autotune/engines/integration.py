@@ -21,6 +21,10 @@ class Hook:
     needs: Sequence[Need] = ()
 
 
+def _as_model_code_would(operation: Operation[Any, Any], layer: Any, server: Server) -> Sequence[Problem]:
+    return operation.problems(layer, server.split)
+
+
 @dataclass(frozen=True)
 class Integration:
     """Importing one does not import its engine. Only its hooks and its baseline do."""
@@ -28,7 +32,7 @@ class Integration:
     operations: Sequence[Operation[Any, Any]]
     # From one of those operations, a whole layer of it and a server, to the problems that the library would run.
     # It raises `UnsupportedError` for a layer that the library never hands to us.
-    asks_for: Callable[[Any, Any, Server], Sequence[Problem]]
+    asks_for: Callable[[Any, Any, Server], Sequence[Problem]] = _as_model_code_would
     hooks: Sequence[Hook] = ()
     baseline: str | None = None  # the module that builds the engine's layer for `compare`; see `baseline.py`
     gathers_replicas: bool = False  # A layer sees the tokens of all data-parallel replicas.

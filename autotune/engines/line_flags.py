@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from autotune.errors import InputError, printable
 from autotune.planning.line import KeptOut
 from autotune.store.files import read_text, user_path
 
+Setting = tuple[object, str, Sequence[str], str]  # whether it applies, and the fields of a `KeptOut`
 HALVES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 FLOAT32 = ("float", "float32")
 _PYTHON = re.compile(r"python[\d.]*")
@@ -109,13 +111,18 @@ class Parser(argparse.ArgumentParser):
 
 def shaping(given: Mapping[str, Any], kept_out: Sequence[KeptOut], idle: Sequence[str]) -> list[str]:
     """Returns the flags that shaped a plan, as a run prints them. `idle` are those that can only keep a hook out."""
-    left = {*idle, *(each.setting for each in kept_out)}
+    left = {*(names.split()[0] for names in idle), *(each.setting for each in kept_out)}
     return [
-        flag if isinstance(value, bool | dict | list) else f"{flag} {printable(value, 60)!s}"
+        flag if isinstance(value, bool | dict | list) else f"{flag} {shlex.quote(printable(value, 60))}"
         for flag, value in given.items()
         if value is not False and flag not in left
     ]
 
 
-def those_that_apply(*settings: tuple[object, str, Sequence[str], str]) -> list[KeptOut]:
-    return [KeptOut(*rest) for applies, *rest in settings if applies]  # type: ignore[arg-type]
+def above(given: Mapping[str, Any], flag: str, usual: int, ops: Sequence[str], why: str) -> Setting:
+    """Returns a setting that applies if the flag is above its usual value. A switch that is on counts as 1."""
+    return given.get(flag, usual) > usual, flag, ops, why
+
+
+def those_that_apply(*settings: Setting) -> list[KeptOut]:
+    return [KeptOut(flag, ops, why) for applies, flag, ops, why in settings if applies]

@@ -24,14 +24,14 @@ layers: list[LayerStatus] = []  # one for each shape, as it is announced
 faults: list[str] = []  # why the plugin, a hook or a kernel of ours is off
 
 
-def is_strict() -> bool:
-    return os.environ.get(STRICT, "").strip().lower() in ON
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ON
 
 
 def require_no_gaps() -> None:
     """Under AUTOTUNE_STRICT, stops a server that is about to take requests without all that was tuned for it."""
     gaps = [*faults, *(each.account for each in layers if each.state == "uncompared")]
-    if gaps and is_strict():
+    if gaps and is_on(STRICT):
         raise AutotuneError(
             f"autotune: {STRICT} is set, and the server lacks what follows. Run `autotune model` on its launch line, "
             f"or unset {STRICT}.\n" + "\n".join(gaps)
@@ -56,7 +56,7 @@ def _gauges() -> tuple[Any, Any]:
 
 def publish(found: Iterable[tuple[str, str, int]]) -> None:
     """Adds our gauges to the engine's metrics. Where ranks differ, the larger count stands."""
-    is_on, shapes = _gauges()
-    is_on.set(1)
+    plugin, shapes = _gauges()
+    plugin.set(1)
     for op, state, count in sorted(found):
         shapes.labels(op, state).set(count)

@@ -69,6 +69,7 @@ class Reading:
     model: str
     split: Split
     stages: int = 1  # The copies of that split which the server takes GPUs for, such as the stages of a pipeline.
+    hub_token: str | None = field(default=None, repr=False)
     revision: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of the model's config
     quantization: str | None = None

@@ -8,12 +8,20 @@ from dataclasses import replace
 import pytest
 
 from autotune import MoEProblem
+from autotune import device as devices
+from autotune.audit import bundle
 from autotune.engines import status
 from autotune.engines.choosing import Choice
 from autotune.engines.plugin import start_plugin
+from autotune.engines.sglang.engine import SGLANG
+from autotune.engines.vllm.engine import VLLM
 from autotune.errors import AutotuneError
+from autotune.models.files import read_model
+from autotune.models.split import Split
 from autotune.moe.config import TiledConfig
-from autotune.registry import ENGINES, HOSTS
+from autotune.planning.plan import plan_model
+from autotune.planning.server import Server
+from autotune.registry import ENGINES, HOSTS, TUNED_KERNELS
 from autotune.store import choices, runs
 from autotune.store.comparisons import Software
 from tests.comparing.fake_engine import Fake
@@ -186,3 +194,17 @@ def test_the_report_opens_with_the_comparisons(run, home, tmp_path):
     assert run(f"report --out {tmp_path / 'r.html'}")[0] == 0
     first = (tmp_path / "r.html").read_text().split("<section>")[1]
     assert "Against the engine" in first and "2.00" in first and "&lt;SLOW&gt; us" in first
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_an_export_takes_only_this_models_files_for_the_engines_own_kernels(name, line, home, tmp_path, monkeypatch):
+    engine = {"vllm": VLLM, "sglang": SGLANG}[name]
+    server = Server(read_model(str(tmp_path / "my model")), Split(), devices.named("NVIDIA H200"))
+    plan = plan_model(server, engine, {}, TUNED_KERNELS.values())
+    monkeypatch.setenv(engine.variable, str(tmp_path / "named"))
+    (shelf,) = (target.shelf(server.device, tmp_path / "named") for target in plan.theirs)
+    shelf.path.parent.mkdir(parents=True)
+    for path in (*shelf.paths, shelf.path.with_name("E=9,N=9,device_name=NVIDIA_B200.json")):
+        path.write_text("{}")
+    assert bundle.copy_engine_files(tmp_path / "out", engine, list(bundle.engine_files(engine, plan)))
+    assert set(files(tmp_path / "out")) == {tmp_path / "out" / each.relative_to(shelf.folder) for each in shelf.paths}

@@ -1,6 +1,7 @@
 """Launch lines, read without an engine. `engines/*/line_checks.py` sets the same readers against the engines' own."""
 
 import json
+import os
 import shlex
 
 import pytest
@@ -160,3 +161,15 @@ def test_a_dry_run_says_what_is_shipped(run, monkeypatch):
     (layer,) = ours(json.loads(run(f"model --dry-run --json --device-name H100 -- {line}")[1]), "moe")
     assert 1 in layer["shipped"] and layer["tuned"] == []
     assert "Already shipped: " in run(f"model --dry-run --device-name H100 -- {line}")[1]
+
+
+def test_a_lines_token_and_revision_fetch_the_config_and_the_token_is_not_shown(run, model, monkeypatch):
+    def download(repository, name, revision):
+        assert (repository, revision, os.environ["HF_TOKEN"]) == ("org/gated", "v 2", "SECRET")
+        return model / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    code, printed, said = run(
+        "model --dry-run --device-name H200 -- vllm serve org/gated --hf-token SECRET --revision 'v 2'"
+    )
+    assert code == 0 and "--revision 'v 2'" in said and "SECRET" not in printed + said

@@ -1,6 +1,7 @@
 """What a line that starts SGLang means to it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from autotune.engines import line_flags
@@ -84,10 +85,7 @@ def _kept_out(given: Mapping[str, Any]) -> list[KeptOut]:
     has_own_layout = given.get("--moe-runner-backend", "auto") not in ("auto", "triton")
     offloaded, adapters = "ours was timed on weights in the GPU's memory", "our kernels take no adapters"
     ungraphed, split_context = "ours was timed in a CUDA graph", "a request's context is split over GPUs"
-
-    def above(flag: str, usual: int, ops: Sequence[str], why: str) -> tuple[bool, str, Sequence[str], str]:
-        return given.get(flag, usual) > usual, flag, ops, why
-
+    above = partial(line_flags.above, given)
     return line_flags.those_that_apply(
         above("--enable-deterministic-inference", 0, _ALL, "with our kernels a token's bits may depend on its batch"),
         (given.get("--dtype") in FLOAT32, "--dtype", _ALL, "our kernels take 16-bit activations"),
@@ -118,7 +116,6 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
     tokens, requests = (max(0, given.get(flag, 0)) for flag in ("--chunked-prefill-size", "--max-running-requests"))
     drafts = given.get("--speculative-num-draft-tokens", _USUAL_DRAFTS) if "--speculative-algorithm" in given else None
     kernels = {"fp8_gemm_runner_backend": "--fp8-gemm-backend", "bf16_gemm_backend": "--bf16-gemm-backend"}
-    idle = [names.split()[0] for names in (*_KEEPING_OUT, *_SWITCHES_THAT_KEEP_OUT)]
     return Reading(
         line=line,
         arguments=arguments,
@@ -140,5 +137,5 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
         backends={"moe": "--moe-runner-backend triton"} if given.get("--moe-runner-backend") == "triton" else {},
         layer_settings={name: given[flag] for name, flag in kernels.items() if flag in given},
         kept_out=kept_out,
-        shaping=line_flags.shaping(given, kept_out, idle),
+        shaping=line_flags.shaping(given, kept_out, (*_KEEPING_OUT, *_SWITCHES_THAT_KEEP_OUT)),
     )

@@ -1,10 +1,10 @@
 """vLLM's names, its command line, and its integrations."""
 
-import os
 import re
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
+from autotune.engines.status import is_on
 from autotune.engines.vllm import activation, attention, delta, mla, moe, norm, projection, rotary, routing, sparse_mla
 from autotune.engines.vllm import line as lines
 from autotune.engines.vllm.needs import CENSUS, REPORTING
@@ -61,7 +61,7 @@ class Vllm(Engine):
         return next((name for words, name in _AMD_NAMES.items() if re.search(rf"(^|_){words}(_|$)", slug)), slug)
 
     def plugin_obstacle(self) -> str | None:
-        if os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true", "on", "yes"):
+        if is_on("VLLM_BATCH_INVARIANT"):
             return "VLLM_BATCH_INVARIANT is set, and with our kernels a token's bits may depend on its batch"
         from vllm.platforms import current_platform
 

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from autotune.engines import line_flags
 from autotune.engines.line_flags import FLOAT32, HALVES, Parser, count, json_object
+from autotune.engines.status import is_on
 from autotune.errors import InputError, printable
 from autotune.models.split import Split
 from autotune.planning.line import KeptOut, Line, Reading
@@ -64,6 +66,7 @@ _SWITCHES_THAT_SHAPE = (
 )
 _SWITCHES_THAT_KEEP_OUT = ("--enable-lora", "--enable-dbo", "--enforce-eager", "--monokernel")
 PARSER = Parser({**_SHAPING, **_KEEPING_OUT}, (*_SWITCHES_THAT_SHAPE, *_SWITCHES_THAT_KEEP_OUT), "-dc")
+PARSER.add_argument("--hf-token", nargs="?")
 
 
 def _dotted_value(text: str) -> Any:
@@ -136,16 +139,13 @@ def _compilation(given: Mapping[str, Any]) -> dict[str, str]:
 
 def _kept_out(given: Mapping[str, Any], split: Split) -> list[KeptOut]:
     compilation, plugins = _compilation(given), os.environ.get("VLLM_PLUGINS", "autotune").split(",")
-    is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true", "on", "yes")
+    is_invariant = is_on("VLLM_BATCH_INVARIANT")
     sends_tokens = split.ep > 1 and split.dp > 1 and given.get("--all2all-backend", "naive") not in _GATHERING
     has_monokernel = given.get("--monokernel") or given.get("--kernel-config", {}).get("monokernel")
     is_unoptimised = given.get("--optimization-level") == "0" and "cudagraph_mode" not in compilation
     offloaded, halves = "ours was timed on weights in the GPU's memory", "its steps run as two halves at once"
     ungraphed, split_context = "ours was timed in a CUDA graph", "a request's context is split over GPUs"
-
-    def above(flag: str, usual: int, ops: Sequence[str], why: str) -> tuple[bool, str, Sequence[str], str]:
-        return given.get(flag, usual) > usual, flag, ops, why
-
+    above = partial(line_flags.above, given)
     return line_flags.those_that_apply(
         ("autotune" not in plugins, "VLLM_PLUGINS", _ALL, "it does not list autotune"),
         (is_invariant, "VLLM_BATCH_INVARIANT", _ALL, "with our kernels a token's bits may depend on its batch"),
@@ -206,17 +206,17 @@ def _layer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def read(line: Line, arguments: Sequence[str]) -> Reading:
     has_model_first = bool(arguments) and not arguments[0].startswith("-")
     given, rest = PARSER.read(_in_plain_spelling(line_flags.with_config(arguments[has_model_first:])))
-    in_flag = given.pop("--model", None)
+    in_flag, token = given.pop("--model", None), given.pop("--hf-token", None)
     model = arguments[0] if has_model_first else in_flag or _model_among(rest)
     split, cache = _split(given), given.get("--kv-cache-dtype", "auto")
     kept_out = _kept_out(given, split)
-    idle = [names.split()[0] for names in (*_KEEPING_OUT, *_SWITCHES_THAT_KEEP_OUT)]
     return Reading(
         line=line,
         arguments=arguments,
         model=given.get("--hf-config-path", model),
         split=split,
         stages=given.get("--pipeline-parallel-size", 1) * given.get("--prefill-context-parallel-size", 1),
+        hub_token=token,
         revision=given.get("--revision"),
         overrides=given.get("--hf-overrides", {}),
         quantization=given.get("--quantization"),
@@ -233,5 +233,5 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
         flash_attention=_number("--attention-config", given.get("--attention-config", {}), "flash_attn_version", 0)
         or None,
         kept_out=kept_out,
-        shaping=line_flags.shaping(given, kept_out, idle),
+        shaping=line_flags.shaping(given, kept_out, (*_KEEPING_OUT, *_SWITCHES_THAT_KEEP_OUT)),
     )

@@ -16,7 +16,6 @@ _NEEDS = (
 
 INTEGRATION = Integration(
     operations=[ACTIVATE],
-    asks_for=lambda operation, layer, server: operation.problems(layer, server.split),
     hooks=[Hook("its own activations in shared experts", f"{__name__}.hook", _NEEDS)],
     baseline=f"{__name__}.baseline",
 )

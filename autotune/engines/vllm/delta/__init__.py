@@ -17,7 +17,6 @@ _NEEDS = (
 
 INTEGRATION = Integration(
     operations=[DELTA],
-    asks_for=lambda operation, layer, server: operation.problems(layer, server.split),
     hooks=[Hook("its own gated delta rule", f"{__name__}.hook", _NEEDS)],
     baseline=f"{__name__}.baseline",
 )

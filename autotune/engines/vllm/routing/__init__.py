@@ -19,7 +19,6 @@ _NEEDS = (
 
 INTEGRATION = Integration(
     operations=[ROUTE],
-    asks_for=lambda operation, layer, server: operation.problems(layer, server.split),
     hooks=[Hook("its own routers", f"{__name__}.hook", _NEEDS)],
     baseline=f"{__name__}.baseline",
     gathers_replicas=True,
