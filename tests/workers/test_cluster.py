@@ -36,6 +36,7 @@ def test_a_worker_that_is_killed_mid_run_costs_no_trial_and_leaves_no_child(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_command_runs_on_a_cluster():
     ran = cli("moe", "--ray", "local", "--trials", "2", "--batch-sizes", "4", "--json")
     assert ran.returncode == 0, ran.stderr
