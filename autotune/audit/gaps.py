@@ -1,7 +1,7 @@
 """What noted shapes, or a folder after an upgrade, still lack: tuned configs, or a comparison with an engine."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from autotune.registry import ENGINES, OPERATIONS
 from autotune.store import choices, folders, missing, schema, winners
 from autotune.store.listing import problem_of
 from autotune.store.loader import Loader, nearest
+
+_OTHER_TRITON = "it is not tuned for this Triton"
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,21 @@ def _noted(engine_name: str = "") -> Iterator[tuple[Problem, Device, list[missin
         yield problem, device if devices.is_known(name) else replace(device, arch=devices.ARCHITECTURES["sm_90"]), found
 
 
+def _not_tuned(problem: Problem, device: Device, buckets: Iterable[int]) -> list[int]:
+    loader = Loader(problem, device, quiet=True)
+    return [bucket for bucket in buckets if not loader.serve(bucket).is_tuned]
+
+
 def _with_untuned(gap: Gap, device: Device, sizes: list[int]) -> Gap:
-    loader, buckets = Loader(gap.problem, device, quiet=True), gap.all_buckets
+    buckets = gap.all_buckets
     if device.is_interpreter:  # which would take hours over them all
         buckets = tuple({nearest(size, buckets) for size in sizes})
-    return replace(gap, buckets=[size for size in sorted(buckets) if not loader.serve(size).is_tuned])
+    return replace(gap, buckets=_not_tuned(gap.problem, device, sorted(buckets)))
 
 
 def untuned() -> Iterator[Gap]:
     for problem, device, notes in _noted():
-        loader = Loader(problem, device, quiet=True)
-        if sizes := [note.size for note in notes if not loader.serve(note.size).is_tuned]:
+        if sizes := _not_tuned(problem, device, (note.size for note in notes)):
             yield _with_untuned(Gap(problem, device.name, max(sizes), []), device, sizes)
 
 
@@ -99,18 +105,15 @@ def uncompared() -> Iterator[Gap]:
 
 
 def _stale_choices(folder: Path, device: Device) -> Iterator[Gap]:
-    for path in choices.files_in(folder):
-        if found := _for_this_device(path, device):
-            file, problem = found
-            stored = choices.comparisons_in(file)[0]
-            if (engine := ENGINES.get(stored.software.engine)) and installed_version(engine.name):
-                note = missing.Note(file, max(stored.rows))
-                loader = Loader(problem, device, quiet=True)
-                stale = [bucket for bucket in stored.rows if not loader.serve(bucket).is_tuned]
-                if why := _why_uncompared(engine, problem, device, note) or (
-                    stale and "it is not tuned for this Triton"
-                ):
-                    yield Gap(problem, device.name, note.size, stale, engine, why, tuple(stored.rows))
+    for file, problem in filter(None, (_for_this_device(path, device) for path in choices.files_in(folder))):
+        stored = choices.comparisons_in(file)[0]
+        engine = ENGINES.get(stored.software.engine)
+        if engine is None or not installed_version(engine.name):
+            continue
+        note, stale = missing.Note(file, max(stored.rows)), _not_tuned(problem, device, stored.rows)
+        why = _why_uncompared(engine, problem, device, note)
+        if why or stale:
+            yield Gap(problem, device.name, note.size, stale, engine, why or _OTHER_TRITON, tuple(stored.rows))
 
 
 def _for_this_device(path: Path, device: Device) -> tuple[schema.Contents, Problem] | None:
@@ -131,6 +134,5 @@ def stale_in(folder: Path, device: Device) -> Iterator[Gap]:
     for path in sorted(folder.glob("*.json")):
         if found := _for_this_device(path, device):
             file, problem = found
-            loader = Loader(problem, device, quiet=True)
-            if stale := [bucket for bucket in file.entries if not loader.serve(bucket).is_tuned]:
-                yield Gap(problem, device.name, max(stale), stale, why="it is not tuned for this Triton")
+            if stale := _not_tuned(problem, device, file.entries):
+                yield Gap(problem, device.name, max(stale), stale, why=_OTHER_TRITON)

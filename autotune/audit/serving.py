@@ -4,13 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from autotune.comparing.advice import plugin_gain
-from autotune.engines.choosing import Choice
+from autotune.engines.choosing import Choice, wins_whole
 from autotune.engines.engine import Engine
 from autotune.planning.plan import ModelPlan
 from autotune.planning.server import Server
 from autotune.problem import Problem
 from autotune.store import choices
-from autotune.store.comparisons import backend_named, takes_all
+from autotune.store.comparisons import backend_named
 
 
 def choice_of(engine: Engine, problem: Problem, server: Server) -> Choice:
@@ -26,7 +26,7 @@ def choice_of(engine: Engine, problem: Problem, server: Server) -> Choice:
 def _row(choice: Choice, largest: int, command: str) -> dict[str, Any]:
     comparison, problem, takes_whole = choice.comparison, choice.problem, None
     if comparison and choice.default not in comparison.alternating:
-        takes_whole = takes_all(each or "loses" for each in choice.verdicts(largest))
+        takes_whole = wins_whole([(choice, largest)])
     _, state, account = choice.status(largest, takes_whole, command)
     ours = [[low, high] for low, high, verdict in choice.spans(largest) if verdict == "wins"]
     return {

@@ -37,6 +37,5 @@ def _run(shared: Shared, given: Typed) -> None:
         )
 
 
-_SHARED = (*server_flags.SPLIT, "engine", "batch_sizes", "device", "device_name", "as_json")
-check = command_with(server_flags.parameters(), lines.taking_a_line(_run), _SHARED)
+check = command_with(server_flags.parameters(), lines.taking_a_line(_run), server_flags.FOR_STORED_CHOICES)
 check.__doc__ = """Say what will serve each layer, and exit with 1 if a choice is missing or stale. It needs no GPU."""

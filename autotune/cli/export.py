@@ -84,6 +84,7 @@ def _run(shared: Shared, given: Typed) -> None:
         print(f"Wrote {folder}, which may be moved and made read-only.\n\nTo use it:\n{start}")
 
 
-_SHARED = (*server_flags.SPLIT, "engine", "batch_sizes", "device", "device_name", "as_json")
-export = command_with([*server_flags.parameters(), *parameters_of(_Flags)], lines.taking_a_line(_run), _SHARED)
+export = command_with(
+    [*server_flags.parameters(), *parameters_of(_Flags)], lines.taking_a_line(_run), server_flags.FOR_STORED_CHOICES
+)
 export.__doc__ = _Flags.__doc__

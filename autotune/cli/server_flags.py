@@ -12,6 +12,7 @@ from autotune.attention.layers import cache_type
 from autotune.cli.options import Shared, Typed, engine_named, flags_for, host_named, parameters_of
 from autotune.cli.saying import say
 from autotune.engines.engine import Engine
+from autotune.engines.line_flags import HALVES
 from autotune.errors import InputError, printable
 from autotune.models.files import Model, read_model
 from autotune.models.quantisation import as_loaded
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
     from autotune.planning.plan import ModelPlan
 
 _MOST_DRAFTS = 1024
-_HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
+_HALVES = {"bf16": "bf16", "fp16": "fp16", **HALVES}
 _DTYPE_HELP = "The experts' format. With --engine, it is what a server's --dtype is, or fp8 for --quantization fp8."
 SPLIT = ("tp", "dp", "ep", "enable_expert_parallel", "redundant_experts")
+# The shared flags of a command that works from stored choices.
+FOR_STORED_CHOICES = (*SPLIT, "engine", "batch_sizes", "device", "device_name", "as_json")
 
 
 @dataclass(frozen=True)

@@ -178,12 +178,17 @@ class Choice:
         log.warning("autotune: %s", status.layers[-1].account)
 
 
+def wins_whole(parts: Sequence[tuple[Choice, int]]) -> bool:
+    """Tells whether ours may have all sizes of these problems. A size that was not compared counts as lost."""
+    return takes_all(each or "loses" for choice, largest in parts for each in choice.verdicts(largest))
+
+
 def takes_layer(parts: Sequence[tuple[Choice, int]]) -> bool:
     """Decides and announces whether ours replaces a back end that has a layout of its own.
 
     Each of the layer's problems comes with its largest size.
     """
-    is_taken = takes_all(each or "loses" for choice, largest in parts for each in choice.verdicts(largest))
+    is_taken = wins_whole(parts)
     for choice, largest in parts:
         choice.announce(largest, is_taken)
     return is_taken

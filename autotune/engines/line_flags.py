@@ -14,6 +14,7 @@ from autotune.store.files import read_text, user_path
 
 Setting = tuple[object, str, Sequence[str], str]  # whether it applies, and the fields of a `KeptOut`
 HALVES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+THEIR_HALVES = {"bf16": "bfloat16", "fp16": "float16"}
 FLOAT32 = ("float", "float32")
 _PYTHON = re.compile(r"python[\d.]*")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -107,6 +108,12 @@ class Parser(argparse.ArgumentParser):
         """Returns the flags that were given, by their first spelling, and the words that are left."""
         given, rest = self.parse_known_args(words)
         return {f"--{name.replace('_', '-')}": value for name, value in vars(given).items() if name != "unread"}, rest
+
+
+def types(given: Mapping[str, Any]) -> dict[str, str | None]:
+    """Returns our flags for the types of the activations and of the cache, which both engines spell alike."""
+    cache = given.get("--kv-cache-dtype", "auto")
+    return {"dtype": HALVES.get(given.get("--dtype", "")), "kv_dtype": None if cache == "auto" else cache}
 
 
 def shaping(given: Mapping[str, Any], kept_out: Sequence[KeptOut], idle: Sequence[str]) -> list[str]:

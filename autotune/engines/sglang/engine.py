@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
+from autotune.engines.line_flags import THEIR_HALVES
 from autotune.engines.sglang import attention, moe, norm, projection, routing
 from autotune.engines.sglang import line as lines
 from autotune.engines.sglang.needs import REPORTING
@@ -50,7 +51,7 @@ class Sglang(Engine):
             "--ep-size": split.ep > 1 and split.ep,
             "--ep-num-redundant-experts": split.redundant,
             "--disable-shared-experts-fusion": not server.fuses_shared_experts,
-            "--dtype": {"bf16": "bfloat16", "fp16": "float16"}.get(server.dtype or ""),
+            "--dtype": THEIR_HALVES.get(server.dtype or ""),
             "--quantization": server.quantization,
             "--kv-cache-dtype": server.kv_dtype == "fp8" and "fp8_e4m3",
             "--page-size": server.page_size,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from autotune.engines import line_flags
-from autotune.engines.line_flags import FLOAT32, HALVES, Parser, count, json_object
+from autotune.engines.line_flags import FLOAT32, Parser, count, json_object
 from autotune.errors import InputError
 from autotune.models.split import Split
 from autotune.planning.line import KeptOut, Line, Reading
@@ -106,13 +106,17 @@ def _kept_out(given: Mapping[str, Any]) -> list[KeptOut]:
     )
 
 
+def with_model_flag(arguments: Sequence[str]) -> list[str]:
+    """`sglang serve` takes the model alone as its first word, and SGLang's parser does not."""
+    return ["--model-path", *arguments] if arguments and not arguments[0].startswith("-") else list(arguments)
+
+
 def read(line: Line, arguments: Sequence[str]) -> Reading:
-    if arguments and not arguments[0].startswith("-"):
-        arguments = ["--model-path", *arguments]
+    arguments = with_model_flag(arguments)
     given, _ = PARSER.read(line_flags.with_config(arguments))
     if (model := given.pop("--model-path", None)) is None:
         raise InputError("The launch line does not show which model it serves. Add --model-path MODEL to it.")
-    (split, replicas), cache, kept_out = _split(given), given.get("--kv-cache-dtype", "auto"), _kept_out(given)
+    (split, replicas), kept_out = _split(given), _kept_out(given)
     tokens, requests = (max(0, given.get(flag, 0)) for flag in ("--chunked-prefill-size", "--max-running-requests"))
     drafts = given.get("--speculative-num-draft-tokens", _USUAL_DRAFTS) if "--speculative-algorithm" in given else None
     kernels = {"fp8_gemm_runner_backend": "--fp8-gemm-backend", "bf16_gemm_backend": "--bf16-gemm-backend"}
@@ -126,8 +130,7 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
         overrides=given.get("--json-model-override-args", {}),
         quantization=given.get("--quantization"),
         flags={
-            "dtype": HALVES.get(given.get("--dtype", "")),
-            "kv_dtype": None if cache == "auto" else cache,
+            **line_flags.types(given),
             "page_size": given.get("--page-size"),
             "queries": drafts,
             "max_tokens": tokens or None,

@@ -11,6 +11,7 @@ from sglang.srt.managers import scheduler
 from sglang.srt.model_loader import loader
 from sglang.srt.server_args import prepare_server_args
 
+from autotune.engines.sglang.line import with_model_flag
 from autotune.engines.whole import LIKELIEST, Start, listen, randomise
 
 _STATIC = 0.85  # of an engine's share of the memory. Its steps need the rest.
@@ -34,8 +35,7 @@ def _run_scheduler(is_random: bool, *args: Any, **named: Any) -> Any:
 
 def _words(start: Start) -> list[str]:
     """Of two values for a flag, SGLang takes the later."""
-    words = list(start.arguments)
-    words = ["--model-path"] * (not words[0].startswith("-")) + words
+    words = with_model_flag(start.arguments)
     words += ["--skip-tokenizer-init", "--grammar-backend", "none"]
     if start.stand_in:
         words += ["--model-path", start.stand_in, "--load-format", "dummy"]

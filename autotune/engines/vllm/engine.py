@@ -4,6 +4,7 @@ import re
 from typing import ClassVar
 
 from autotune.engines.engine import Engine, as_words
+from autotune.engines.line_flags import THEIR_HALVES
 from autotune.engines.status import is_on
 from autotune.engines.vllm import activation, attention, delta, mla, moe, norm, projection, rotary, routing, sparse_mla
 from autotune.engines.vllm import line as lines
@@ -75,7 +76,7 @@ class Vllm(Engine):
             "--enable-expert-parallel": split.ep > 1,
             "--enable-eplb": split.redundant > 0,
             "--eplb-config.num_redundant_experts": split.redundant,
-            "--dtype": {"bf16": "bfloat16", "fp16": "float16"}.get(server.dtype or ""),
+            "--dtype": THEIR_HALVES.get(server.dtype or ""),
             "--quantization": server.quantization,
             "--block-size": server.page_size,
             "--kv-cache-dtype": server.kv_dtype == "fp8" and "fp8",

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from autotune.engines import line_flags
-from autotune.engines.line_flags import FLOAT32, HALVES, Parser, count, json_object
+from autotune.engines.line_flags import FLOAT32, Parser, count, json_object
 from autotune.engines.status import is_on
 from autotune.errors import InputError, printable
 from autotune.models.split import Split
@@ -208,7 +208,7 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
     given, rest = PARSER.read(_in_plain_spelling(line_flags.with_config(arguments[has_model_first:])))
     in_flag, token = given.pop("--model", None), given.pop("--hf-token", None)
     model = arguments[0] if has_model_first else in_flag or _model_among(rest)
-    split, cache = _split(given), given.get("--kv-cache-dtype", "auto")
+    split = _split(given)
     kept_out = _kept_out(given, split)
     return Reading(
         line=line,
@@ -221,8 +221,7 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
         overrides=given.get("--hf-overrides", {}),
         quantization=given.get("--quantization"),
         flags={
-            "dtype": HALVES.get(given.get("--dtype", "")),
-            "kv_dtype": None if cache == "auto" else cache,
+            **line_flags.types(given),
             "page_size": given.get("--block-size"),
             "num_speculative_tokens": _drafts(given),
             "max_tokens": given.get("--max-num-batched-tokens"),

@@ -73,16 +73,15 @@ def has_fused_shared_expert(server: Server) -> bool:
     return server.fuses_shared_experts and any(is_fused)
 
 
-def _runner_by_model(layer: MoELayer, server: Server) -> str | None:
+def _gets_flashinfer(layer: MoELayer, server: Server) -> bool:
     """Where a lone layer would take Triton, a server settles `auto` by the model first."""
     model, arch = server.model, server.device.arch
     if "moe" in server.backends or arch.is_amd or server.device.is_interpreter:
-        return None
+        return False
     is_16_bit = layer.dtype in ("bf16", "fp16")
-    if model.is_of("nemotron_h") and (is_16_bit or "quant_algo" in str(model.quantisation)) and arch.name != "sm_80":
-        return "FlashInfer's runner" if arch.name != "sm_86" else None
-    families = (*_QWEN, "glm4_moe") if is_16_bit else (*_QWEN, "llama4")
-    return "FlashInfer's runner" if arch.name == "sm_100" and model.is_of(*families) else None
+    if model.is_of("nemotron_h") and (is_16_bit or "quant_algo" in str(model.quantisation)):
+        return arch.name not in ("sm_80", "sm_86")
+    return arch.name == "sm_100" and model.is_of(*_QWEN, "glm4_moe" if is_16_bit else "llama4")
 
 
 def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:
@@ -90,8 +89,10 @@ def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Probl
 
     if layer.dtype in FORMATS and FORMATS[layer.dtype].bits == 4:
         raise UnsupportedError(f"our kernel for {layer.dtype} experts", "SGLang keeps its own for 4 bits.")
-    if runner := _runner_by_model(layer, server):
-        why = f"SGLang gives this model {runner} here. Ours takes turns only with --moe-runner-backend triton."
+    if _gets_flashinfer(layer, server):
+        why = (
+            "SGLang gives this model FlashInfer's runner here. Ours takes turns only with --moe-runner-backend triton."
+        )
         raise UnsupportedError("our MoE kernel", why)
     shares = on_each_gpu(layer, server.model, server.split, server.device)
     if any(len(set(each.block_shape or ())) > 1 for each in shares):

@@ -54,8 +54,8 @@ def _arguments(step: LatentStep, queries: Tensor, indices: Tensor) -> dict[str, 
 
 def _shards_queries(step: LatentStep) -> bool:
     """Under tensor parallelism, vLLM gives each GPU all heads of a part of a long prompt. It calls that ShardQ."""
-    queries = step.q[0] if isinstance(step.q, tuple) else step.q
-    return queries.shape[1] != step.layer.num_heads or getattr(step.metadata, "shardq", None) is not None
+    heads = step.query_parts()[0].shape[1]
+    return heads != step.layer.num_heads or getattr(step.metadata, "shardq", None) is not None
 
 
 class SparseSteps(Steps[None, LatentStep]):
