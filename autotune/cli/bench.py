@@ -42,10 +42,8 @@ def _command(name: str, flags: type, work: str) -> Callable[..., None]:
     """`work` is named as "module:function", since that module imports torch."""
 
     def run(shared: Shared, given: Typed) -> None:
-        engine = engine_named(shared.engine)
-        able = [each for each in ENGINES.values() if each.traces_steps or name == "bench"]
-        if engine not in able:
-            names = " or ".join(each.name for each in able)
+        if (engine := engine_named(shared.engine)) is None:
+            names = " or ".join(ENGINES)
             raise InputError(
                 f"`autotune {name}` starts a whole engine. Give a launch line of {names}, or --engine {names}."
             )

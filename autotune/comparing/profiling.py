@@ -8,32 +8,20 @@ from typing import Any, NamedTuple
 from autotune.comparing import loads, servers, timelines
 from autotune.comparing.timelines import Launch, Step
 from autotune.engines.engine import Engine
-from autotune.engines.whole import Start
+from autotune.engines.watching import Batch
+from autotune.engines.whole import PROFILED_REQUESTS, Start
 from autotune.measure.roofline import PeakRates
 from autotune.moe.problem import MoEProblem
 from autotune.parts import AROUND, EXPERTS, HEAD, PARTS
 from autotune.target import Cost
 from autotune.workers.supervisor import Supervised
 
-REQUESTS = (1, 8, 32)
 KEYS = 1024  # of each decoding request
 PROMPT = 8000
 _TRACED_TOKENS, _CLOCKED_TOKENS = 48, 128
 _REPEATS = 3
 _BUSY = 0.9  # If the GPU works for less of a step, the host has set its pace.
 _SHOWN_KERNELS = 24
-
-
-class Batch(NamedTuple):
-    """What a step works on."""
-
-    requests: int
-    queries: int  # of each request
-    keys: int
-
-    @property
-    def name(self) -> str:
-        return f"a prompt of {self.queries}" if self.queries > 1 else f"decoding {self.requests}"
 
 
 class Seen(NamedTuple):
@@ -44,11 +32,18 @@ class Seen(NamedTuple):
 class ProfileWorker(servers.EngineWorker):
     def start_small(self, start: Start) -> int:
         """Its cache has a fixed size, so two engines can start at once."""
-        self._engine = self._module.WholeEngine(start._replace(cached_tokens=2 * max(REQUESTS) * (KEYS + 1024)))
+        self._engine = self._module.WholeEngine(
+            start._replace(cached_tokens=2 * max(PROFILED_REQUESTS) * (KEYS + 1024))
+        )
         return self._engine.context
 
     def _run(self, batch: Batch, new_tokens: int, turn: object) -> servers.Sample:
         return self.run(loads.prompts([batch.keys] * batch.requests, self._engine.vocabulary, turn), new_tokens)
+
+    def _trace(self, work: Callable[[], object]) -> list[Launch]:
+        self._engine.watch("start_trace")
+        work()
+        return [Launch(*each) for each in self._engine.watch("end_trace")]
 
     def warm(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -58,16 +53,16 @@ class ProfileWorker(servers.EngineWorker):
         """The prompts of decoding requests are in the prefix cache, and those of a timed prompt never are."""
         if batch.queries > 1:
             seconds = [self._run(batch, 1, ("clock", turn)).seconds for turn in range(_REPEATS)]
-            trace = self._engine.trace(lambda: [self._run(batch, 1, ("trace", turn)) for turn in range(_REPEATS)])
+            trace = self._trace(lambda: [self._run(batch, 1, ("trace", turn)) for turn in range(_REPEATS)])
         else:
             runs = [self._run(batch, _CLOCKED_TOKENS, batch) for _ in range(_REPEATS)]
             seconds = [(run.seconds - mean(run.firsts)) / (_CLOCKED_TOKENS - 1) for run in runs]
-            trace = self._engine.trace(lambda: self._run(batch, _TRACED_TOKENS, batch))
-        return Seen(timelines.usual_step([Launch(*each) for each in trace]), 1e6 * median(seconds))
+            trace = self._trace(lambda: self._run(batch, _TRACED_TOKENS, batch))
+        return Seen(timelines.usual_step(trace), 1e6 * median(seconds))
 
     def limits(self, batches: Sequence[Batch]) -> tuple[PeakRates, list[list[tuple[str, Cost]]]]:
-        costs = ([(part, Cost(*cost)) for part, *cost in self._engine.costs(*batch)] for batch in batches)
-        return PeakRates(*self._engine.peak_rates()), list(costs)
+        costs = ([(part, Cost(*cost)) for part, *cost in self._engine.watch("costs", *batch)] for batch in batches)
+        return PeakRates(*self._engine.watch("peak_rates")), list(costs)
 
     def said(self) -> list[str]:
         return self._engine.said()
@@ -128,13 +123,13 @@ def profile(
             {children[side]: (each, ("start_small", each.start(engine))) for side, each in setups.items()}
         )
         longest = min(PROMPT, min(contexts) - 2 * _CLOCKED_TOKENS)
-        batches = [*(Batch(count, 1, min(KEYS, longest)) for count in REQUESTS), Batch(1, longest, longest)]
+        batches = [*(Batch(count, 1, min(KEYS, longest)) for count in PROFILED_REQUESTS), Batch(1, longest, longest)]
         servers.ask({children[side]: (each, ("warm", batches)) for side, each in setups.items()})
         rates, costs = ask("without", "limits", batches)
         rows = []
         for batch, own in zip(batches, costs, strict=True):
             say(f"Profiling: {batch.name}")
-            own += [(EXPERTS, experts_cost(each, batch.requests * batch.queries)) for each in experts]
+            own += [(EXPERTS, experts_cost(each, batch.tokens)) for each in experts]
             sides = {side: _side(ask(side, "watch", batch), batch, depth) for side in setups}
             rows.append({"load": batch.name, **batch._asdict(), "roofline_us": _rooflines(rates, own), **sides})
         return rows, ask("with", "said")

@@ -30,8 +30,7 @@ class Engine(Library):
     variable_hides_shipped: ClassVar[bool] = False  # The engine then reads none of the files that it ships.
     log_signs: ClassVar[str]  # a pattern that tells its warning of a missing file from another engine's
     quiet: ClassVar[Mapping[str, str]] = {}  # variables that keep its log out of our output
-    whole: ClassVar[str]  # the module whose `WholeEngine` runs all of it, for `autotune bench`
-    traces_steps: ClassVar[bool] = False  # That can also give a step's launches, for `autotune profile`.
+    whole: ClassVar[str]  # the module whose `WholeEngine` runs all of it, for `bench` and `profile`
     slow_to_build: ClassVar[tuple[str, ...]] = ()  # how the names begin of back ends that take long to compile
     modules: ClassVar[Sequence[str]] = ()  # that start a server under `python -m`
     libraries: ClassVar[Sequence[str]] = ()  # the packages beside it whose kernels a comparison times

@@ -15,6 +15,7 @@ from autotune.runtime.checks import FP8
 
 CONTEXT = 32_768
 LIKELIEST = 20  # tokens whose log-probabilities an answer has
+PROFILED_REQUESTS = (1, 8, 32)
 _FP8_DEVIATION = 32.0
 _INPUT_SCALE = 0.05
 

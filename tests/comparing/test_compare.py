@@ -51,7 +51,7 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
         ("compare {} --engine vllm", "needs the installed vLLM, and there is none"),
         ("compare {} --engine vllm --queries 2 --num-speculative-tokens 2", "give 2 and 3 queries"),
         ("compare {} --engine vllm --speculative-config mtp", "does not give num_speculative_tokens"),
-        ("profile {} --engine sglang", "or --engine vllm"),
+        ("profile {}", "or --engine vllm or sglang"),
         ("bench {} --engine vllm --layers 0", "--layers 0 must be from 1"),
         ('bench {} --engine vllm --engine-flags "\'"', "cannot be read"),
         ("bench {} --engine vllm", "needs the installed vLLM, and there is none"),

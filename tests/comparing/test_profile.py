@@ -103,11 +103,14 @@ def test_the_report_draws_it_and_names_a_damaged_one(profile, run, tmp_path, hom
 @pytest.mark.extra
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_in_a_real_vllm_no_part_is_faster_than_its_roofline(run, tmp_path, monkeypatch):
-    package_folder("vllm")
-    monkeypatch.setenv("AUTOTUNE_VLLM", "all")
+@pytest.mark.parametrize(
+    ("engine", "flags"), [("vllm", "--moe-backend triton"), ("sglang", "--moe-runner-backend triton")]
+)
+def test_in_a_real_engine_no_part_is_faster_than_its_roofline(run, tmp_path, monkeypatch, engine, flags):
+    package_folder(engine)
+    monkeypatch.setenv(f"AUTOTUNE_{engine.upper()}", "all")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    code, printed, said = run(f"profile {tmp_path} --engine vllm --json --engine-flags '--moe-backend triton'")
+    code, printed, said = run(f"profile {tmp_path} --engine {engine} --json --engine-flags '{flags}'")
     assert code == 0, said
     for load in json.loads(printed)["loads"]:
         assert set(load["roofline_us"]) == {"projections", "attention", "experts", "output head"}

@@ -40,7 +40,6 @@ class Vllm(Engine):
     modules = lines.MODULES
     libraries = ("flashinfer-python", "deep-gemm", "humming-kernels")
     read = staticmethod(lines.read)
-    traces_steps = True
     integrations = (
         moe.INTEGRATION,
         attention.INTEGRATION,

@@ -1,18 +1,15 @@
 """What `autotune bench` and `autotune profile` need inside vLLM's workers, which import this before the model."""
 
-from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from autotune import device as devices
 from autotune.engines.vllm.step_costs import step_costs
+from autotune.engines.watching import Watcher
 from autotune.engines.whole import listen, randomise
-from autotune.measure.roofline import measure_peak_rates
 from autotune.runtime.checks import FP8
 
 LOAD_FORMAT = "autotune_random"
@@ -48,18 +45,7 @@ class Extension:
     def autotune_said(self) -> list[str]:
         return _said()
 
-    def autotune_start_trace(self) -> None:
-        self._autotune_trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self._autotune_trace.start()
-
-    def autotune_end_trace(self) -> list[tuple[str, float, float]]:
-        torch.cuda.synchronize()
-        self._autotune_trace.stop()
-        on_gpu = (each for each in self._autotune_trace.events() or () if each.device_type.name == "CUDA")
-        return [(each.name, each.time_range.start, each.time_range.end) for each in on_gpu]
-
-    def autotune_costs(self: Any, requests: int, queries: int, keys: int) -> list[tuple[Any, ...]]:
-        return [(part, *astuple(cost)) for part, cost in step_costs(self.get_model(), requests, queries, keys)]
-
-    def autotune_peak_rates(self) -> tuple[float, ...]:
-        return astuple(measure_peak_rates(devices.select()))
+    def autotune_watch(self: Any, method: str, *args: Any) -> Any:
+        if not hasattr(self, "_autotune_watcher"):
+            self._autotune_watcher = Watcher(partial(step_costs, self.get_model()))
+        return getattr(self._autotune_watcher, method)(*args)

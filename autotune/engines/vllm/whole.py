@@ -1,6 +1,7 @@
 """A whole vLLM engine with a server's defaults, in processes of its own as in a server, but with no HTTP before it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -14,24 +15,24 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from autotune.engines.vllm import in_worker
-from autotune.engines.whole import LIKELIEST, Start
+from autotune.engines.whole import LIKELIEST, PROFILED_REQUESTS, Start
 
-_SMALL_GRAPHS = (1, 8, 32)
 _STATES_BYTES = 192 << 20  # of a recurrent layer, for so many requests
 
 
 def _keep_small(arguments: Any, cached_tokens: int) -> None:
     """vLLM would take most of the GPU for its cache, and capture some hundred graphs."""
+    os.environ.setdefault("VLLM_DEEP_GEMM_WARMUP", "skip")  # It would build DeepGEMM's kernels for every size.
     model = arguments.create_model_config()
     text = model.hf_text_config
     token_bytes = 4 * model.get_total_num_kv_heads() * model.get_head_size()
     layer_bytes = cached_tokens * token_bytes + (_STATES_BYTES if model.is_hybrid else 0)
     arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or text.num_hidden_layers * layer_bytes
     arguments.gpu_memory_utilization = 0.01  # It must be free at the start, but limits nothing.
-    arguments.max_num_seqs = arguments.max_num_seqs or max(_SMALL_GRAPHS)
+    arguments.max_num_seqs = arguments.max_num_seqs or max(PROFILED_REQUESTS)
     arguments.kernel_config.enable_jit_warmup = False  # It would compile every sampler, which takes a minute.
     if arguments.compilation_config.cudagraph_capture_sizes is None and arguments.speculative_config is None:
-        arguments.cudagraph_capture_sizes = arguments.cudagraph_capture_sizes or list(_SMALL_GRAPHS)
+        arguments.cudagraph_capture_sizes = arguments.cudagraph_capture_sizes or list(PROFILED_REQUESTS)
 
 
 def _arguments(start: Start) -> Any:
@@ -69,17 +70,9 @@ class WholeEngine:
     def said(self) -> list[str]:
         return self._engine.collective_rpc("autotune_said")[0]
 
-    def trace(self, work: Callable[[], object]) -> list[Any]:
-        """Returns the name, the start and the end of each launch that the first GPU makes for this work."""
-        self._engine.collective_rpc("autotune_start_trace")
-        work()
-        return self._engine.collective_rpc("autotune_end_trace")[0]
-
-    def costs(self, requests: int, queries: int, keys: int) -> list[Any]:
-        return self._engine.collective_rpc("autotune_costs", args=(requests, queries, keys))[0]
-
-    def peak_rates(self) -> list[float]:
-        return self._engine.collective_rpc("autotune_peak_rates")[0]
+    def watch(self, method: str, *args: Any) -> Any:
+        """Calls a method of the `Watcher` in each worker, and returns the first one's result."""
+        return self._engine.collective_rpc("autotune_watch", args=(method, *args))[0]
 
     def _outputs(self, prompts: Sequence[list[int]], new_tokens: int, **options: Any) -> Iterator[tuple[int, Any]]:
         """Each with its prompt's number, as they come."""
