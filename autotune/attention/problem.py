@@ -469,6 +469,8 @@ class VarlenProblem(AttentionProblem):
         usual = HopperConfig(128, rescale_late=late, head_group=4, least_tiles=2)
         if self.window and self.window <= _SHORT_WINDOW:  # Small tiles waste less at its edges.
             return self._deepest([replace(usual, block_n=64, programs=int(4 * self.window > _SHORT_WINDOW))], device)
+        if self.cache_bytes == 2 and self.geometry().loaded_width == 256:  # A third stage only delays an item's start.
+            return replace(usual, block_n=128)
         return self._deepest((replace(usual, block_n=keys) for keys in self._key_tiles()), device)
 
     def portable_config(self, size: int, device: Device) -> Config:

@@ -13,7 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from autotune.device import interpreting
 
 __all__ = [
+    "READ_ONCE",
     "TensorDescriptor",
+    "glance",
     "pdl_launch_dependents",
     "pdl_wait",
     "prefetch",
@@ -24,6 +26,8 @@ __all__ = [
     "wait_for_mma",
 ]
 
+# Weights that a step streams leave L2 first. The code and the small tensors of the next layer then still lie there.
+READ_ONCE = tl.constexpr("evict_first")
 _INTERPRETING = interpreting()
 _IS_INTERPRETED = tl.constexpr(_INTERPRETING)
 if _INTERPRETING:
@@ -50,6 +54,15 @@ def pdl_launch_dependents(PDL: tl.constexpr) -> None:
     """Once every program has come here, the next kernel may start."""
     if PDL:
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def glance(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Loads what an earlier launch may yet change.
+
+    A plain load would leave a copy in L1, and Triton would reuse its value for the same load after `pdl_wait`.
+    """
+    return tl.load(addresses, mask=mask, other=other, volatile=True)
 
 
 @triton.jit

@@ -55,6 +55,22 @@ def test_tiles_that_would_fill_one_wave_and_a_bit_are_halved(queries, parts, mon
     assert parts_of(Batch([500], [queries]), monkeypatch, problem=problem, processors=6) == {0: parts}
 
 
+def test_very_long_tiles_that_would_leave_processors_idle_take_two_waves(monkeypatch):
+    problem = VarlenProblem(1, 1, 32, causal=True, page_size=16)
+    assert parts_of(Batch([600], [64]), monkeypatch, problem=problem, processors=6) == {0: 3}
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(("decodes", "parts"), [(64, 1), (40, 2)])
+def test_decode_steps_that_keep_memory_busy_stay_whole_beside_a_prompt(decodes, parts, monkeypatch):
+    problem, batch = (
+        VarlenProblem(8, 1, 128, causal=True, page_size=64),
+        Batch([4096] * decodes + [2048], [1] * decodes + [2048]),
+    )
+    assert parts_of(batch, monkeypatch, HopperConfig(128, 128), problem, processors=132)[0] == parts
+
+
 def test_a_prompt_that_would_end_the_batch_late_runs_before_the_decode_steps(monkeypatch):
     problem = VarlenProblem(1, 1, 32, causal=True, page_size=16)
     assert (

@@ -18,6 +18,8 @@ from autotune.problem import Config, cdiv, ceil_power_of_two
 from autotune.runtime.launching import cacheable, scratch, start
 
 _MOST_PAGES = (1 << 31) - 1
+_BYTES_AHEAD = 6 << 20  # of the cache, that all programs of `split` together call into L2 early
+_SATURATING_BYTES = 26 << 10  # With tiles of keys of this size, it takes every SM to keep memory busy.
 
 
 class AttentionArguments(NamedTuple):
@@ -200,6 +202,9 @@ def _launch_split(
     tiling = _tiling(heads, args, config, device)
     if config.prefetch and _can_prefetch(args.k, device):
         tiling = replace(tiling, prefetch=True)
+    if config.overlap and not heads.sparse and args.k.stride(3) == args.v.stride(3) == 1 and args.k.numel():
+        share = _BYTES_AHEAD / (aim * programs_a_slot * heads.loaded_width * args.k.element_size())
+        tiling = replace(tiling, keys_ahead=ceil_power_of_two(share, 16, 512))
 
     plan: dict[str, Any] = {
         "starts": args.seq_starts,
@@ -291,8 +296,10 @@ def _launch_scheduled(
         tiles = tokens * heads.group // config.block_m + requests
     aim = config.programs * device.processors / heads.kv_heads
     usual_split = int(aim) + 1  # one more, for rounding
-    may_halve = args.cu_seqlens_q is not None and config.programs == 1 and aim < tiles < 2 * aim + requests
-    most_split = int(3 * aim) + 1 if may_halve else usual_split  # See `schedule._needs_halving`.
+    may_halve = args.cu_seqlens_q is not None and config.programs == 1 and tiles < 2 * aim + requests
+    most_split = int((2 + (tiles > aim)) * aim) + 1 if may_halve else usual_split  # See `schedule._needs_halving`.
+    tile_bytes = config.block_n * heads.loaded_width * problem.cache_bytes
+    takes_prompts = isinstance(config, HopperConfig) and args.cu_seqlens_q is not None
     most_slots, rows = tiles + most_split, config.block_m * heads.kv_heads
     if isinstance(config, HopperConfig):
         kernel, tiling = _on_hopper(heads, args, config, problem.wide_stages(config))
@@ -324,6 +331,7 @@ def _launch_scheduled(
         tokens=tokens,
         capacity=_capacity(heads, args),
         aim=aim,
+        saturating=aim * _SATURATING_BYTES / tile_bytes if takes_prompts else math.inf,
         least_tiles=config.least_tiles,
         most_split=most_split,
         TILING=schedule.Tile(config.block_m, config.block_n),

@@ -7,7 +7,7 @@ slot's worth of scratch, whether one request has hundreds of parts or hundreds h
 import triton
 import triton.language as tl
 
-from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find
+from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find, look
 from autotune.attention.kernels.schedule import SPLIT_SLOTS, read_record
 from autotune.attention.kernels.softmax import LOG2_E
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
@@ -120,7 +120,8 @@ def merge_parts(
 ) -> None:
     pdl_launch_dependents(PDL)
     plan = (batch, capacity, aim, least_tiles)
-    request, first_slot, parts = find(lengths, starts, plan, tl.program_id(0) // mergers, HEADS, BLOCK_N)
+    given = lengths, starts, look(lengths, starts, plan, HEADS)
+    request, first_slot, parts = find(given, plan, tl.program_id(0) // mergers, HEADS, BLOCK_N)
     if parts > 1:
         pdl_wait(PDL)
         me = tl.program_id(0) - first_slot * mergers

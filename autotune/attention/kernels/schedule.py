@@ -14,14 +14,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from autotune.attention.kernels.plan import within
+from autotune.attention.kernels.plan import PLAN_BLOCK, differ, pick, within
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+from autotune.compat.kernel_steps import glance, pdl_launch_dependents, pdl_wait
 
 RECORD = tl.constexpr(8)  # integers
 NEXT_ITEM, SLOTS, SPLIT_SLOTS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # of the header
-_BLOCK = tl.constexpr(128)  # requests in one step
 _FAR = tl.constexpr(1 << 29)
+_VERY_LONG = tl.constexpr(32)  # tiles of keys in an item, beside which a second start costs little
+_LATE = tl.constexpr(1.08)  # of an SM's share
 
 
 @dataclass(frozen=True)
@@ -58,38 +59,49 @@ def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr) -> tl.tupl
     if q_offsets is None:
         first_token, count = request * HEADS.queries, tl.where(is_real, HEADS.queries, 0)
     else:
-        first_token = within(tl.load(q_offsets + request, mask=request <= sequences, other=tokens), tokens)
-        count = tl.maximum(
-            within(tl.load(q_offsets + request + 1, mask=is_real, other=tokens), tokens) - first_token, 0
-        )
+        first_token = within(glance(q_offsets + request, request <= sequences, tokens), tokens)
+        count = tl.maximum(within(glance(q_offsets + request + 1, is_real, tokens), tokens) - first_token, 0)
     first_key = request * 0
     if HEADS.sparse:
         last_key = first_key + capacity
     elif k_offsets is None:
-        last_key = tl.load(lengths + request, mask=is_real, other=0)
+        last_key = glance(lengths + request, is_real, 0)
     else:
-        offset = tl.load(k_offsets + request, mask=is_real, other=0)
-        last_key = tl.load(k_offsets + request + 1, mask=is_real, other=0)
+        offset = glance(k_offsets + request, is_real, 0)
+        last_key = glance(k_offsets + request + 1, is_real, 0)
         if HEADS.page_size > 0:
             last_key -= offset
         else:
             first_key = within(offset, capacity)
     last_key = within(last_key, capacity)
     if starts is not None:
-        first_key = within(tl.load(starts + request, mask=is_real, other=0), last_key)
+        first_key = within(glance(starts + request, is_real, 0), last_key)
     return first_token, count, first_key, last_key
 
 
 @triton.jit
-def _work(
-    batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _extents(given: tl.tuple, first: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """Returns those of the block of requests from `first`. `given` holds the batch, and its first block's."""
+    batch, extents = given
+    if first > 0:
+        extents = _extent(batch, first + tl.arange(0, PLAN_BLOCK), HEADS)
+    return extents
+
+
+@triton.jit
+def _work(extent: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns a request's tiles of rows, and the tiles of keys that the mean one of them sees."""
-    _, count, first_key, last_key = _extent(batch, request, HEADS)
+    _, count, first_key, last_key = extent
     keys = last_key - first_key - (count // 2 if HEADS.causal else 0)
     if HEADS.window > 0:
         keys = tl.minimum(keys, HEADS.window * (1 if HEADS.causal else 2) + TILING.block_m // HEADS.group)
     return tl.cdiv(count * HEADS.group, TILING.block_m), tl.cdiv(tl.maximum(keys, 0), TILING.block_n)
+
+
+@triton.jit
+def _is_thin(extent: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    """Tells whether a request has so few rows that memory sets its time."""
+    return 2 * extent[1] * HEADS.group <= TILING.block_m
 
 
 @triton.jit
@@ -98,94 +110,100 @@ def _parts(length: tl.tensor, rate: tl.tensor, rounds_up: tl.tensor, least_tiles
 
 
 @triton.jit
-def _urgency(
-    batch: tl.tuple,
-    request: tl.tensor,
-    length: tl.tensor,
-    parts: tl.tensor,
-    rate: tl.tensor,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
-) -> tl.tensor:
-    """Returns the length by which a request takes its turn.
+def _share(extent: tl.tuple, cut: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Returns a request's slots, its parts, and the length by which it takes its turn.
 
     A prompt's last tile sees more keys than its mean one. Where it takes half a share, it would end the batch late.
     """
+    rate, rounds_up, thin_round_up, least_tiles = cut
+    tiles, length = _work(extent, HEADS, TILING)
+    parts = _parts(length, rate, tl.where(_is_thin(extent, HEADS, TILING), thin_round_up, rounds_up), least_tiles)
     if HEADS.causal and HEADS.queries == 0 and HEADS.window == 0:
-        _, count, _, _ = _extent(batch, request, HEADS)
-        longest = length + tl.cdiv(count // 2, TILING.block_n) + 1
-        length = tl.where((count > TILING.block_n) & (longest * rate > 0.5 * parts), longest, length)
-    return length // parts
+        longest = length + tl.cdiv(extent[1] // 2, TILING.block_n) + 1
+        length = tl.where((extent[1] > TILING.block_n) & (longest * rate > 0.5 * parts), longest, length)
+    return tiles * parts, parts, length // parts
 
 
 @triton.jit
 def _needs_halving(
-    batch: tl.tuple,
-    aim: tl.tensor,
-    rate: tl.tensor,
-    least_tiles: tl.tensor,
-    most_split: tl.tensor,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
+    given: tl.tuple, limits: tl.tuple, rate: tl.tensor, rounds_up: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tensor:
-    """Tells whether long items of like length would fill one wave and a bit, which takes as long as two."""
-    alike, halved = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
-    for first in range(0, tl.num_programs(0), _BLOCK):
-        request = first + tl.arange(0, _BLOCK)
-        (tiles, length), (_, count, _, _) = _work(batch, request, HEADS, TILING), _extent(batch, request, HEADS)
-        parts = _parts(length, 2 * rate, 1, least_tiles)
-        is_alike = length * TILING.block_n >= 2 * count if HEADS.causal else True
+    """Tells whether items of half the length would end sooner.
+
+    They do where long items of like length fill one wave and a bit, which takes as long as two. They also do where one
+    wave of very long items leaves many SMs idle, and two waves would not.
+    """
+    aim, _saturating, least_tiles, most_split = limits
+    alike, halved = tl.zeros((PLAN_BLOCK,), tl.float32), tl.zeros((PLAN_BLOCK,), tl.float32)
+    is_late = tl.zeros((PLAN_BLOCK,), tl.int32)
+    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+        extent = _extents(given, first, HEADS)
+        tiles, length = _work(extent, HEADS, TILING)
+        whole, parts = _parts(length, rate, rounds_up, least_tiles), _parts(length, 2 * rate, 1, least_tiles)
+        is_alike = length * TILING.block_n >= 2 * extent[1] if HEADS.causal else length > 0
         alike += tl.where((length * rate > 0.5) & (parts > 1) & is_alike, tiles, 0)
         halved += tl.where(parts > 1, 1.0 * tiles * parts, 0.0)
-    return (tl.sum(alike) > aim) & (tl.sum(halved) <= most_split)
+        is_long = is_alike & (length >= whole * _VERY_LONG) & ~_is_thin(extent, HEADS, TILING)
+        is_late |= (is_long & (length * rate > whole * _LATE)).to(tl.int32)
+    slots = tl.sum(halved)
+    return ((tl.sum(alike) > aim) & (slots <= most_split)) | ((tl.max(is_late) > 0) & (slots <= 2 * aim))
 
 
 @triton.jit
-def _place(
-    batch: tl.tuple,
-    aim: tl.tensor,
-    least_tiles: tl.tensor,
-    most_split: tl.tensor,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
-) -> tl.tuple:
-    """Returns this program's request's parts, first slot and first slot of scratch, and the batch's counts of both.
-
-    Only the parts of long requests take scratch, and there are no more of them than `most_split`.
-    """
-    me, requests = tl.program_id(0), tl.num_programs(0)
-    work = tl.zeros((_BLOCK,), tl.float32)
-    for first in range(0, requests, _BLOCK):
-        tiles, length = _work(batch, first + tl.arange(0, _BLOCK), HEADS, TILING)
+def _cut(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Returns the parts for each tile of keys, and whether they are rounded up, for most requests and for thin ones."""
+    aim, saturating, least_tiles, most_split = limits
+    work = tl.zeros((PLAN_BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+        tiles, length = _work(_extents(given, first, HEADS), HEADS, TILING)
         work += tiles * (length + 1.0)  # to begin and end an item costs about a tile
     rate = aim / tl.maximum(tl.sum(work), 1.0)
 
     # Rounding up shortens the longest items, but helps only if all long ones still run at once.
-    long = tl.zeros((_BLOCK,), tl.float32)
-    for first in range(0, requests, _BLOCK):
-        tiles, length = _work(batch, first + tl.arange(0, _BLOCK), HEADS, TILING)
-        long += tl.where(length * rate > 0.5, 1.0 * tiles * _parts(length, rate, 1, least_tiles), 0.0)
+    # Thin ones that keep memory busy as they are would end no sooner, and would take the SMs of a prompt.
+    long, thin = tl.zeros((PLAN_BLOCK,), tl.float32), tl.zeros((PLAN_BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+        extent = _extents(given, first, HEADS)
+        tiles, length = _work(extent, HEADS, TILING)
+        own = tl.where(length * rate > 0.5, 1.0 * tiles, 0.0)
+        long += own * _parts(length, rate, 1, least_tiles)
+        thin += tl.where(_is_thin(extent, HEADS, TILING), own * _parts(length, rate, 0, least_tiles), 0.0)
     rounds_up = (tl.sum(long) <= aim).to(tl.int32)
+    thin_round_up = rounds_up & (tl.sum(thin) < saturating).to(tl.int32)
 
-    if most_split > aim + 1 and _needs_halving(batch, aim, rate, least_tiles, most_split, HEADS, TILING):
-        rate, rounds_up = 2 * rate, 1
+    if most_split > aim + 1 and _needs_halving(given, limits, rate, rounds_up, HEADS, TILING):
+        rate, rounds_up, thin_round_up = 2 * rate, 1, 1
+    return rate, rounds_up, thin_round_up, least_tiles
 
-    _, my_length = _work(batch, me, HEADS, TILING)
-    my_parts = _parts(my_length, rate, rounds_up, least_tiles)
-    my_urgency = _urgency(batch, me, my_length, my_parts, rate, HEADS, TILING)
-    counts = tl.zeros((4, _BLOCK), tl.int64)
-    which = tl.arange(0, 4)[:, None]
-    for first in range(0, requests, _BLOCK):
-        request = first + tl.arange(0, _BLOCK)
-        tiles, length = _work(batch, request, HEADS, TILING)
-        parts = _parts(length, rate, rounds_up, least_tiles)
-        lead = _urgency(batch, request, length, parts, rate, HEADS, TILING) - my_urgency
-        is_before = (lead > 0) | ((lead == 0) & (request < me))
-        counts += tl.where(
-            (is_before[None, :] | (which >= 2)) & ((parts > 1)[None, :] | (which % 2 == 0)), tiles * parts, 0
-        )
-    ahead, totals = tl.split(tl.trans(tl.reshape(tl.minimum(tl.sum(counts, 1), _FAR).to(tl.int32), (2, 2))))
-    return (my_parts,) + tl.split(ahead) + tl.split(totals)
+
+@triton.jit
+def _place(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Returns this program's request's extent, parts, first slot and first slot of scratch, and the counts of both.
+
+    Only the parts of long requests take scratch, and there are no more of them than `most_split`.
+    """
+    me, (batch, seen) = tl.program_id(0), given
+    mine = pick(seen, me)
+    if me >= PLAN_BLOCK:
+        mine = _extent(batch, me, HEADS)
+    if HEADS.sparse:  # all requests are alike
+        (tiles, length), requests = _work(mine, HEADS, TILING), tl.num_programs(0)
+        parts = tl.maximum(tl.minimum(tl.cast(limits[0], tl.int32) // (tiles * requests), length // limits[2]), 1)
+        slots = requests * tiles * parts
+        return mine + (parts, me * tiles * parts, me * tiles * parts, slots, tl.where(parts > 1, slots, 0))
+    else:
+        cut = _cut(given, limits, HEADS, TILING)
+        _my_slots, my_parts, my_urgency = _share(mine, cut, HEADS, TILING)
+        counts = tl.zeros((4, PLAN_BLOCK), tl.int64)
+        which = tl.arange(0, 4)[:, None]
+        for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+            slots, parts, urgency = _share(_extents(given, first, HEADS), cut, HEADS, TILING)
+            is_before = (urgency > my_urgency) | ((urgency == my_urgency) & (first + tl.arange(0, PLAN_BLOCK) < me))
+            counts += tl.where(
+                (is_before[None, :] | (which >= 2)) & ((parts > 1)[None, :] | (which % 2 == 0)), slots, 0
+            )
+        ahead, totals = tl.split(tl.trans(tl.reshape(tl.minimum(tl.sum(counts, 1), _FAR).to(tl.int32), (2, 2))))
+        return mine + (my_parts,) + tl.split(ahead) + tl.split(totals)
 
 
 @triton.jit
@@ -210,6 +228,7 @@ def make_schedule(
     tokens: tl.tensor,
     capacity: tl.tensor,  # the keys that the table, or the packed tensor, holds
     aim: tl.tensor,  # the slots that would fill the GPU; no whole number
+    saturating: tl.tensor,  # the slots of thin requests that keep memory busy
     least_tiles: tl.tensor,
     most_slots: tl.tensor,  # that there is room for. Only offsets that go backwards ask for more.
     most_split: tl.tensor,
@@ -217,18 +236,20 @@ def make_schedule(
     TILING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program schedules one request."""
+    """Each program schedules one request. As in `plan.py`, it does so early, and again if the batch has changed."""
     pdl_launch_dependents(PDL)
-    pdl_wait(PDL)
     batch, request = (q_offsets, k_offsets, lengths, starts, sequences, tokens, capacity), tl.program_id(0)
-    extent = _extent(batch, request, HEADS)
-    tiles, length = _work(batch, request, HEADS, TILING)
-    if HEADS.sparse:  # all requests are alike
-        parts = tl.maximum(tl.minimum(tl.cast(aim, tl.int32) // (tiles * sequences), length // least_tiles), 1)
-        first_slot, slots = request * tiles * parts, sequences * tiles * parts
-        first_split, split_slots = first_slot, tl.where(parts > 1, slots, 0)
-    else:
-        parts, first_slot, first_split, slots, split_slots = _place(batch, aim, least_tiles, most_split, HEADS, TILING)
+    limits, are_few = (aim, saturating, least_tiles, most_split), tl.num_programs(0) <= PLAN_BLOCK
+    if PDL:
+        seen, placed = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS), (request,) * 9
+        if are_few:
+            placed = _place((batch, seen), limits, HEADS, TILING)
+    pdl_wait(PDL)
+    now = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS)
+    if not PDL or ~are_few | differ(seen, now):
+        placed = _place((batch, now), limits, HEADS, TILING)
+    extent, (parts, first_slot, first_split, slots, split_slots) = placed[:4], placed[4:]
+    tiles, _ = _work(extent, HEADS, TILING)
     record = extent + (request, first_slot, parts, first_split)
     _fill(schedule + RECORD, first_slot, tl.minimum(first_slot + tiles * parts, most_slots), record)
     if parts > 1:

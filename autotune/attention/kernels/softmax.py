@@ -12,7 +12,7 @@ import triton.language as tl
 from autotune.attention.kernels.widening import even_and_odd, rejoined, widen, widen_pairs
 from autotune.attention.problem import SCALED_COLUMNS
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import prefetch, tanh, wait_for_mma
+from autotune.compat.kernel_steps import glance, prefetch, prefetch_lines, tanh, wait_for_mma
 
 SCALED = tl.constexpr(SCALED_COLUMNS)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -33,6 +33,7 @@ class Tiling(Constants):
     k_stride_token: int = 0  # those distances
     v_stride_token: int = 0
     prefetch: bool = False  # the next tile of keys is called into L2 while this one is worked on
+    keys_ahead: int = 0  # that a decoding program calls into L2 before it waits for the launch before it
     key_pairs: bool = False  # an fp8 cache is read two columns at a time, as `widening.py` explains
     value_pairs: bool = False
     widens_queries: bool = False  # fp8 queries meet keys that are widened
@@ -236,6 +237,40 @@ def _prefetch(
         is_in_pool(page, pages), TILING.block_n * TILING.k_stride_token * k.dtype.element_ty.primitive_bitwidth // 8, 0
     )
     prefetch(first, size)
+
+
+@triton.jit
+def _prefetch_rows(
+    cache: tl.tensor, strides: tl.tuple, page: tl.tensor, key: tl.tensor, kv_head: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    LINE: tl.constexpr = 1024 // cache.dtype.element_ty.primitive_bitwidth
+    rows = cache + page.to(tl.int64) * strides[0] + key.to(tl.int64) * strides[1] + kv_head.to(tl.int64) * strides[2]
+    for column in tl.static_range(0, WIDTH, LINE):
+        prefetch_lines(rows + column, True)
+
+
+@triton.jit
+def prefetch_keys(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    table: tl.tensor,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    """Calls the first keys of a range into L2, with their values. A table that is not yet written does no harm."""
+    if begin < end:
+        key = tl.minimum(begin + tl.arange(0, TILING.keys_ahead), end - 1)
+        page = glance(table + key // HEADS.page_size, True, 0)
+        page = tl.where(is_in_pool(page, pages), page, 0)
+        _prefetch_rows(k, k_strides, page, key % HEADS.page_size, kv_head, HEADS.key_dim)
+        if not HEADS.values_in_keys:
+            _prefetch_rows(v, v_strides, page, key % HEADS.page_size, kv_head, HEADS.value_dim)
 
 
 @triton.jit

@@ -2,12 +2,15 @@
 
 A request in one part is written at once. The others go to scratch, which depends only on the slots, and are merged
 by a second launch.
+
+At a few requests the time is a chain of latencies. So a program plans, and calls its first keys into L2, before it
+waits for the launch before it.
 """
 
 import triton
 import triton.language as tl
 
-from autotune.attention.kernels.plan import PLAN_ARGUMENTS, find, key_range
+from autotune.attention.kernels.plan import PLAN_ARGUMENTS, PLAN_BLOCK, differ, find, key_range, look, pick
 from autotune.attention.kernels.softmax import (
     LOG2_E,
     SCALE_STRIDES,
@@ -16,11 +19,27 @@ from autotune.attention.kernels.softmax import (
     last_chosen,
     load_queries,
     load_sinks,
+    prefetch_keys,
     query_rows,
     store_rows,
     tile_origin,
 )
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+
+
+@triton.jit
+def _part_of(given: tl.tuple, plan: tl.tuple, slot: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Returns what `find` does, then where the slot's keys begin and end, and where those of its request end."""
+    request, first_slot, parts = find(given, plan, slot, HEADS, TILING.block_n)
+    lengths, starts, seen = given
+    if HEADS.sparse or request >= PLAN_BLOCK:
+        first, last = key_range(lengths, starts, request, True, plan[1], HEADS)
+    else:
+        first, last = pick(seen, request)
+    origin = tile_origin(first, TILING)
+    span = tl.cdiv(tl.cdiv(last - origin, TILING.block_n), tl.maximum(parts, 1)) * TILING.block_n
+    begin = origin + (slot - first_slot) * span
+    return request, first_slot, parts, tl.maximum(begin, first), tl.minimum(begin + span, last), last
 
 
 @triton.jit(do_not_specialize=[*PLAN_ARGUMENTS, "table_stride", "pages", *SCALE_STRIDES])
@@ -68,17 +87,20 @@ def attend_parts(
     kv_head = tl.program_id(0) // BLOCKS % HEADS.kv_heads
     row = tl.program_id(0) % BLOCKS * TILING.block_m + tl.arange(0, TILING.block_m)
     query, head, live = row // HEADS.group, kv_head * HEADS.group + row % HEADS.group, row < ROWS
+    plan = batch, capacity, aim, least_tiles
+    if TILING.keys_ahead > 0:
+        seen = look(lengths, starts, plan, HEADS)
+        of_few = tl.where(batch > PLAN_BLOCK, 0, batch), capacity, aim, least_tiles
+        request, first_slot, parts, begin, end, last = _part_of((lengths, starts, seen), of_few, slot, HEADS, TILING)
+        if parts > 0:
+            own_pages = table + request.to(tl.int64) * table_stride
+            prefetch_keys(k, v, k_strides, v_strides, own_pages, pages, kv_head, begin, end, HEADS, TILING)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)  # only now, because the merge reads the lengths before it waits
-    request, first_slot, parts = find(lengths, starts, (batch, capacity, aim, least_tiles), slot, HEADS, TILING.block_n)
+    now = look(lengths, starts, plan, HEADS)
+    if TILING.keys_ahead == 0 or (batch > PLAN_BLOCK) | differ(seen, now):
+        request, first_slot, parts, begin, end, last = _part_of((lengths, starts, now), plan, slot, HEADS, TILING)
     if parts > 0:
-        first, last = key_range(lengths, starts, request, True, capacity, HEADS)
-        origin = tile_origin(first, TILING)
-        span = tl.cdiv(tl.cdiv(last - origin, TILING.block_n), parts) * TILING.block_n
-        begin = origin + (slot - first_slot) * span
-        end = tl.minimum(begin + span, last)
-        if TILING.in_page:
-            begin = tl.maximum(begin, first)
         table += request.to(tl.int64) * table_stride
         if HEADS.sparse:
             end = last_chosen(table, begin, end)

@@ -6,7 +6,7 @@ With so few rows the time is the weights' bytes plus each launch's latency, so t
 import triton
 import triton.language as tl
 
-from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+from autotune.compat.kernel_steps import READ_ONCE, pdl_launch_dependents, pdl_wait
 from autotune.machine import triton_series
 from autotune.moe.kernels.steps import (
     activate,
@@ -57,7 +57,9 @@ def _load_block(
     n = tl.expand_dims(tl.minimum(first_n + tl.arange(0, BLOCK_N), MATRIX.n - 1), _RUNS)
     k = _inputs(start, BLOCK_K)
     w += expert.to(tl.int64) * MATRIX.stride_e + weight_row(n, UP, MATRIX).to(tl.int64)[:, :, None] * MATRIX.stride_n
-    weights = tl.load(w + k * MATRIX.stride_k, mask=(expert >= 0) & (k < MATRIX.k), other=0.0)
+    weights = tl.load(
+        w + k * MATRIX.stride_k, mask=(expert >= 0) & (k < MATRIX.k), other=0.0, eviction_policy=READ_ONCE
+    )
     if scale is None:
         scales = 1.0
     else:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+from autotune.compat.kernel_steps import READ_ONCE, pdl_launch_dependents, pdl_wait
 from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, token_choices
 from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick, step_offset
 
@@ -54,7 +54,12 @@ def _load_block(
     n, k = first_n + at % LANES // TEAMS.runs * TEAMS.rows + at // LANES, start + at % TEAMS.runs * RUN
     inside = (expert >= 0) & (k < MATRIX.k) & ((n < MATRIX.n) | (MATRIX.n % (TEAMS.teams * TEAMS.rows) == 0))
     run = w + expert.to(tl.int64) * MATRIX.stride_e + step_offset(UP, n, k // 128 * 128, MATRIX) + k % 128 // RUN * 16
-    words = tl.load(run.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4), mask=inside[:, None], other=0)
+    words = tl.load(
+        run.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4),
+        mask=inside[:, None],
+        other=0,
+        eviction_policy=READ_ONCE,
+    )
 
     n = first_n + tl.arange(0, LANES)[None, :] // TEAMS.runs * TEAMS.rows + tl.arange(0, TEAMS.rows)[:, None]
     k = _inputs(start, TEAMS)[None, :]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
+from autotune.compat.kernel_steps import READ_ONCE, pdl_launch_dependents, pdl_wait
 from autotune.norm.kernel import load_gains, load_sum, normed_rows, prefetch_gains
 from autotune.projection.kernels.matrix import load_scales, place_of
 
@@ -37,7 +37,7 @@ def _load_block(
         n = tl.minimum(n, MATRIX.n - 1)
     k = _inputs(start, BLOCK_K)
     w += n.to(tl.int64)[:, :, None] * MATRIX.stride_n + k.to(tl.int64) * MATRIX.stride_k
-    weights = tl.load(w, mask=k < MATRIX.k, other=0.0)
+    weights = tl.load(w, mask=k < MATRIX.k, other=0.0, eviction_policy=READ_ONCE)
     return weights, load_scales(scale, first_n, n, _runs(start, BLOCK_K), BLOCK_N, MATRIX)
 
 
