@@ -44,7 +44,7 @@ def test_deepseeks_share_has_its_shared_expert_only_where_the_engine_keeps_that_
 def test_a_model_that_vllm_does_not_compile_has_no_launch_that_needs_its_compiler(planned):
     found = planned("Qwen--Qwen3.5-35B-A3B")
     assert {"norm,width=2048,dtype=bf16", "activate,width=512,gate_width=2048,dtype=bf16"} <= found
-    assert not any(each.startswith("rope") or "gated" in each for each in found)
+    assert "norm,width=128,heads=32,gated,dtype=bf16" in found and not any(each.startswith("rope") for each in found)
 
 
 def test_every_real_model_with_experts_has_a_router_but_those_that_weight_them_otherwise(planned):

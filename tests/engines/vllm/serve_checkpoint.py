@@ -27,7 +27,12 @@ def count_launches(launches):
     def counted(problem, size, device, given, launch, kind=None):
         run(problem, size, device, given, launch, kind)
         last[:] = [problem.op]
-        launches.update([problem.op, *["normed"] * (kind == "normed"), *["norm to fp8"] * getattr(problem, "fp8", 0)])
+        forms = {
+            "normed": kind == "normed",
+            "norm to fp8": vars(problem).get("fp8"),
+            "gated": vars(problem).get("gated"),
+        }
+        launches.update([problem.op, *filter(forms.get, forms)])
 
     serving.run = counted
     return last

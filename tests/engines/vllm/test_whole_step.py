@@ -57,7 +57,8 @@ def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
 @pytest.mark.parametrize(("family", "kernels"), [("qwen3_next", COMPILED), ("qwen3_5_moe_text", UNCOMPILED)])
 def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, kernels, tmp_path):
     limits = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 27, "gdn_prefill_backend": "triton"}
-    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels | GQA | {"delta", "activate"}, 0.02, **limits)
+    kernels = {*kernels, *GQA, "delta", "gated", "activate"}
+    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.02, **limits)
 
 
 @pytest.mark.gpu

@@ -8,8 +8,9 @@ from autotune.errors import UnsupportedError
 from autotune.models.files import Model
 
 INDUCTOR = "INDUCTOR"  # the name of vLLM's way in a comparison, where that is its compiler's code
+QWEN3_5 = "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"
 _UNCOMPILED = (
-    *("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
+    *(*QWEN3_5, "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
     *("glm5_next_text", "kimi_linear", "kimi_k3", "minimax_m3", "hy_v4"),
 )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.ir.ops import fused_add_rms_norm
 from vllm.model_executor.layers.layernorm import RMSNormGated
@@ -13,6 +14,8 @@ from autotune.engines.baseline import BaselineLayer, Candidates, LoadedStep
 from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.graphs import INDUCTOR
 from autotune.engines.vllm.graphs.running import run_for
+from autotune.engines.vllm.norm import GATED_NORM
+from autotune.engines.vllm.norm.gated import TRITON
 from autotune.engines.vllm.norm.hook import NORM
 from autotune.engines.vllm.norm.uncompiled import CUDA, FLASHINFER
 from autotune.norm.kernel import NormCall
@@ -26,13 +29,20 @@ _WITH_RESIDUAL = fused_add_rms_norm.impls["native"].impl_fn
 def candidates(p: NormProblem) -> Candidates:
     """Which of them a server has depends on its model, and on no flag."""
     compiled = lone_layer.only(INDUCTOR, DTYPES[p.dtype])
-    names = [INDUCTOR] if p.gated or p.fp8 or lone_layer.here().type != "cuda" else [INDUCTOR, CUDA, FLASHINFER]
+    uncompiled = [] if p.fp8 or lone_layer.here().type != "cuda" else [TRITON] if p.gated else [CUDA, FLASHINFER]
+    names = [INDUCTOR, *uncompiled]
     return replace(compiled, flags=dict.fromkeys(names, ""), same_layout=names)
 
 
 def _in_place(name: str) -> Any:
     """Returns the function that overwrites rows with their norm, and their residual with the sum."""
     return resolve_name("vllm._custom_ops:fused_add_rms_norm" if name == CUDA else "flashinfer.norm:fused_add_rmsnorm")
+
+
+def _gated(args: NormCall, gate: Tensor) -> LoadedStep:
+    norm, out = resolve_name(GATED_NORM.name), torch.empty_like(args.x)
+    rows = args.x.flatten(1), gate.flatten(1), args.weight, out.flatten(1)
+    return LoadedStep(args, lambda: (norm(*rows, args.eps, *out.shape[1:], True, args.gate_activation), out)[1:])
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,8 @@ class Layer(BaselineLayer):
 
     def load(self, args: NormCall, site: Site) -> LoadedStep:
         other: Any = args.gate if self.problem.gated else args.residual
+        if self.name == TRITON:
+            return _gated(args, other)
         if self.is_in_place:
             norm = _in_place(self.name)
             return LoadedStep(args, lambda: (norm(args.x, other, args.weight, args.eps), args.x, other)[1:])
