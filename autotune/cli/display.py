@@ -1,9 +1,11 @@
 """How a tuning run looks in a terminal or a log."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import geometric_mean
 
 from rich import box
@@ -30,26 +32,53 @@ def _status(state: Progress) -> str:
     return ", ".join(parts)
 
 
-@contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
-    """On stderr: a bar in a terminal, else a line now and then."""
-    console = Console(stderr=True)
-    if console.is_terminal:
+def _log(label: str, logged: dict[str, float], state: Progress) -> None:
+    if state.phase not in logged or time.monotonic() - logged[state.phase] >= _LOG_EVERY_S:
+        logged[state.phase] = time.monotonic()
+        say(f"{label}{_PHASES[state.phase]}: {_status(state)}")
+
+
+class ProgressDisplay:
+    """On stderr: a bar for each run in a terminal, else a line now and then."""
+
+    def __init__(self) -> None:
         columns = bars.SpinnerColumn(), bars.TextColumn("{task.description}"), bars.BarColumn(), "{task.fields[status]}"
-        with bars.Progress(*columns, console=console, transient=True) as bar:
-            task = bar.add_task("search", status="starting")
-            yield lambda now: bar.update(
-                task, description=_PHASES[now.phase], completed=now.done, total=now.total, status=_status(now)
+        self._bars = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._changing = threading.Lock()
+
+    def _refresh(self) -> None:
+        if self._bars.tasks:
+            self._bars.start()
+        else:
+            self._bars.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Takes the bars away while something else is printed."""
+        with self._changing:
+            if self._bars.tasks:
+                self._bars.stop()
+            yield
+            if self._bars.tasks:
+                self._bars.start()
+
+    @contextmanager
+    def of_run(self, label: str = "") -> Iterator[Callable[[Progress], None]]:
+        """`label` tells it from others that run at the same time."""
+        if not self._bars.console.is_terminal:
+            yield partial(_log, label, {})
+            return
+        with self._changing:
+            task = self._bars.add_task(f"{label}search", status="starting")
+            self._refresh()
+        try:
+            yield lambda now: self._bars.update(
+                task, description=label + _PHASES[now.phase], completed=now.done, total=now.total, status=_status(now)
             )
-        return
-    logged: dict[str, float] = {}
-
-    def log(state: Progress) -> None:
-        if state.phase not in logged or time.monotonic() - logged[state.phase] >= _LOG_EVERY_S:
-            logged[state.phase] = time.monotonic()
-            say(f"{_PHASES[state.phase]}: {_status(state)}")
-
-    yield log
+        finally:
+            with self._changing:
+                self._bars.remove_task(task)
+                self._refresh()
 
 
 def print_table(table: Table, markup: bool = True) -> None:

@@ -4,7 +4,9 @@ import json
 import sys
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from itertools import product
 from typing import Any
 
 from autotune import device as devices
@@ -15,8 +17,9 @@ from autotune.device import Device
 from autotune.errors import AutotuneError, InputError, MachineError, UnsupportedError
 from autotune.parsing import parse_seconds
 from autotune.registry import OPERATIONS
+from autotune.search.overlap import Share, fit_side_by_side, side_by_side
 from autotune.search.plan import Plan, make_plan
-from autotune.search.run import TuneResult
+from autotune.search.run import Progress, TuneResult
 from autotune.search.samplers import sampler_name
 from autotune.search.tune import tune
 from autotune.store import folders, schema
@@ -97,63 +100,94 @@ def _announce(target: Target, device: Device, flags: Shared) -> None:
         say(f"{cause}, so a small shape runs on Triton's interpreter: {target.miniature().problem.in_words()}")
 
 
-def _tune(
-    target: Target, group: WorkerGroup, flags: Shared, buckets: Sequence[int] | None, budget_s: float | None
-) -> TuneResult:
-    device = group.device
-    _announce(target, device, flags)
-    if device.is_interpreter and buckets is not None:
-        wanted, are_few = buckets, flags.batch_sizes or len(buckets) <= 3
-        buckets = [bucket for bucket in buckets if bucket <= _LARGEST_INTERPRETED] if are_few else []
-        if len(buckets) < len(wanted):
-            say("The interpreter leaves out the larger batch sizes.")
-    try:
-        with display.progress_display() as progress:
+class _Runs:
+    """Tunes each target on each kind of GPU. A budget is for all of them together."""
+
+    def __init__(
+        self, jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared
+    ) -> None:
+        self._jobs, self._found, self._flags = jobs, found, flags
+        self._budget_s, self._left = parse_seconds("--budget", flags.budget), len(jobs) * len(found)
+        self._display = display.ProgressDisplay()
+        self.faults: list[str] = []
+
+    def _buckets(self, target: Target, device: Device) -> Sequence[int] | None:
+        wanted = buckets = self._jobs[target]
+        if device.is_interpreter and wanted is not None:
+            are_few = self._flags.batch_sizes or len(wanted) <= 3
+            buckets = [bucket for bucket in wanted if bucket <= _LARGEST_INTERPRETED] if are_few else []
+            if len(buckets) < len(wanted):
+                say("The interpreter leaves out the larger batch sizes.")
+        return buckets or None
+
+    def _tune(self, target: Target, share: Share) -> TuneResult:
+        flags, budget_s = self._flags, self._budget_s
+        with self._display.paused():
+            _announce(target, share.group.device, flags)
+        buckets = self._buckets(target, share.group.device)
+        with self._display.of_run(f"{target.problem.op}: " if share.jobs else "") as show:
+
+            def progress(state: Progress) -> None:
+                share.check()
+                show(state)
+
             return tune(
                 target,
-                buckets=buckets or None,
+                buckets=buckets,
                 trials=flags.trials,
-                budget_s=budget_s,
+                budget_s=budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / self._left,
                 space=flags.space,
                 out=flags.out,
-                device=group,
+                device=share.group,
                 seed=flags.seed,
                 sampler=flags.sampler,
-                jobs=flags.jobs,
+                jobs=share.jobs or flags.jobs,
                 timeout_s=parse_seconds("--timeout", flags.timeout),
                 progress=progress,
             )
-    except KeyboardInterrupt:
-        say("Interrupted. Finished trials are kept: run the same command to go on.")
-        sys.exit(130)
 
-
-def _tune_all(
-    jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared, done: list[dict[str, Any]]
-) -> list[str]:
-    """Returns the faults. One problem's does not stop the others, and a budget is for all of them together."""
-    runs = [(group, target) for group in found for target in jobs]
-    faults = []
-    budget_s = parse_seconds("--budget", flags.budget)
-    for group, target in runs:
-        if refusal := target.refusal(group.device) or target.unready(group.device):
-            raise InputError(refusal)
-    for at, (group, target) in enumerate(runs):
-        share_s = budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / (len(runs) - at)
+    def _end(self, target: Target, result_of: Callable[[], TuneResult], heading: str = "") -> TuneResult | None:
+        """One problem's fault does not stop the others."""
         try:
-            result = _tune(target, group, flags, jobs[target], share_s)
+            result = result_of()
         except AutotuneError as error:
-            if len(runs) == 1 or isinstance(error, MachineError):
+            if len(self._jobs) * len(self._found) == 1 or isinstance(error, MachineError):
                 raise
-            faults.append(f"{target.problem.in_words()}: {error}")
-            continue
-        done.append(_measured(result))
-        if not flags.as_json:
+            self.faults.append(f"{target.problem.in_words()}: {error}")
+            return None
+        finally:
+            self._left -= 1
+        if not self._flags.as_json:
             operation = OPERATIONS.get(target.problem.op)
-            display.print_result(result, operation.function if operation else "lookup")
+            with self._display.paused():
+                print(heading, end="")
+                display.print_result(result, operation.function if operation else "lookup")
         if result.unsolved:
-            faults.append(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")
-    return faults
+            self.faults.append(f"No config was right at {list(result.unsolved)}. The causes are in {result.table}.")
+        return result
+
+    def _on(self, group: WorkerGroup) -> list[TuneResult]:
+        """A limit on the time or on the processes is kept by one run at a time."""
+        is_limited = self._budget_s or self._flags.jobs
+        largest = {target: 2 * max(buckets or target.problem.buckets) for target, buckets in self._jobs.items()}
+        shared = [] if is_limited else fit_side_by_side(group, largest)
+        alone = (target for target in self._jobs if target not in shared)
+        results = {target: self._end(target, partial(self._tune, target, Share(group))) for target in alone}
+        if shared:
+            with closing(side_by_side(group, shared, self._tune)) as ending:
+                for target, run in ending:
+                    results[target] = self._end(target, run.result, f"\nTuned {target.problem.in_words()}\n")
+        return [result for target in self._jobs if (result := results[target])]
+
+    def results(self) -> list[TuneResult]:
+        for group, target in product(self._found, self._jobs):
+            if refusal := target.refusal(group.device) or target.unready(group.device):
+                raise InputError(refusal)
+        try:
+            return [result for group in self._found for result in self._on(group)]
+        except KeyboardInterrupt:
+            say("Interrupted. Finished trials are kept: run the same command to go on.")
+            sys.exit(130)
 
 
 def run_jobs(
@@ -177,7 +211,8 @@ def run_jobs(
         raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
     elif jobs:
         with worker_groups(flags.device, flags.ray) as found:
-            faults = _tune_all(jobs, found, flags, done)
+            runs = _Runs(jobs, found, flags)
+            done, faults = list(map(_measured, runs.results())), runs.faults
     further = finish(faults)
     if flags.as_json:
         answer = {"problems": done, "left_out": [{"what": each.what, "why": each.why} for each in left_out], **further}

@@ -25,6 +25,7 @@ from autotune.target import Case, Cost, Expected, Site, Target
 
 _LEAST_REFERENCE_BYTES = 320 << 20
 _WORKING_BYTES = 1 << 30  # those references, graphs and compiled kernels
+_MOST_LOADED_BYTES = 512 << 20
 _HEAD_TO_HEAD_ROUNDS = 9
 _LONG_ENOUGH_US = 1000  # for one graph, by the roofline
 _LONG_ENOUGH_TO_DECIDE_US = 8000  # where the draws differ in cost
@@ -68,7 +69,7 @@ class Bench:
         target.prepare()
         self._timer = Timer(self._site.tensors)
         self._held: list[Recording] = []
-        self._baseline_bytes: int | None = None
+        self._loaded_bytes: list[int] = []  # by trial: what it left outside torch's allocator
 
     def memory_bytes(self) -> int | None:
         if not self._on_gpu:
@@ -82,11 +83,12 @@ class Bench:
             return False
         try:
             torch.cuda.synchronize()
-            outside_torch = (self.memory_bytes() or 0) - torch.cuda.memory_reserved()
         except RuntimeError:
             return True
-        self._baseline_bytes = self._baseline_bytes or outside_torch
-        return outside_torch - self._baseline_bytes > 512 << 20
+        return sum(self._loaded_bytes[1:]) > _MOST_LOADED_BYTES  # The first trial also loads torch's libraries.
+
+    def _bytes_outside_torch(self) -> int:
+        return (self.memory_bytes() or 0) - torch.cuda.memory_reserved()
 
     def _diagnose(self, error: Exception, bucket: int | None = None) -> Failure:
         """What the config did wrong. Raises `MachineError` if it did nothing wrong."""
@@ -190,12 +192,14 @@ class Bench:
 
     def measure(self, config: Config, cutoffs_us: Mapping[int, float]) -> Outcome:
         """Check and time at each bucket. A first time above the cutoff has clearly lost, and is not repeated."""
-        timings, started = {}, time.monotonic()
+        timings, started, before = {}, time.monotonic(), self._bytes_outside_torch()
         for bucket in sorted(cutoffs_us, reverse=True):  # smaller buckets then reuse the larger ones' memory
             try:
                 timings[bucket] = self._time(config, bucket, cutoffs_us[bucket])
             except Exception as error:
                 return Outcome(config, failure=self._diagnose(error, bucket), measure_s=time.monotonic() - started)
+        if (growth := self._bytes_outside_torch() - before) > -_MOST_LOADED_BYTES / 2:  # or another worker has ended
+            self._loaded_bytes.append(growth)
         return Outcome(config, timings, measure_s=time.monotonic() - started, memory_bytes=self.memory_bytes())
 
     def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:

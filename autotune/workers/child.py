@@ -25,6 +25,7 @@ def serve(descriptor: int, parent: int, modules: list[str]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     connection = Connection(descriptor)
     from autotune.errors import AutotuneError, machine_fault, summary
+    from autotune.workers.turns import own_turn
 
     try:
         for module in modules:
@@ -32,7 +33,8 @@ def serve(descriptor: int, parent: int, modules: list[str]) -> None:
         environment, parcel = connection.recv()
         os.environ.update(environment)  # it may have changed since an early start
         cls, args = pickle.loads(parcel).open()  # only now, since this imports Triton, which reads the environment
-        servant = cls(*args)
+        with own_turn(connection.send):
+            servant = cls(*args)
     except Exception as error:
         ours = isinstance(error, AutotuneError)
         connection.send(
@@ -43,12 +45,13 @@ def serve(descriptor: int, parent: int, modules: list[str]) -> None:
     while True:
         method, args = connection.recv()
         try:
-            result = getattr(servant, method)(*args)
+            with own_turn(connection.send):
+                reply = getattr(servant, method)(*args), servant.is_spent()
         except Exception as error:
             if fault := machine_fault(error):
                 return connection.send(fault)
             raise
-        connection.send((result, servant.is_spent()))
+        connection.send(reply)
 
 
 if __name__ == "__main__":

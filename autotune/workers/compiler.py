@@ -1,5 +1,6 @@
 """The work of one process of the compile pool. It has no GPU context, and leaves its kernels in Triton's cache."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -48,6 +49,7 @@ class AheadOfTime:
 class Compiler(AheadOfTime):
     def __init__(self, target: Target, device: Device) -> None:
         super().__init__(device)
+        os.nice(5)  # The worker that feeds the GPU comes first.
         self._target, self._site = target, Site(device, torch.device("meta"))
         with suppress(AutotuneError):  # the worker that measures reports it
             target.prepare()

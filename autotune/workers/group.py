@@ -37,10 +37,10 @@ class Job:
     jobs: int | None  # compiling processes, for each GPU
     timeouts: Timeouts
 
-    def runner(self, device: Device, neighbours: int) -> LocalRunner:
+    def runner(self, device: Device, neighbours: int, lock: str | None = None) -> LocalRunner:
         """`neighbours` is how many GPUs share this machine's cores."""
         jobs = min(self.jobs or spare_cores(neighbours), self.trials)
-        return LocalRunner(self.target, device, self.largest, self.seed, jobs, self.timeouts)
+        return LocalRunner(self.target, device, self.largest, self.seed, jobs, self.timeouts, lock)
 
 
 class WorkerGroup(Protocol):
@@ -59,6 +59,7 @@ class WorkerGroup(Protocol):
 @dataclass(frozen=True)
 class LocalGroup:
     gpus: Sequence[Device]
+    locks: str | None = None  # the folder by which several runs take turns on these GPUs
 
     @property
     def device(self) -> Device:
@@ -74,5 +75,6 @@ class LocalGroup:
     @contextmanager
     def start(self, job: Job) -> Iterator[Runner]:
         with ExitStack() as stack:
-            runners = [stack.enter_context(job.runner(gpu, len(self.gpus))) for gpu in self.gpus]
+            locks = {gpu: self.locks and f"{self.locks}/{gpu.index}" for gpu in self.gpus}
+            runners = [stack.enter_context(job.runner(gpu, len(locks), lock)) for gpu, lock in locks.items()]
             yield runners[0] if len(runners) == 1 else PoolRunner(runners)

@@ -15,6 +15,7 @@ from autotune.problem import Config
 from autotune.target import Case, Target
 from autotune.workers.compiler import Compiler
 from autotune.workers.supervisor import Call, Death, Supervised, wait_for_any
+from autotune.workers.turns import LOCK
 
 
 class Runner(Protocol):
@@ -136,9 +137,19 @@ class Pipeline:
 class LocalRunner(Pipeline):
     """Runs a target, with children of its own."""
 
-    def __init__(self, target: Target, device: Device, largest: int, seed: int, jobs: int, timeouts: Timeouts) -> None:
-        interpret = {"TRITON_INTERPRET": "1" if device.is_interpreter else "0"}
-        worker = Supervised(Bench, (target, device, seed, largest), interpret)
+    def __init__(
+        self,
+        target: Target,
+        device: Device,
+        largest: int,
+        seed: int,
+        jobs: int,
+        timeouts: Timeouts,
+        lock: str | None = None,
+    ) -> None:
+        """With a `lock`, its worker takes turns with the others that have the same."""
+        environment = {"TRITON_INTERPRET": "1" if device.is_interpreter else "0", **({LOCK: lock} if lock else {})}
+        worker = Supervised(Bench, (target, device, seed, largest), environment)
         compilers = [Supervised(Compiler, (target, device), {"TRITON_INTERPRET": "0"}) for _ in range(jobs)]
         super().__init__(worker, compilers, timeouts)
         self._hard_kinds = () if device.is_interpreter else target.hard_kinds

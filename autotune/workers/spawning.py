@@ -87,4 +87,7 @@ def started_early(count: int) -> Iterator[None]:
 
 def new_child(environment: Mapping[str, str]) -> Child:
     """An early one has already told Triton not to interpret, which cannot be undone."""
-    return _early.pop(0) if _early and _COMPILING.items() <= environment.items() else Child(environment)
+    with suppress(IndexError):
+        if _COMPILING.items() <= environment.items():
+            return _early.pop(0)
+    return Child(environment)

@@ -13,6 +13,7 @@ from typing import Any
 from autotune.errors import AutotuneError, MachineError, machine_fault
 from autotune.workers.parcel import pack
 from autotune.workers.spawning import child_environment, new_child
+from autotune.workers.turns import Turn
 
 _START_TIMEOUT_S = 300.0
 
@@ -44,7 +45,7 @@ class Supervised:
     def _start(self) -> None:
         self._child = new_child(self._environment)
         self.connection = self._child.connection
-        self.is_ready = False
+        self.is_ready = self._awaits_turn = False
         self._since = time.monotonic()
         self._send(self._recipe)
         for call in self.calls:
@@ -62,6 +63,8 @@ class Supervised:
 
     @property
     def deadline(self) -> float:
+        if self._awaits_turn:
+            return float("inf")
         if not self.is_ready:
             return self._since + _START_TIMEOUT_S
         return self._since + self.calls[0].timeout_s if self.calls else float("inf")
@@ -77,7 +80,9 @@ class Supervised:
             self._since = time.monotonic()
             if isinstance(message, AutotuneError):
                 raise message
-            if self.is_ready:
+            if isinstance(message, Turn):
+                self._awaits_turn = message is Turn.AWAITED
+            elif self.is_ready:
                 ended.append((self.calls.popleft(), message[0]))
                 if message[1]:
                     self.stop()
