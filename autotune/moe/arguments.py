@@ -37,6 +37,8 @@ class MoEArguments(NamedTuple):
     w1_bias: Tensor | None = None  # [experts, 2 * intermediate], contiguous
     w2_bias: Tensor | None = None  # [experts, hidden], contiguous
     swiglu_limit: float | None = None
+    addend: Tensor | None = None  # [tokens, hidden], contiguous
+    scale: float | None = None
 
 
 @dataclass(frozen=True)

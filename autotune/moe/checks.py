@@ -12,7 +12,7 @@ from autotune.moe.activations import Activation
 from autotune.moe.arguments import SCALE_SUFFIXES, MoEArguments, Scales
 from autotune.moe.formats import WeightFormat
 from autotune.moe.problem import MoEProblem
-from autotune.runtime.checks import FLOATS, HALVES, INDICES, require, require_together
+from autotune.runtime.checks import FLOATS, HALVES, INDICES, require, require_number, require_together
 
 _problem = cache(MoEProblem)
 
@@ -63,9 +63,13 @@ def check_step(args: MoEArguments, fields: Mapping[str, Any]) -> tuple[MoEProble
         raise InputError("topk_ids has no columns. Each token needs at least one choice; -1 stands for none.")
     if expert_map is not None:
         require("expert_map", expert_map, ("global experts",), INDICES)
+    if args.addend is not None:
+        require("addend", args.addend, x.shape, (x.dtype,))
+    if args.scale is not None:
+        require_number("scale", args.scale)
     require_together(**(tensors := named_tensors(args)))
     everywhere = None if expert_map is None else expert_map.shape[0]
     problem = _problem(topk=topk_ids.shape[1], global_experts=everywhere, input_dtype=HALVES[x.dtype], **fields)
-    dense = ("topk_weights", "topk_ids", "expert_map")
+    dense = ("topk_weights", "topk_ids", "expert_map", "addend")
     copies: dict[str, Any] = {name: tensors[name].contiguous() for name in dense if name in tensors}
     return problem, args._replace(x=x if x.stride(1) == 1 else x.contiguous(), **copies)

@@ -41,6 +41,8 @@ class _Call(NamedTuple):
     topk_weights: Tensor
     topk_ids: Tensor
     expert_map: Tensor | None
+    addend: Tensor | None
+    scale: float | None
     form: str  # the problem's fields, as JSON
     w1_scale: Tensor | None
     w1_global_scale: Tensor | None
@@ -180,7 +182,7 @@ class Experts(torch.nn.Module):
         config: serving.GivenConfig = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Takes and returns what `fused_moe` does."""
+        """These arguments and the result are those of `fused_moe`."""
         if not self.weight_on_input:
             return self._mix(x, topk_weights, topk_ids, expert_map, config, out)
         require("x", x, ("tokens", "hidden"), HALVES)
@@ -208,13 +210,13 @@ class Experts(torch.nn.Module):
     ) -> Tensor:
         held: list[Any] = [self._buffers[name] for name in self._buffer_names]
         if not self._hidden_padding:
-            return _run(_Call(x, topk_weights, topk_ids, expert_map, self._form, *held), config, out)[0]
+            return _run(_Call(x, topk_weights, topk_ids, expert_map, None, None, self._form, *held), config, out)[0]
         hidden = self._buffers["w1"].shape[-1] * 2 - self._hidden_padding  # type: ignore[union-attr]
         require("x", x, ("tokens", hidden), HALVES)
         if out is not None:
             require_output(out, x.shape, x.dtype, x.device)
         padded = torch.nn.functional.pad(x, (0, self._hidden_padding))
-        result = _run(_Call(padded, topk_weights, topk_ids, expert_map, self._form, *held), config, None)[0]
+        result = _run(_Call(padded, topk_weights, topk_ids, expert_map, None, None, self._form, *held), config, None)[0]
         return result[:, :hidden].contiguous() if out is None else out.copy_(result[:, :hidden])
 
 
@@ -226,10 +228,12 @@ def mix_prepared(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     out: Tensor,
+    addend: Tensor | None = None,
+    scale: float | None = None,
 ) -> None:
     """Runs the layer on tensors that `Experts.prepared` gave, wherever they lie now."""
     tensors: list[Any] = [held.get(name) for name in _HELD]
-    _run(_Call(x, topk_weights, topk_ids, expert_map, form, *tensors), None, out)
+    _run(_Call(x, topk_weights, topk_ids, expert_map, addend, scale, form, *tensors), None, out)
 
 
 def experts_of(problem: MoEProblem, args: MoEArguments, **options: Any) -> Experts:

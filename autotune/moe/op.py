@@ -23,7 +23,7 @@ from autotune.runtime.warmup import warmable
 LAYOUTS = {"plain": 0, "flashinfer": 32}  # each with the rows of w1 after which up and gate take turns
 
 
-@warmable(MoEProblem, "x", "topk_weights", "topk_ids", "out")
+@warmable(MoEProblem, "x", "topk_weights", "topk_ids", "addend", "out")
 def fused_moe(
     x: Tensor,
     w1: Tensor,
@@ -42,6 +42,8 @@ def fused_moe(
     swiglu_limit: float | None = None,
     expert_map: Tensor | None = None,
     layout: str = "plain",
+    addend: Tensor | None = None,
+    scale: float | None = None,
     config: serving.GivenConfig = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -62,6 +64,7 @@ def fused_moe(
         swiglu_limit: Clamps the gate from above, and up from both sides.
         expert_map: [global experts], from an id to its place in the weights, or to -1 if it is held elsewhere.
         layout: "flashinfer" reads a 16-bit w1 as FlashInfer holds it on Hopper: 32 up rows, 32 gate rows, and so on.
+        addend, scale: The result is `scale` times the experts' sum, plus these rows, such as a shared expert's.
         config: What `autotune.lookup` returns, or a dict of the same. By default the loader serves one.
         out: Where to write the result. It may be x.
 
@@ -70,9 +73,8 @@ def fused_moe(
     """
     function = activation_parts(activation, swiglu_limit)
     scales = w1_scale, w2_scale, a1_scale, a2_scale
-    call = _Call(
-        x, w1, w2, topk_weights, topk_ids, *scales, expert_map, w1_bias, w2_bias, *function, block_shape, layout
-    )
+    weights = *scales, expert_map, w1_bias, w2_bias, *function, block_shape, layout
+    call = _Call(x, w1, w2, topk_weights, topk_ids, *weights, addend, scale)
     return _run(call, config, out)[0]
 
 
@@ -102,6 +104,8 @@ class _Call(NamedTuple):
     constants: Sequence[float] | None
     block_shape: Sequence[int] | None
     layout: str
+    addend: Tensor | None
+    scale: float | None
 
 
 def _check(call: _Call) -> Checked:

@@ -32,6 +32,19 @@ def launched(monkeypatch):
     return configs
 
 
+@pytest.mark.parametrize("config", [FEW, MANY], ids=["direct", "tiled"])
+def test_the_last_launch_scales_the_sum_and_adds_other_rows(config):
+    given = arguments(3) | {"config": config}
+    plain = autotune.fused_moe(**given).float()
+    rows = (torch.randn_like(plain.T.contiguous()) * plain.std()).bfloat16().T
+    for out in (None, rows.clone()):
+        addend = rows if out is None else out
+        result = autotune.fused_moe(**given | {"addend": addend, "scale": 2.5}, out=out)
+        assert ((result - (2.5 * plain + rows)).norm(dim=1) / result.norm(dim=1)).max() < 0.01
+    with pytest.raises(autotune.InputError, match="addend has shape"):
+        autotune.fused_moe(**given | {"addend": rows[:2]})
+
+
 def test_agrees_with_the_formula_written_out():
     given = arguments(3)
     x, w1, w2 = (given[name].double() for name in ("x", "w1", "w2"))

@@ -14,6 +14,7 @@ from autotune.moe.kernels.steps import (
     local_expert,
     row_and_block,
     scale_statically,
+    store_result,
     token_choices,
     weight_row,
 )
@@ -183,6 +184,8 @@ def direct_down(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    addend: tl.tensor,
+    scale: tl.tensor,
     ROUTING: tl.constexpr,
     MATRIX: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -208,4 +211,4 @@ def direct_down(
     if bias is not None:
         for slot in tl.static_range(tl.constexpr(ROUTING.topk)):
             result += load_bias(bias, experts[slot], n, 0, 1, MATRIX) * shares[slot]
-    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < MATRIX.n)
+    store_result(out, out_stride, addend, result * scale, token, n, MATRIX.n)

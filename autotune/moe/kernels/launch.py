@@ -146,6 +146,8 @@ def _launch_sorted(
         topk_weights=args.topk_weights,
         out=out,
         out_stride=out.stride(0),
+        addend=args.addend,
+        scale=1.0 if args.scale is None else float(args.scale),
         ROUTING=route,
         HIDDEN=hidden,
         PDL=overlap,

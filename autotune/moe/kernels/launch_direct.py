@@ -66,6 +66,8 @@ def launch_direct(
         topk_weights=args.topk_weights,
         out=out,
         out_stride=out.stride(0),
+        addend=args.addend,
+        scale=1.0 if args.scale is None else float(args.scale),
         ROUTING=route,
         MATRIX=w2,
         **_blocks(config, "down", w2),

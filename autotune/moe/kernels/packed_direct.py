@@ -11,7 +11,7 @@ import triton.language as tl
 
 from autotune.compat.constants import Constants
 from autotune.compat.kernel_steps import READ_ONCE, pdl_launch_dependents, pdl_wait
-from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, token_choices
+from autotune.moe.kernels.steps import activate, load_bias, local_expert, row_and_block, store_result, token_choices
 from autotune.moe.kernels.unpack import RUN, load_words, multiplier, nibbles, pick, step_offset
 
 _RAISED = tl.constexpr(2.0**64)  # rows are multiplied by this, or their products with tiny e2m1 codes would underflow
@@ -225,6 +225,8 @@ def packed_down(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    addend: tl.tensor,
+    scale: tl.tensor,
     ROUTING: tl.constexpr,
     MATRIX: tl.constexpr,
     TEAMS: tl.constexpr,
@@ -251,4 +253,4 @@ def packed_down(
     if bias is not None:
         for slot in tl.static_range(len(experts)):
             result += load_bias(bias, experts[slot], n, 0, 1, MATRIX) * shares[slot]
-    tl.store(out + token * out_stride + n, result.to(out.dtype.element_ty), mask=n < MATRIX.n)
+    store_result(out, out_stride, addend, result * scale, token, n, MATRIX.n)

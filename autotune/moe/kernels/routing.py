@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait, prefetch
-from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, token_choices
+from autotune.moe.kernels.steps import local_expert, scale_statically, scale_to_range, store_result, token_choices
 from autotune.moe.kernels.unpack import interlace
 
 # The columns of `tiles`. DONE counts the gate/up programs that have finished the tile.
@@ -238,6 +238,8 @@ def weighted_sum(
     topk_weights: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    addend: tl.tensor,
+    scale: tl.tensor,
     ROUTING: tl.constexpr,
     HIDDEN: tl.constexpr,
     PDL: tl.constexpr,
@@ -254,4 +256,4 @@ def weighted_sum(
             y + (token * ROUTING.topk + slot) * HIDDEN + n, mask=(experts[slot] >= 0) & (n < HIDDEN), other=0.0
         )
         total += row.to(tl.float32) * shares[slot]
-    tl.store(out + token * out_stride + n, total.to(out.dtype.element_ty), mask=n < HIDDEN)
+    store_result(out, out_stride, addend, total * scale, token, n, HIDDEN)

@@ -30,6 +30,21 @@ def row_and_block(BLOCKS: tl.constexpr, TOGETHER: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
+def store_result(
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    addend: tl.tensor,
+    total: tl.tensor,
+    token: tl.tensor,
+    n: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> None:
+    if addend is not None:
+        total += tl.load(addend + token * HIDDEN + n, mask=n < HIDDEN).to(tl.float32)
+    tl.store(out + token * out_stride + n, total.to(out.dtype.element_ty), mask=n < HIDDEN)
+
+
+@triton.jit
 def token_choices(
     ids: tl.tensor, expert_map: tl.tensor, topk_weights: tl.tensor, token: tl.tensor, ROUTING: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:

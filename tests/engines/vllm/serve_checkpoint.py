@@ -20,6 +20,7 @@ LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16, "kv
 
 def count_launches(launches):
     """Returns a list that has the last launch's operation."""
+    from autotune.moe import op
     from autotune.runtime import serving
 
     last, run = [], serving.run
@@ -34,7 +35,11 @@ def count_launches(launches):
         }
         launches.update([problem.op, *filter(forms.get, forms)])
 
-    serving.run = counted
+    def summing(problem, args, *others, launch=op.launch, **named):
+        launches.update(["summed"] * (args.addend is not None))
+        launch(problem, args, *others, **named)
+
+    serving.run, op.launch = counted, summing
     return last
 
 

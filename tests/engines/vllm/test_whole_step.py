@@ -53,6 +53,16 @@ def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
     assert_served_like(model, tmp_path, UNCOMPILED | GQA, 0.01, faults=["norm", "linear"], **options)
 
 
+def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the_shared_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "4")
+    model = checkpoint("deepseek_v3", tmp_path, routed_scaling_factor=2.5).bfloat16()
+    for name, weights in model.named_parameters():  # The sum is to make most of a row.
+        weights.data.mul_(30 if "experts.down_proj" in name else 1)
+    model.save_pretrained(tmp_path)
+    options = {"switch": "moe", "dtype": "bfloat16", "enforce_eager": True}
+    assert_served_like(model, tmp_path, {"moe", "summed"}, 0.08, faults=["moe"], **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "kernels"), [("qwen3_next", COMPILED), ("qwen3_5_moe_text", UNCOMPILED)])
 def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, kernels, tmp_path):

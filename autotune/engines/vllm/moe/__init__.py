@@ -6,7 +6,7 @@ from dataclasses import replace
 from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
 from autotune.engines.vllm.moe import rounding
-from autotune.engines.vllm.needs import REGISTRIES
+from autotune.engines.vllm.needs import LOADED, REGISTRIES
 from autotune.models.files import Model
 from autotune.models.split import Split, SplitError
 from autotune.moe.operation import MOE, MoE
@@ -50,6 +50,13 @@ _EXPERTS_NEED = (
     Need("vllm.model_executor.utils:replace_parameter", "layer param_name new_tensor"),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:_quantize_input", "a1 quant_config defer_input_quant"),
 )
+_SUM_NEEDS = (
+    LOADED,
+    Need(f"{_MOE}.runner.moe_runner:MoERunner._maybe_apply_routed_scale_to_output", "shared_output fused_output"),
+    Need(f"{_MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order", "hidden_states"),
+    Need(f"{_MOE}.runner.shared_experts:SharedExpertsOrder", members="NO_OVERLAP"),
+    Need(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"),
+)
 
 
 def on_each_gpu(layer: MoELayer, model: Model | None, split: Split) -> list[MoELayer]:
@@ -71,7 +78,10 @@ def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Probl
 INTEGRATION = Integration(
     operations=[MOE],
     asks_for=_asks_for,
-    hooks=[Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED)],
+    hooks=[
+        Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED),
+        Hook("its own sum with a shared expert", f"{__name__}.summing", _SUM_NEEDS),
+    ],
     baseline=f"{__name__}.baseline",
     gathers_replicas=True,
 )

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import _quan
 from autotune.engines.fallback import say_once
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
+from autotune.engines.vllm.moe import summing
 from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.moe.op import LAYOUTS, fused_moe
 from autotune.moe.problem import MoEProblem
@@ -104,6 +105,8 @@ class ExpertSteps(Steps[None, ExpertStep]):
 
     def warm_up(self, key: None, step: ExpertStep, sizes: Sequence[int]) -> None:
         warm_sizes(fused_moe, sizes, self._arguments(step))
+        if terms := summing.terms(step[1]["output"]):
+            warm_sizes(fused_moe, sizes, {**self._arguments(step), **terms})
 
     def run(self, step: ExpertStep) -> Any:
         experts, given = step
@@ -111,8 +114,8 @@ class ExpertSteps(Steps[None, ExpertStep]):
             return None
         if self._leaves_some and "FlashInfer" in type(experts).__name__ and _flashinfer_is_tuning():
             return None
-        with Lending(given["workspace2"]):
-            return fused_moe(**self._arguments(step), out=given["output"])
+        with Lending(given["workspace2"]), summing.finishing(given["output"]) as terms:
+            return fused_moe(**self._arguments(step), **terms, out=given["output"])
 
 
 class _TakingTurns:

@@ -20,7 +20,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from autotune import device as devices
 from autotune.engines.steps import Part
-from autotune.engines.vllm.moe import layouts
+from autotune.engines.vllm.moe import layouts, summing
 from autotune.engines.vllm.moe.experts import graph_scratch_bytes, router_weights
 from autotune.moe.experts import Experts, experts_of, mix_prepared
 from autotune.moe.inputs import make_inputs
@@ -65,8 +65,8 @@ class PackedExperts(FusedMoEExpertsModular):
         # The parameters are looked up at each step, since a reload puts other objects under their names for a while.
         held = {ours: self._layer._parameters[theirs] for ours, theirs in self._names.items()}
         rows = step["hidden_states"], router_weights(step), step["topk_ids"], step["expert_map"]
-        with Lending(step["workspace2"]):
-            mix_prepared(self._form, held, *rows, step["output"])
+        with Lending(step["workspace2"]), summing.finishing(step["output"]) as terms:
+            mix_prepared(self._form, held, *rows, step["output"], **terms)
 
 
 class _Method(FusedMoEMethodBase):
