@@ -175,6 +175,11 @@ class LocalRunner(Pipeline):
             compiler.submit(Call("compile", (config, [bucket], kind), self._timeouts.compile_s))
 
     def verify(self, config: Config, cases: Sequence[Case]) -> Failure | None:
+        """It waits for the pool, or the worker would compile the same kernels during its turn on the GPU."""
+        while busy := [each for each in self._compilers if any(call.args[0] == config for call in each.calls)]:
+            wait_for_any(busy, 1.0)
+            for compiler in busy:
+                compiler.poll()
         return self.call("verify", config, cases)
 
     def head_to_head(self, bucket: int, configs: Sequence[Config]) -> HeadToHead | Failure:
