@@ -42,6 +42,7 @@ class AttentionTarget(OperationTarget):
     problem: AttentionProblem
     runs_on: BackendMaker = field(default=TritonAttention, kw_only=True)
     has_even_draws: ClassVar[bool] = True
+    compiles_slowly: ClassVar[bool] = True
 
     def on(self, backend: BackendMaker) -> AttentionTarget:
         return replace(self, runs_on=backend)

@@ -57,12 +57,12 @@ def pdl_launch_dependents(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def glance(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """Loads what an earlier launch may yet change.
+def glance(addresses: tl.tensor, mask: tl.tensor, other: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    """A load that is `EARLY` reads what an earlier launch may yet change.
 
-    A plain load would leave a copy in L1, and Triton would reuse its value for the same load after `pdl_wait`.
+    A plain one would leave a copy in L1, and Triton would reuse its value for the same load after `pdl_wait`.
     """
-    return tl.load(addresses, mask=mask, other=other, volatile=True)
+    return tl.load(addresses, mask=mask, other=other, volatile=EARLY)
 
 
 @triton.jit

@@ -24,24 +24,32 @@ def within(index: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_range(
-    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, live: tl.tensor, capacity: tl.tensor, HEADS: tl.constexpr
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    request: tl.tensor,
+    live: tl.tensor,
+    capacity: tl.tensor,
+    HEADS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the keys that any of a request's queries sees."""
-    end = capacity if HEADS.sparse else within(glance(lengths + request, live, 0), capacity)
+    end = capacity if HEADS.sparse else within(glance(lengths + request, live, 0, EARLY), capacity)
     begin = end * 0
     if starts is not None:
-        begin = within(glance(starts + request, live, 0), end)
+        begin = within(glance(starts + request, live, 0, EARLY), end)
     if HEADS.window > 0:
         begin = tl.maximum(begin, end - (HEADS.queries - 1) - HEADS.window)
     return begin, end
 
 
 @triton.jit
-def look(lengths: tl.tensor, starts: tl.tensor, plan: tl.tuple, HEADS: tl.constexpr) -> tl.tuple:
+def look(
+    lengths: tl.tensor, starts: tl.tensor, plan: tl.tuple, HEADS: tl.constexpr, EARLY: tl.constexpr = False
+) -> tl.tuple:
     """Returns the ranges of keys of the first block of requests."""
     batch, capacity, _, _ = plan
     request = tl.arange(0, PLAN_BLOCK)
-    return () if HEADS.sparse else key_range(lengths, starts, request, request < batch, capacity, HEADS)
+    return () if HEADS.sparse else key_range(lengths, starts, request, request < batch, capacity, HEADS, EARLY)
 
 
 @triton.jit

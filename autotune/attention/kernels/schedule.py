@@ -49,7 +49,7 @@ class Item(NamedTuple):
 
 
 @triton.jit
-def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr, EARLY: tl.constexpr = False) -> tl.tuple:
     """Returns a request's first token, its queries, and the range of its keys in the packed tensor or its pages.
 
     Tokens after the last sequence count as one more, with no keys, so that they come out as zeros.
@@ -59,23 +59,23 @@ def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr) -> tl.tupl
     if q_offsets is None:
         first_token, count = request * HEADS.queries, tl.where(is_real, HEADS.queries, 0)
     else:
-        first_token = within(glance(q_offsets + request, request <= sequences, tokens), tokens)
-        count = tl.maximum(within(glance(q_offsets + request + 1, is_real, tokens), tokens) - first_token, 0)
+        first_token = within(glance(q_offsets + request, request <= sequences, tokens, EARLY), tokens)
+        count = tl.maximum(within(glance(q_offsets + request + 1, is_real, tokens, EARLY), tokens) - first_token, 0)
     first_key = request * 0
     if HEADS.sparse:
         last_key = first_key + capacity
     elif k_offsets is None:
-        last_key = glance(lengths + request, is_real, 0)
+        last_key = glance(lengths + request, is_real, 0, EARLY)
     else:
-        offset = glance(k_offsets + request, is_real, 0)
-        last_key = glance(k_offsets + request + 1, is_real, 0)
+        offset = glance(k_offsets + request, is_real, 0, EARLY)
+        last_key = glance(k_offsets + request + 1, is_real, 0, EARLY)
         if HEADS.page_size > 0:
             last_key -= offset
         else:
             first_key = within(offset, capacity)
     last_key = within(last_key, capacity)
     if starts is not None:
-        first_key = within(glance(starts + request, is_real, 0), last_key)
+        first_key = within(glance(starts + request, is_real, 0, EARLY), last_key)
     return first_token, count, first_key, last_key
 
 
@@ -241,7 +241,7 @@ def make_schedule(
     batch, request = (q_offsets, k_offsets, lengths, starts, sequences, tokens, capacity), tl.program_id(0)
     limits, are_few = (aim, saturating, least_tiles, most_split), tl.num_programs(0) <= PLAN_BLOCK
     if PDL:
-        seen, placed = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS), (request,) * 9
+        seen, placed = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS, EARLY=True), (request,) * 9
         if are_few:
             placed = _place((batch, seen), limits, HEADS, TILING)
     pdl_wait(PDL)

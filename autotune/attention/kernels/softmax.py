@@ -266,7 +266,7 @@ def prefetch_keys(
     """Calls the first keys of a range into L2, with their values. A table that is not yet written does no harm."""
     if begin < end:
         key = tl.minimum(begin + tl.arange(0, TILING.keys_ahead), end - 1)
-        page = glance(table + key // HEADS.page_size, True, 0)
+        page = glance(table + key // HEADS.page_size, True, 0, EARLY=True)
         page = tl.where(is_in_pool(page, pages), page, 0)
         _prefetch_rows(k, k_strides, page, key % HEADS.page_size, kv_head, HEADS.key_dim)
         if not HEADS.values_in_keys:

@@ -26,6 +26,8 @@ from autotune.attention.kernels.softmax import (
 )
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
+_EARLY_BATCH = tl.constexpr(32)  # With more requests, most programs start after the launch before has ended.
+
 
 @triton.jit
 def _part_of(given: tl.tuple, plan: tl.tuple, slot: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
@@ -88,17 +90,19 @@ def attend_parts(
     row = tl.program_id(0) % BLOCKS * TILING.block_m + tl.arange(0, TILING.block_m)
     query, head, live = row // HEADS.group, kv_head * HEADS.group + row % HEADS.group, row < ROWS
     plan = batch, capacity, aim, least_tiles
+    is_early = batch <= _EARLY_BATCH
     if TILING.keys_ahead > 0:
-        seen = look(lengths, starts, plan, HEADS)
-        of_few = tl.where(batch > PLAN_BLOCK, 0, batch), capacity, aim, least_tiles
-        request, first_slot, parts, begin, end, last = _part_of((lengths, starts, seen), of_few, slot, HEADS, TILING)
+        seen = look(lengths, starts, (tl.where(is_early, batch, 0),) + plan[1:], HEADS, EARLY=True)
+        request, first_slot, parts, begin, end, last = (0 * slot,) * 6
+        if is_early:
+            request, first_slot, parts, begin, end, last = _part_of((lengths, starts, seen), plan, slot, HEADS, TILING)
         if parts > 0:
             own_pages = table + request.to(tl.int64) * table_stride
             prefetch_keys(k, v, k_strides, v_strides, own_pages, pages, kv_head, begin, end, HEADS, TILING)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)  # only now, because the merge reads the lengths before it waits
     now = look(lengths, starts, plan, HEADS)
-    if TILING.keys_ahead == 0 or (batch > PLAN_BLOCK) | differ(seen, now):
+    if TILING.keys_ahead == 0 or ~is_early | differ(seen, now):
         request, first_slot, parts, begin, end, last = _part_of((lengths, starts, now), plan, slot, HEADS, TILING)
     if parts > 0:
         table += request.to(tl.int64) * table_stride
