@@ -71,6 +71,8 @@ BackendMaker = Callable[[Any, Sequence[str]], Backend]  # from a problem, and th
 class OperationTarget(Target):
     """One of our operations on one back end. A subclass has the inputs, the reference and the cost."""
 
+    compiles_slowly: ClassVar[bool] = False  # Before a comparison, several processes then compile its configs.
+
     @abstractmethod
     def _make_backend(self) -> Backend: ...
 

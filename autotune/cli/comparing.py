@@ -129,6 +129,7 @@ def compare_all(
     timeout_s = parse_seconds("--timeout", flags.timeout) or TIMEOUT_S
     environment = {**environment, LAYER_SETTINGS: json.dumps(reading.layer_settings if reading else {})}
     with Comparer(engine, device, environment, flags.seed, timeout_s, flags.all_backends, say) as comparer:
+        comparer.start_for(jobs)
         for target, buckets in jobs.items():
             problem, named = target.problem, reading.backends.get(target.problem.op) if reading else None
             print(f"Comparing {problem.in_words()} on {device.name}", file=sys.stderr)

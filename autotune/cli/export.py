@@ -54,7 +54,8 @@ def _fill(draft: Path, engine: Engine, plan: "ModelPlan", has_kernels: bool) -> 
             bundle.write_layer(draft, choice, device)
             if has_kernels and choice.ever_wins(max(buckets)):
                 say(f"Compiling {choice.title}")
-                comparer.compile_ours(target, buckets, Loader(target.problem, device))
+                if failure := comparer.compile_ours(target, buckets, Loader(target.problem, device)):
+                    raise AutotuneError(f"Our kernel did not run {target.problem.in_words()}: {failure}.")
     return bundle.copy_engine_files(draft / engine.name, engine, list(bundle.engine_files(engine, plan)))
 
 

@@ -1,5 +1,6 @@
 """`autotune model`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -24,6 +25,7 @@ class _Flags:
 
 def _run(shared: Shared, given: Typed) -> None:
     from autotune.cli import comparing, tuning
+    from autotune.comparing.layers import importing_early
 
     if shared.space is not None:
         raise InputError("A space is for one operation. Give --space to `autotune moe --model`, or the like.")
@@ -46,7 +48,9 @@ def _run(shared: Shared, given: Typed) -> None:
         except UnsupportedError as error:
             left_out.append(error)
             del theirs[target]
-    tuning.run_jobs({**theirs, **plan.ours}, shared, left_out, finish)
+    will_compare = not ("no_compare" in given or shared.dry_run or plan.server.device.is_interpreter)
+    with importing_early(plan.host) if will_compare and isinstance(plan.host, Engine) else nullcontext():
+        tuning.run_jobs({**theirs, **plan.ours}, shared, left_out, finish, is_brief=True)
 
 
 model = tuning_command([*server_flags.parameters(), *parameters_of(_Flags)], lines.taking_a_line(_run), compares=True)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from autotune.cli.display import print_table
 from autotune.cli.options import Shared, Typed
 from autotune.cli.saying import say
 from autotune.cli.two_engines import WITH, WITHOUT, checked_plan, setups_of, with_few_layers
-from autotune.comparing import profiling
+from autotune.comparing import profiling, room
 from autotune.engines.engine import Engine
 from autotune.errors import InputError
 from autotune.moe.problem import MoEProblem
@@ -21,6 +22,7 @@ from autotune.store import profiles
 from autotune.store.files import why_unwritable
 
 _SIDES = {"without": WITHOUT, "with": WITH}
+_MOST_SHARE = 0.42  # of the memory, for the weights of an engine with a small cache
 
 
 def _table(load: dict[str, Any], profile: dict[str, Any]) -> Table:
@@ -64,6 +66,8 @@ def profile_model(engine: Engine, flags: Shared, given: Typed) -> None:
     whole = plan.server.model
     with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
         model, layers = with_few_layers(whole, given["layers"], Path(folder))
+        if not room.two_fit_together(replace(plan.server, model=model), _MOST_SHARE):
+            raise InputError(f"Two engines of {layers} layers do not fit the GPU side by side. Give fewer --layers.")
         ours, theirs = setups_of(engine, plan, model, flags, further)
         experts = [target.problem for target in plan.ours if isinstance(target.problem, MoEProblem)][:1]
         setups = {"without": theirs, "with": ours}

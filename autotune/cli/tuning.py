@@ -29,6 +29,7 @@ from autotune.workers.finding import worker_groups
 from autotune.workers.group import WorkerGroup
 
 _LARGEST_INTERPRETED = 256
+_BRIEF_TRIALS = 64
 
 
 def _planned(plan: Plan) -> dict[str, Any]:
@@ -104,8 +105,9 @@ class _Runs:
     """Tunes each target on each kind of GPU. A budget is for all of them together."""
 
     def __init__(
-        self, jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared
+        self, jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared, is_brief: bool
     ) -> None:
+        self._is_brief = is_brief
         self._jobs, self._found, self._flags = jobs, found, flags
         self._budget_s, self._left = parse_seconds("--budget", flags.budget), len(jobs) * len(found)
         self._display = display.ProgressDisplay()
@@ -119,6 +121,12 @@ class _Runs:
             if len(buckets) < len(wanted):
                 say("The interpreter leaves out the larger batch sizes.")
         return buckets or None
+
+    def _trials(self, target: Target, device: Device, buckets: Sequence[int] | None) -> int | None:
+        if self._flags.trials or not self._is_brief or device.is_interpreter:
+            return self._flags.trials
+        usual = target.usual_trials(len(buckets or target.problem.buckets))
+        return max(min(usual, _BRIEF_TRIALS), usual // 2)
 
     def _tune(self, target: Target, share: Share) -> TuneResult:
         flags, budget_s = self._flags, self._budget_s
@@ -134,7 +142,7 @@ class _Runs:
             return tune(
                 target,
                 buckets=buckets,
-                trials=flags.trials,
+                trials=self._trials(target, share.group.device, buckets),
                 budget_s=budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / self._left,
                 space=flags.space,
                 out=flags.out,
@@ -195,8 +203,12 @@ def run_jobs(
     flags: Shared,
     left_out: Sequence[UnsupportedError] = (),
     finish: Callable[[list[str]], dict[str, Any]] = lambda faults: {},
+    is_brief: bool = False,
 ) -> None:
-    """`finish` runs after the tuning. It may add faults, and returns further keys for --json."""
+    """`finish` runs after the tuning. It may add faults, and returns further keys for --json.
+
+    With `is_brief`, a long search gets half of its usual trials.
+    """
     sampler_name(flags.sampler)
     left_out = list(dict.fromkeys(left_out))
     for layer in left_out:
@@ -211,7 +223,7 @@ def run_jobs(
         raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
     elif jobs:
         with worker_groups(flags.device, flags.ray) as found:
-            runs = _Runs(jobs, found, flags)
+            runs = _Runs(jobs, found, flags, is_brief)
             done, faults = list(map(_measured, runs.results())), runs.faults
     further = finish(faults)
     if flags.as_json:

@@ -6,8 +6,10 @@ several rounds, so that drift and heat fall on all alike.
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
@@ -26,11 +28,14 @@ from autotune.measure.timer import summarise
 from autotune.problem import Config
 from autotune.store.comparisons import OURS, Comparison, Row, Time, backend_named
 from autotune.store.loader import Loader
+from autotune.workers.spawning import spare_cores, started_early
 from autotune.workers.supervisor import Call, Death, Supervised, call_all
 
 _ROUNDS = 7
 _USUAL_CHILDREN = 4  # started at once, since importing an engine takes longer than most comparisons
 _MOST_CHILDREN = 6
+_HELPERS = 3  # further children that only compile ours
+_PURPOSE = "comparing"
 _CONTEXT_BYTES = 2 << 30
 _SPARED = "it takes long to build, so it is timed only with --all-backends"
 TIMEOUT_S = 180.0  # some back ends compile with nvcc when they are first called
@@ -58,6 +63,17 @@ def _by_kind(kinds: Sequence[str], rounds: Sequence[Sequence[float]]) -> dict[st
     return {kind: (round(timing.time_us, 2), round(timing.spread_us, 2)) for kind, timing in timings}
 
 
+def importing_early(engine: Engine) -> AbstractContextManager[None]:
+    """Within this, the children of a later comparison import the engine."""
+    modules = [ComparisonWorker.__module__, *filter(None, (each.baseline for each in engine.integrations))]
+    environment = {**engine.quiet, **os.environ, engine.switch: "0", "TRITON_INTERPRET": "0"}
+    return started_early(_USUAL_CHILDREN + _helpers(), _PURPOSE, modules, environment)
+
+
+def _helpers() -> int:
+    return min(_HELPERS, spare_cores() // 4)
+
+
 class Comparer:
     def __init__(
         self,
@@ -79,17 +95,21 @@ class Comparer:
         self._started = self._said = time.monotonic()
         self._environment = {**environment, engine.switch: "0", "TRITON_INTERPRET": str(int(device.is_interpreter))}
         self._children: list[Supervised] = []  # the first builds only ours, since the plugin cannot be taken out again
+        self._helpers: list[Supervised] = []
 
     def __enter__(self) -> Comparer:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for child in self._children:
+        for child in (*self._children, *self._helpers):
             child.stop()
+
+    def _new_child(self) -> Supervised:
+        return Supervised(ComparisonWorker, (self._engine, self._device), self._environment, _PURPOSE)
 
     def _child(self, number: int) -> Supervised:
         while len(self._children) <= number:
-            self._children.append(Supervised(ComparisonWorker, (self._engine, self._device), self._environment))
+            self._children.append(self._new_child())
         return self._children[number]
 
     def _ask(
@@ -118,11 +138,14 @@ class Comparer:
             for child, result in results.items()
         }
 
+    def _at_once(self, needed_bytes: int) -> int:
+        if self._device.is_interpreter:
+            return _MOST_CHILDREN
+        return max(1, min(_MOST_CHILDREN, (machine.free_bytes(self._device) or 0) // (needed_bytes + _CONTEXT_BYTES)))
+
     def _waves(self, names: Sequence[str], needed_bytes: int) -> Iterator[dict[Supervised, str]]:
         """Yields as many back ends at once as the GPU's memory holds. Ours and the default come first."""
-        room = machine.free_bytes(self._device)
-        count = max(1, min(_MOST_CHILDREN, (room or 0) // (needed_bytes + _CONTEXT_BYTES)))
-        count = _MOST_CHILDREN if self._device.is_interpreter else count
+        count = self._at_once(needed_bytes)
         for first in range(0, len(names), count):
             theirs = [name for name in names[first : first + count] if name != OURS]
             wave = {self._child(1 + at): name for at, name in enumerate(theirs)}
@@ -167,25 +190,42 @@ class Comparer:
     def _is_spared(self, name: str) -> bool:
         return not self._builds_all and name.startswith(self._engine.slow_to_build)
 
-    def compile_ours(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> None:
-        """Runs ours in the engine's layer at these sizes, which leaves its kernels in Triton's cache."""
-        child = self._child(0)
-        records = (("record", configs.serve(bucket).config, bucket, True) for bucket in sorted(buckets, reverse=True))
-        for call in (("enter", target, OURS, "", self._seed, max(buckets)), *records, ("leave",)):
-            if failure := self._ask({child: call}, {child: OURS})[child]:
-                raise AutotuneError(f"Our kernel did not run {target.problem.in_words()}: {failure}.")
+    def start_for(self, targets: Iterable[OperationTarget]) -> None:
+        """Starts at once all the children that will be needed, since importing an engine takes long."""
+        self._child(_USUAL_CHILDREN - 1)
+        if any(target.compiles_slowly for target in targets) and not self._device.is_interpreter:
+            self._helpers = [self._new_child() for _ in range(_helpers())]
+
+    def compile_ours(self, target: OperationTarget, buckets: Sequence[int], configs: Loader) -> str | None:
+        """Runs ours in the engine's layer at these sizes, which leaves its kernels in Triton's cache.
+
+        The helpers share the sizes. Returns why it failed, if it did.
+        """
+        at_once = self._at_once(2 * target.memory_bytes(max(buckets)))
+        names = dict.fromkeys([self._child(0), *self._helpers][:at_once], OURS)
+        records = [("record", configs.serve(bucket).config, bucket, False) for bucket in sorted(buckets, reverse=True)]
+        rounds = (records[first : first + len(names)] for first in range(0, len(records), len(names)))
+        enter: Sequence[tuple[Any, ...]] = [("enter", target, OURS, "", self._seed, max(buckets))] * len(names)
+        failure = None
+        for calls in (enter, *rounds):
+            failure = failure or next(
+                filter(None, self._ask(dict(zip(names, calls, strict=False)), names).values()), None
+            )
+        self._ask(dict.fromkeys(names, ("leave",)), names)
+        return failure
 
     def compare(
         self, target: OperationTarget, buckets: Sequence[int], configs: Loader, flag: str | None = None
     ) -> Comparison:
         """`flag` is that with which the user names a back end."""
         problem, title = target.problem, self._engine.title
-        self._child(_USUAL_CHILDREN - 1)
         (candidates,) = self._ask(
             {self._child(1): ("candidates", problem)}, {self._child(1): f"{title}'s layer"}
         ).values()
         if not isinstance(candidates, Candidates):
             raise AutotuneError(f"{title} could not build {problem.in_words()}: {candidates}.")
+        if target.compiles_slowly and self._helpers:
+            self.compile_ours(target, buckets, configs)  # A failure shows again below, and is recorded there.
         ours = {bucket: configs.serve(bucket).config for bucket in buckets}
         job = _Job(target, target.timed_kinds, ours, candidates)
         baseline = candidates.default if flag is None else backend_named(candidates.flags, flag)

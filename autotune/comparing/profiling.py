@@ -33,7 +33,7 @@ class ProfileWorker(servers.EngineWorker):
     def start_small(self, start: Start) -> int:
         """Its cache has a fixed size, so two engines can start at once."""
         self._engine = self._module.WholeEngine(
-            start._replace(cached_tokens=2 * max(PROFILED_REQUESTS) * (KEYS + 1024))
+            start._replace(cached_tokens=max(PROFILED_REQUESTS) * (KEYS + 3 * _CLOCKED_TOKENS))
         )
         return self._engine.context
 

@@ -18,7 +18,7 @@ def _least_bytes(model: Model) -> float:
     return expert_bytes(model) + 2 * words * hidden + 8 * hidden * hidden * layers
 
 
-def two_fit_together(server: Server) -> bool:
+def two_fit_together(server: Server, most_share: float = _MOST_SHARED) -> bool:
     """Tells whether two engines can hold this model at once. It raises if not even one can."""
     split = server.split
     count = len(devices.select_kinds("all")[0])
@@ -35,4 +35,4 @@ def two_fit_together(server: Server) -> bool:
             f"The weights take at least {needed / 1e9:.0f} GB, so they need {math.ceil(needed / (0.9 * free))} GPUs "
             f"or more with {free / 1e9:.0f} GB free, and {gpus} would be used. Raise --tp, or give few --layers."
         )
-    return free is None or needed / split.gpus / free < _MOST_SHARED
+    return free is None or needed / split.gpus / free < most_share

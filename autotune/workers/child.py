@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
@@ -29,7 +30,8 @@ def serve(descriptor: int, parent: int, modules: list[str]) -> None:
 
     try:
         for module in modules:
-            import_module(module)
+            with suppress(Exception):  # Whoever needs it reports why.
+                import_module(module)
         environment, parcel = connection.recv()
         os.environ.update(environment)  # it may have changed since an early start
         cls, args = pickle.loads(parcel).open()  # only now, since this imports Triton, which reads the environment

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 
+TUNING = "tuning"
 _COMPILING = {"TRITON_INTERPRET": "0"}
 
 
@@ -70,24 +72,30 @@ class Child:
         self._output.close()
 
 
-_early: list[Child] = []
+_early: defaultdict[str, list[Child]] = defaultdict(list)  # by the purpose for which they were started
 
 
 @contextmanager
-def started_early(count: int) -> Iterator[None]:
-    """These children import torch and Triton while the parent does. `new_child` hands them out; the rest are ended."""
+def started_early(
+    count: int,
+    purpose: str = TUNING,
+    modules: Sequence[str] = ("autotune.measure.bench",),
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[None]:
+    """These children import their modules while the parent works. `new_child` hands them out; the rest are ended."""
+    waiting = _early[purpose]
     try:
         for _ in range(count):
-            _early.append(Child(child_environment(_COMPILING), "autotune.measure.bench"))
+            waiting.append(Child(child_environment({**_COMPILING, **(environment or {})}), *modules))
         yield
     finally:
-        while _early:
-            _early.pop().stop()
+        while waiting:
+            waiting.pop().stop()
 
 
-def new_child(environment: Mapping[str, str]) -> Child:
+def new_child(environment: Mapping[str, str], purpose: str) -> Child:
     """An early one has already told Triton not to interpret, which cannot be undone."""
     with suppress(IndexError):
         if _COMPILING.items() <= environment.items():
-            return _early.pop(0)
+            return _early[purpose].pop(0)
     return Child(environment)

@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError, MachineError, machine_fault
 from autotune.workers.parcel import pack
-from autotune.workers.spawning import child_environment, new_child
+from autotune.workers.spawning import TUNING, child_environment, new_child
 from autotune.workers.turns import Turn
 
 _START_TIMEOUT_S = 300.0
@@ -36,14 +36,15 @@ class Death:
 class Supervised:
     """Serves `cls(*args)` in a child. Unlike multiprocessing's, it imports the user's script only if it must."""
 
-    def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str]) -> None:
+    def __init__(self, cls: type, args: tuple[Any, ...], environment: Mapping[str, str], purpose: str = TUNING) -> None:
+        self._purpose = purpose
         self._environment = child_environment(environment)
         self._recipe = self._environment, pickle.dumps(pack((cls, args)))
         self.calls: deque[Call] = deque()
         self._start()
 
     def _start(self) -> None:
-        self._child = new_child(self._environment)
+        self._child = new_child(self._environment, self._purpose)
         self.connection = self._child.connection
         self.is_ready = self._awaits_turn = False
         self._since = time.monotonic()

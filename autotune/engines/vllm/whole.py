@@ -26,7 +26,9 @@ def _keep_small(arguments: Any, cached_tokens: int) -> None:
     model = arguments.create_model_config()
     text = model.hf_text_config
     token_bytes = 4 * model.get_total_num_kv_heads() * model.get_head_size()
-    layer_bytes = cached_tokens * token_bytes + (_STATES_BYTES if model.is_hybrid else 0)
+    layer_bytes = cached_tokens * token_bytes
+    if model.is_hybrid:  # Its pages are as large as a state, so much of each stays empty.
+        layer_bytes = 3 * layer_bytes + _STATES_BYTES
     arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or text.num_hidden_layers * layer_bytes
     arguments.gpu_memory_utilization = 0.01  # It must be free at the start, but limits nothing.
     arguments.max_num_seqs = arguments.max_num_seqs or max(PROFILED_REQUESTS)
