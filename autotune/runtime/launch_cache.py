@@ -49,9 +49,10 @@ class _Replay:
         for shape, dtype in self.fresh:
             tensors.append(new := torch.empty(*shape, dtype=dtype, device=self.device))  # its quickest spelling
             addresses.append(new.data_ptr())
-        if (block := LENT.get()) is None or block.nbytes < self.scratch_bytes:
-            block = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-        addresses.append(block.data_ptr())
+        if self.scratch_bytes:
+            if (block := LENT.get()) is None or block.nbytes < self.scratch_bytes:
+                block = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
+            addresses.append(block.data_ptr())
         for launch in self.launches:
             launch(tensors, addresses, stream)
         return tuple([tensors[at] for at in self.results])
@@ -90,7 +91,7 @@ def _learn(given: list[Tensor], results: Results, log: Log) -> _Replay | None:
     scratch_bytes = 0
     for tensor in log.scratch:
         places[tensor.data_ptr()] = len(tensors), scratch_bytes
-        scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        scratch_bytes += max(_ALIGNMENT, tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
     launches = [prepared for launch in log.launches if (prepared := launcher.prepare(launch, tensors, places))]
     if len(launches) < len(log.launches):
         return None

@@ -16,6 +16,7 @@ Times = Mapping[str, Mapping[str, Time]]  # by back end, then by kind of batch
 # Each back end is timed in a process of its own, and those differ by about a percent. A larger spread counts instead.
 _TIE = 0.01
 _CLEAR_GAIN = 0.02
+_REPAID = 2  # microseconds of the GPU that make up for one of the host
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,20 @@ class Row:
     def verdict(self, backend: str, other: str, kinds: Sequence[str] = ()) -> Verdict:
         """Judges over these kinds of batch, or all."""
         kinds = kinds or self.kinds
-        return "loses" if self.loses_on_gpu(backend, other, kinds) else _verdict(self.times, backend, other, kinds)
+        if self.loses_on_gpu(backend, other, kinds):
+            return "loses"
+        verdict = _verdict(self.times, backend, other, kinds)
+        return "ties" if verdict == "loses" and self._repays_the_host(backend, other, kinds) else verdict
+
+    def _repays_the_host(self, backend: str, other: str, kinds: Sequence[str]) -> bool:
+        """Tells whether it saves the GPU far more time than it costs the host. A long prompt waits for the GPU."""
+
+        def lead_us(times: Times, kind: str) -> float:
+            return times[other][kind][0] - times[backend][kind][0]
+
+        return bool(self.gpu_times) and all(
+            lead_us(self.gpu_times, kind) > -_REPAID * lead_us(self.times, kind) for kind in kinds
+        )
 
     def loses_on_gpu(self, backend: str, other: str, kinds: Sequence[str]) -> bool:
         """Where other layers keep the GPU busy, the host runs ahead, and a quick launch cannot hide a slow kernel."""

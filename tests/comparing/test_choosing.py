@@ -50,6 +50,13 @@ def test_to_win_ours_must_be_clearly_faster_and_slower_at_no_kind_of_batch(ours,
     assert row.verdict(OURS, "X") == verdict and row.verdict(OURS, "never timed") == "loses"
 
 
+@pytest.mark.parametrize(("on_gpu_us", "verdict"), [(40, "ties"), (70, "loses")])
+def test_a_slower_launch_is_no_loss_where_it_saves_the_gpu_far_more(on_gpu_us, verdict):
+    pairs = (150, 140), (on_gpu_us, 85)
+    times, gpu_times = ({OURS: {"a": (ours, 0)}, "INDUCTOR": {"a": (its, 0)}} for ours, its in pairs)
+    assert Row({}, False, times, gpu_times).verdict(OURS, "INDUCTOR") == verdict
+
+
 @pytest.mark.parametrize(("on_gpu_us", "is_taken"), [(3, True), (4, True), (4.2, False)])
 def test_a_quick_launch_does_not_hide_a_slower_kernel(on_gpu_us, is_taken, home, capsys):
     times, gpu_times = ({OURS: {"a": (ours, 0)}, "TRITON": {"a": (its, 0)}} for ours, its in [(5, 10), (on_gpu_us, 4)])
