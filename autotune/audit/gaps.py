@@ -2,21 +2,28 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune import device as devices
 from autotune.device import Device
 from autotune.engines.choosing import Choice
 from autotune.engines.engine import Engine
-from autotune.errors import InputError
+from autotune.engines.tuned.config_file import other_versions, records_of
+from autotune.engines.tuned.kernel import kernel_of
+from autotune.errors import InputError, printable
 from autotune.machine import installed_version
 from autotune.problem import Problem
-from autotune.registry import ENGINES, OPERATIONS
+from autotune.registry import ENGINES, OPERATIONS, TUNED_KERNELS
 from autotune.store import choices, folders, missing, schema, winners
 from autotune.store.listing import problem_of
 from autotune.store.loader import Loader, nearest
+
+if TYPE_CHECKING:
+    from autotune.engines.tuned.target import TunedTarget
+    from autotune.target import Target
 
 _OTHER_TRITON = "it is not tuned for this Triton"
 
@@ -30,6 +37,7 @@ class Gap:
     engine: Engine | None = None  # with whose back ends it must be compared
     why: str = ""
     compared: tuple[int, ...] = ()  # the buckets of an earlier comparison
+    theirs: "tuple[Target, Path] | None" = None  # for an engine's own kernel: its target, and the folder of its file
 
     @property
     def all_buckets(self) -> tuple[int, ...]:
@@ -128,8 +136,34 @@ def _for_this_device(path: Path, device: Device) -> tuple[schema.Contents, Probl
     return None
 
 
+def _tuned_into(path: Path, engine: Engine, device: Device) -> "Iterator[tuple[TunedTarget, schema.Contents]]":
+    """Yields the targets whose winners a file of the engine's own kernel holds for this GPU, with their records."""
+    kernel = kernel_of(path.name, (each for each in TUNED_KERNELS.values() if engine in each.engines))
+    with suppress(InputError):  # It is not a file that we wrote.
+        if kernel and (name := kernel.parse_name(path.name)).device == engine.device_slug(device.name):
+            stand_in = kernel.stand_in(name, engine)
+            for problem, record in records_of(path, type(stand_in.problem)).items():
+                yield replace(stand_in, problem=problem), record
+
+
+def _stale_engine_files(folder: Path, engine: Engine, device: Device) -> Iterator[Gap]:
+    """`--out` puts them into the folder itself. Otherwise they lie in one that is named after the engine."""
+    for path in sorted(folder.rglob("*.json")):
+        place = folder / engine.name if path.is_relative_to(folder / engine.name) else folder
+        for target, record in _tuned_into(path, engine, device):
+            today = target.shelf(device, place).path  # SGLang reads another one for each version of Triton.
+            others = other_versions(record, engine) if today == path else set()
+            if others or not today.exists():
+                why = f"it was tuned with {printable(min(others))}" if others else _OTHER_TRITON
+                buckets = sorted(record.entries)
+                yield Gap(target.problem, device.name, buckets[-1], buckets, why=why, theirs=(target, place))
+
+
 def stale_in(folder: Path, device: Device) -> Iterator[Gap]:
-    """Yields the folder's choices and configs for this GPU that do not hold for the installed software."""
+    """Yields those of the folder's files for this GPU that do not hold for the installed software."""
+    for engine in ENGINES.values():
+        if installed_version(engine.name):
+            yield from _stale_engine_files(folder, engine, device)
     yield from _stale_choices(folder, device)
     for path in sorted(folder.glob("*.json")):
         if found := _for_this_device(path, device):

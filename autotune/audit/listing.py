@@ -9,7 +9,7 @@ from typing import Any
 from autotune.device import Device
 from autotune.engines.engine import Engine
 from autotune.engines.tuned import files
-from autotune.engines.tuned.config_file import EngineConfigFile
+from autotune.engines.tuned.config_file import EngineConfigFile, other_versions, records_of
 from autotune.engines.tuned.kernel import TunedKernel, kernel_of
 from autotune.errors import InputError, printable
 from autotune.machine import installed_version
@@ -19,14 +19,13 @@ from autotune.store import choices, folders, schema
 from autotune.store.listing import Item, problem_of, unusable
 
 
-def _stale_notes(file: EngineConfigFile, engine: Engine) -> Iterator[str]:
+def _stale_notes(path: Path, stand_in: EngineConfigFile, engine: Engine) -> Iterator[str]:
     if not installed_version(engine.name):
         return
     now = f"{engine.name} {engine.version()}"
-    for problem, record in file.records().items():
-        made_with = {str(entry.provenance.engine).partition(",")[0] for entry in record.entries.values()}
-        if others := made_with - {now}:
-            renew = f"{problem.command(max(record.entries))} --out {shlex.quote(str(file.folder))}"
+    for problem, record in records_of(path, type(stand_in.problem)).items():
+        if others := other_versions(record, engine):
+            renew = f"{problem.command(max(record.entries))} --out {shlex.quote(str(stand_in.folder))}"
             yield f"stale: tuned with {printable(min(others))}, and this is {now}. To renew it: {renew}"
 
 
@@ -37,7 +36,7 @@ def _engine_file(path: Path, folder: Path, kernel: TunedKernel[Any, Any, Any], e
     target = kernel.stand_in(name, engine)
     buckets = list(files.read_entries(path, type(target.problem)))
     file = target.shelf(device, folder)
-    notes = list(_stale_notes(file, engine))
+    notes = list(_stale_notes(path, file, engine))
     if condition := file.unread():
         return Item(path, notes=[f"{engine.title} reads it once {condition}", *notes])
     return Item(path, buckets, notes)

@@ -40,7 +40,7 @@ def tune_gaps(gaps: list[Gap], flags: Shared) -> None:
                 raise InputError(f"it was served on {gap.device_name}, and this is {here.name}. Run this there.")
             if gap.engine and (refusal := gap.engine.cannot_run(here)):
                 raise InputError(refusal)
-            target = OPERATIONS[gap.problem.op].target(gap.problem)
+            target = gap.theirs[0] if gap.theirs else OPERATIONS[gap.problem.op].target(gap.problem)
             targets[gap.engine, gap.problem] = target.in_a_server() if gap.engine else target, gap
         except InputError as error:
             left_out.append(UnsupportedError(gap.problem.command(gap.size), str(error)))
@@ -58,7 +58,7 @@ def tune_gaps(gaps: list[Gap], flags: Shared) -> None:
             found += comparing.as_json(comparing.compare_all(engine, here, asked, flags, environment, faults))
         return {"comparisons": found} if found else {}
 
-    run_jobs(jobs, flags, left_out, compare)
+    run_jobs(jobs, flags, left_out, compare, places=dict(gap.theirs for gap in gaps if gap.theirs))
 
 
 def missing(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from autotune import device as devices
@@ -105,9 +106,14 @@ class _Runs:
     """Tunes each target on each kind of GPU. A budget is for all of them together."""
 
     def __init__(
-        self, jobs: Mapping[Target, Sequence[int] | None], found: Sequence[WorkerGroup], flags: Shared, is_brief: bool
+        self,
+        jobs: Mapping[Target, Sequence[int] | None],
+        found: Sequence[WorkerGroup],
+        flags: Shared,
+        is_brief: bool,
+        places: Mapping[Target, Path],
     ) -> None:
-        self._is_brief = is_brief
+        self._is_brief, self._places = is_brief, places
         self._jobs, self._found, self._flags = jobs, found, flags
         self._budget_s, self._left = parse_seconds("--budget", flags.budget), len(jobs) * len(found)
         self._display = display.ProgressDisplay()
@@ -145,7 +151,7 @@ class _Runs:
                 trials=self._trials(target, share.group.device, buckets),
                 budget_s=budget_s and max(1.0, budget_s - (time.monotonic() - flags.started)) / self._left,
                 space=flags.space,
-                out=flags.out,
+                out=self._places.get(target, flags.out),
                 device=share.group,
                 seed=flags.seed,
                 sampler=flags.sampler,
@@ -204,10 +210,12 @@ def run_jobs(
     left_out: Sequence[UnsupportedError] = (),
     finish: Callable[[list[str]], dict[str, Any]] = lambda faults: {},
     is_brief: bool = False,
+    places: Mapping[Target, Path] | None = None,
 ) -> None:
     """`finish` runs after the tuning. It may add faults, and returns further keys for --json.
 
-    With `is_brief`, a long search gets half of its usual trials.
+    With `is_brief`, a long search gets half of its usual trials. `places` has the folder of each target that does not
+    go where the flags say.
     """
     sampler_name(flags.sampler)
     left_out = list(dict.fromkeys(left_out))
@@ -223,7 +231,7 @@ def run_jobs(
         raise InputError("--device-name only plans: a config is measured on the GPU that it names. Add --dry-run.")
     elif jobs:
         with worker_groups(flags.device, flags.ray) as found:
-            runs = _Runs(jobs, found, flags, is_brief)
+            runs = _Runs(jobs, found, flags, is_brief, places or {})
             done, faults = list(map(_measured, runs.results())), runs.faults
     further = finish(faults)
     if flags.as_json:

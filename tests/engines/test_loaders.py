@@ -206,7 +206,9 @@ def test_a_file_that_another_model_shares_by_name_is_not_tuned_over(kind, monkey
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("command", ["moe --dtype fp8", "moe --dtype int4_w4a16", "mamba", "gemm --n 256 --k 512"])
+@pytest.mark.parametrize(
+    "command", ["moe --dtype fp8 --experts 48", "moe --dtype int4_w4a16", "mamba", "gemm --n 256 --k 512"]
+)
 def test_a_file_of_an_older_engine_is_marked_with_the_command_that_renews_it(command, run, monkeypatch):
     package_folder("vllm")
     planned = []
@@ -221,3 +223,28 @@ def test_a_file_of_an_older_engine_is_marked_with_the_command_that_renews_it(com
     renewal = item["notes"][-1].partition("To renew it: autotune ")[2]
     assert run(f"{renewal} --dry-run --device-name '{H100.name}'")[0] in (0, None), renewal
     assert planned[1].problem == file.problem
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("has_own_folder", [False, True])
+def test_renew_tunes_a_file_of_an_older_engine_where_it_lies(kind, has_own_folder, run, home, monkeypatch):
+    problem, folder = kind(experts=48), home / "named" if has_own_folder else None
+    file = EngineConfigFile(problem, H100, folder)
+
+    def tuned_with(version):
+        configs = {bucket: problem.default_config(bucket, H100) for bucket in (1, 64)}
+        store(file.path.parent, problem, configs, H100, engine=f"{problem.host.name} {version}")
+        file.path.write_text(json.dumps({str(bucket): config.to_entries()[0] for bucket, config in configs.items()}))
+
+    asked = []
+    monkeypatch.setattr("autotune.cli.tuning.run_jobs", lambda jobs, *others, places: asked.append((jobs, places)))
+    monkeypatch.setattr("autotune.device.select", lambda name: H100)
+    monkeypatch.setattr("autotune.device.select_kinds", lambda name: [[H100]])
+    tuned_with("0.1.0")
+    assert f"it was tuned with {problem.host.name} 0.1.0" in run(f"renew {folder or ''}")[2]
+    ((jobs, places),) = asked
+    assert [(target.problem, buckets, places[target]) for target, buckets in jobs.items()] == [
+        (problem, [1, 64], file.folder)
+    ]
+    tuned_with(problem.host.version())
+    assert "Nothing in" in run(f"renew {folder or ''}")[1]

@@ -14,6 +14,7 @@ from unittest import mock
 from filelock import FileLock
 
 from autotune.device import Device
+from autotune.engines.engine import Engine
 from autotune.engines.tuned.entries import EntryConfig
 from autotune.engines.tuned.problem import TunedProblem
 from autotune.errors import AutotuneError, InputError, UnsupportedError
@@ -22,6 +23,24 @@ from autotune.store import folders, kept, schema
 from autotune.store.config_file import ConfigFile
 from autotune.store.files import replacing
 from autotune.store.listing import problem_of
+
+
+def records_of(path: Path, kind: type[TunedProblem]) -> dict[TunedProblem, schema.Contents]:
+    """Returns the times of each problem that was tuned into an engine's file. Its name tells only some of the sizes."""
+    found = {}
+    for record in path.parent.glob(f"{kind.op},*engine={kind.host.name}*.json"):
+        with suppress(InputError):
+            file = schema.read(record)
+            problem = cast(TunedProblem, problem_of(file, kind))
+            if problem.file_paths(file.device)[0].name == path.name:
+                found[problem] = file
+    return found
+
+
+def other_versions(record: schema.Contents, engine: Engine) -> set[str]:
+    """Returns the versions of the engine, besides the installed one, with which a record's entries were tuned."""
+    made_with = {str(entry.provenance.engine).partition(",")[0] for entry in record.entries.values()}
+    return made_with - {f"{engine.name} {engine.version()}"}
 
 
 class EngineConfigFile(ConfigFile):
@@ -53,19 +72,8 @@ class EngineConfigFile(ConfigFile):
             return None
         return f"{self._engine.variable} is {self.folder}"
 
-    def records(self) -> dict[TunedProblem, schema.Contents]:
-        """Returns the times of each problem that was tuned into this file. Its name tells only some of their sizes."""
-        found = {}
-        for path in self.path.parent.glob(f"{self.problem.op},*engine={self._engine.name}*.json"):
-            with suppress(InputError):
-                file = schema.read(path)
-                problem = cast(TunedProblem, problem_of(file, type(self.problem)))
-                if self.folder / problem.file_paths(file.device)[0] == self.path:
-                    found[problem] = file
-        return found
-
     def require_own(self) -> None:
-        for problem, file in self.records().items():
+        for problem, file in records_of(self.path, type(self.problem)).items():
             if problem != self.problem and self.path.exists():
                 raise UnsupportedError(
                     f"{self._engine.title}'s file {self.path.name}",
