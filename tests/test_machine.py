@@ -73,6 +73,11 @@ def test_a_busy_gpu(percent, pids, words, monkeypatch):
     assert busy is None if words is None else words in busy
 
 
+def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has_free(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", {"SC_AVPHYS_PAGES": 1000, "SC_PAGE_SIZE": 4096}.get)
+    assert machine.free_bytes(replace(H100, name="NVIDIA GB10", index=0)) == 4_096_000
+
+
 def test_unlike_gpus_are_grouped_and_each_kind_is_planned_its_own_file(monkeypatch, run):
     gpus = [
         replace(devices.named(name), index=at) for at, name in enumerate(["NVIDIA H200", "NVIDIA L4", "NVIDIA H200"])

@@ -4,14 +4,17 @@ from tests.engines.sglang.on_cpu import stand_in
 
 stand_in()
 
+from contextlib import contextmanager
 from functools import partial
 from pkgutil import resolve_name
 
 import pytest
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from autotune import MoEProblem, MoETarget
 from autotune.engines.baseline import layer_on
+from autotune.engines.sglang import lone_layer
 from autotune.engines.sglang.engine import SGLANG
 from autotune.engines.sglang.moe import baseline, hook
 from autotune.engines.sglang.plugin import register
@@ -102,3 +105,24 @@ def test_a_step_in_which_ours_cannot_read_what_it_needs_is_served_by_sglang(monk
     for _ in range(2):
         correctness.check(step.run(), target.reference(step, None))
     assert caplog.text.count("a_renamed_member") == 1
+
+
+def test_a_compiled_layer_stays_sglangs_with_one_line(monkeypatch, caplog):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert [hook._run(None, lambda *step: "theirs", None, None, None) for _ in range(2)] == ["theirs"] * 2
+    assert caplog.text.count("A compiled MoE layer") == 1
+
+
+def test_a_result_of_its_own_comes_from_the_pool_that_the_all_reduce_reads(monkeypatch):
+    @contextmanager
+    def pool(group, disabled):
+        events.append("open" if not disabled else "off")
+        yield
+        events.append("close")
+
+    events, allocate = [], torch.empty_like
+    lone_layer.start()
+    monkeypatch.setattr(hook, "use_symmetric_memory", pool)
+    monkeypatch.setattr(hook, "is_allocation_symmetric", lambda: True)
+    monkeypatch.setattr(torch, "empty_like", lambda x: events.append("allocate") or allocate(x))
+    assert hook._new_result(torch.zeros(2, 4)).shape == (2, 4) and events == ["open", "allocate", "close"]

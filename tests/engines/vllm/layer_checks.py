@@ -5,6 +5,8 @@ from tests.engines.vllm.on_cpu import stand_in_for_cuda
 stand_in_for_cuda()
 
 import sys
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -38,9 +40,10 @@ from autotune import (
 from autotune.engines import plugin
 from autotune.engines.baseline import baseline_of
 from autotune.engines.choosing import Choice
-from autotune.engines.plugin import Switch
+from autotune.engines.plugin import Plugin, Switch
 from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.attention import baseline as attention
+from autotune.engines.vllm.attention.hook import parts_of
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.in_worker import RandomWeights
 from autotune.engines.vllm.mla.impl import LatentStep
@@ -49,7 +52,7 @@ from autotune.engines.vllm.moe import hook as moe
 from autotune.engines.vllm.moe import problem as problems
 from autotune.engines.vllm.plugin import register
 from autotune.engines.vllm.sparse_mla import baseline as sparse
-from autotune.errors import MemoryTakenError
+from autotune.errors import InputError, MemoryTakenError
 from autotune.measure import correctness
 from autotune.moe.inputs import make_inputs
 from autotune.moe.kernels.launch import most_scratch_bytes
@@ -429,6 +432,19 @@ def test_from_a_back_end_whose_metadata_we_cannot_read_ours_takes_the_whole_laye
     assert layer.attn_backend.get_name() == ("TRITON_ATTN" if ours_us < 10 else "FLEX_ATTENTION")
     if ours_us < 10:
         assert layer.impl.autotune_steps.plugin.switch.forced == {"decode", "varlen"}
+
+
+@pytest.mark.parametrize("switch", [Switch(is_measured=True), Switch(forced=frozenset({"decode", "varlen"}))])
+def test_a_choice_is_not_served_against_another_version_of_flash_attention(switch, monkeypatch):
+    monkeypatch.setattr("autotune.engines.vllm.attention.hook.usual_flash_attention", lambda device: 3)
+    decode = DecodeProblem(2, 1, 64, page_size=64)
+    with lone_layer.building(config := attention.start(decode)):
+        ask = partial(parts_of, Plugin(VLLM, switch), attention.build(decode, config, 1.0), config, 64, "bf16")
+    config.attention_config.flash_attn_version = 3
+    assert ask("FLASH_ATTN")
+    config.attention_config.flash_attn_version = 2
+    with pytest.raises(InputError, match="FlashAttention 2") if switch.is_measured else nullcontext():
+        ask("FLASH_ATTN")
 
 
 def with_random_weights(make, is_hybrid=False):
