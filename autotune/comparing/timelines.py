@@ -30,12 +30,12 @@ _NAMES = (
     (NORMS, r"norm|rope|rotary|and_cache|store_kv|^triton_(red|per)_"),
     (OTHER, r"^triton_poi_"),
     (COLLECTIVES, r"nccl|all_?reduce|all_?gather|cross_device"),
-    (ROUTER, r"choose_experts|topk|bitmatrix"),
+    (ROUTER, r"choose_experts|route_warp|topk|bitmatrix"),
     (EXPERTS, r"moe|gate_up$|down$|gemm_on_hopper|weighted_sum|count_and_quantise|^place$|matmul_ogs|grouped|routing"),
     (QUANTISATION, r"quant|scale_1x128"),
     (ATTENTION, r"attend_|merge_(parts|scheduled)|make_schedule|flash::|fmha|attention|mla|batch(decode|prefill)"),
     (RECURRENT, r"convolve|update_state|conv1d|delta_rule|gdn|mamba|selective_"),
-    (PROJECTIONS, r"project_|nvjet|gemm|gemv|cublas|dot_kernel|marlin"),
+    (PROJECTIONS, r"project_|add_splits|nvjet|gemm|gemv|cublas|dot_kernel|marlin"),
 )
 _LONGEST_GAP_US = 4.0  # between two launches that were both queued. A longer pause is the host's.
 
@@ -70,13 +70,14 @@ def _charges(launches: Sequence[Launch]) -> list[float]:
     ]
 
 
-def _first_norms(parts: Sequence[str]) -> Iterator[int]:
-    """A step's layers begin with the first norm after the last step's sampler."""
+def _first_launches(parts: Sequence[str]) -> Iterator[int]:
+    """A step's layers begin with the first norm after the last step's sampler, or a projection that has it inside."""
     has_sampled = True
     for at, part in enumerate(parts):
-        if part == NORMS and has_sampled:
+        begins = has_sampled and part in (NORMS, PROJECTIONS)
+        if begins:
             yield at
-        has_sampled = part == _SAMPLER or (has_sampled and part != NORMS)
+        has_sampled = part == _SAMPLER or (has_sampled and not begins)
 
 
 def steps_in(trace: Sequence[Launch]) -> Iterator[Step]:
@@ -84,8 +85,8 @@ def steps_in(trace: Sequence[Launch]) -> Iterator[Step]:
     launches = sorted(trace, key=lambda each: each.end_us)
     parts = [_part_of(each.name) for each in launches]
     charges = _charges(launches) if launches else []
-    for first, end in pairwise([*_first_norms(parts), len(parts)]):
-        last_norm = max(at for at in range(first, end) if parts[at] == NORMS)
+    for first, end in pairwise([*_first_launches(parts), len(parts)]):
+        last_norm = max((at for at in range(first, end) if parts[at] == NORMS), default=first - 1)
         step = Step()
         for at in range(first, end):
             part = parts[at] if at <= last_norm else HEAD if parts[at] == PROJECTIONS else AROUND

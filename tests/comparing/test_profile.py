@@ -52,6 +52,11 @@ def test_each_launch_is_charged_what_it_adds_and_the_hosts_pauses_are_left_out()
     assert step.launches.total() == 10
 
 
+def test_a_first_projection_with_its_norm_inside_is_not_taken_for_the_output_head():
+    step = timelines.usual_step([each for each in trace(4) if not each.name.startswith("triton_red")])
+    assert (step.time_us["projections"], step.time_us["output head"]) == (5, 100)
+
+
 def test_a_trace_without_a_step_is_an_error():
     with pytest.raises(AutotuneError, match="no step"):
         timelines.usual_step([])
