@@ -151,11 +151,15 @@ def _short_contests(form: Form, site: Site) -> Iterator[Contest]:
         )
 
 
-def _check(calls: Calls, expected: Any) -> None:
-    """Checks what a call returns. What it writes in place comes after that among the expected values."""
+def _checked_error_ppm(calls: Calls, expected: Any) -> int:
+    """Checks what a call returns, and gives the mean row's error in the first result.
+
+    What the call writes in place comes after its results among the expected values.
+    """
     wanted, results = correctness.as_list(expected), [each for each in correctness.as_list(calls[0]()) if each.numel()]
     shaped = [result.reshape(each.value.shape) for result, each in zip(results, wanted, strict=False)]
     correctness.check(shaped, wanted[: len(shaped)])
+    return round(1e6 * correctness.row_errors(shaped[0], Expected(wanted[0].value, 0)).mean().item())
 
 
 def measure(form: Form, rounds: int) -> list[Row]:
@@ -167,12 +171,12 @@ def measure(form: Form, rounds: int) -> list[Row]:
     contests = dict.fromkeys(("decode", "varlen", "mla"), _attention_contests)
     contests |= {"sparse-mla": _sparse_contests, "moe": _moe_contests}
     for contest in contests.get(form.problem.op, _short_contests)(form, site):
-        _check(contest.ours, contest.expected)
+        errors = {"ours": _checked_error_ppm(contest.ours, contest.expected)}
         entrants, refusals = {"ours": contest.ours}, []
         for name, make in contest.peers.items():
             try:
                 calls, expected = make()
-                _check(calls, expected)  # One that was called wrongly could be fast for it.
+                errors[name] = _checked_error_ppm(calls, expected)  # One that was called wrongly could be fast for it.
                 entrants[name] = calls
             except Exception as error:
                 refusals.append(f"{name}: {summary(error)}")
@@ -182,6 +186,8 @@ def measure(form: Form, rounds: int) -> list[Row]:
         elif rounds:
             times = timed(timer, {name: timer.record(calls) for name, calls in entrants.items()}, rounds)
             peer = min(entrants.keys() - {"ours"}, key=lambda name: times[f"{name}_us"])
+            if form.problem.op != "moe":  # Its reference rounds as ours does. moe_backends.py has its errors.
+                row |= {"ours_error_ppm": errors["ours"], "peer_error_ppm": errors[peer]}
             rows.append(row | {"ours_us": times["ours_us"], "peer": peer, "peer_us": times[f"{peer}_us"]})
     return rows
 

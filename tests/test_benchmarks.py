@@ -3,6 +3,8 @@
 import csv
 import importlib
 import json
+import socket
+import sys
 
 import pyarrow as pa
 import pytest
@@ -55,6 +57,18 @@ def test_a_whole_engines_run_replaces_only_that_of_as_many_layers(tmp_path):
         assert ran.returncode == 0, ran.stderr
     rows = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
     assert [(row["layers"], row["gain"]) for row in rows] == [("4", "1.5"), ("2", "1.25")]
+
+
+@pytest.mark.slow
+def test_a_servers_start_is_timed_until_it_answers_on_each_side(tmp_path):
+    (tmp_path / "health").touch()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    server = [sys.executable, "-m", "http.server", port, "--bind", "127.0.0.1", "--directory", str(tmp_path)]
+    ran = python(ROOT / "benchmarks/start_time.py", "--port", port, "--csv", tmp_path / "rows.csv", "--", *server)
+    assert ran.returncode == 0 and ran.stderr.count('"GET /health HTTP/1.1" 200') == 4, ran.stderr
+    rows = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
+    assert [row["side"] for row in rows] == ["without", "with"]
 
 
 @pytest.mark.extra
