@@ -75,9 +75,10 @@ class TritonAttention(Backend):
                 and config.head_group <= heads.kv_heads
                 and config.block_m <= max(64, 2 * bucket * heads.group)
             )
-        load_registers = config.block_n * heads.loaded_width / (32 * config.warps)  # for addresses and operands
+        # These hold addresses and operands.
+        load_registers = config.block_n * heads.loaded_width * (1 + config.twins) / (32 * config.warps)
         return (
-            config.block_m <= ceil_power_of_two(heads.group * heads.queries, 16)
+            config.block_m <= ceil_power_of_two(heads.group * heads.queries * (1 + config.twins), 16)
             and 16 <= load_registers <= 320
             and not (config.swap and (config.warps < 4 or not device.arch.has_wide_mma))
         )

@@ -25,6 +25,7 @@ class SplitConfig(Config):
     least_tiles: int = one_of(*powers_of_two(1, 32), default=1)
     in_page: bool = one_of(False, True, default=False)
     prefetch: bool = one_of(False, True, default=False)
+    twins: bool = one_of(False, True, default=False)
 
 
 @dataclass(frozen=True)

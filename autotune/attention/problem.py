@@ -197,6 +197,11 @@ class AttentionProblem(Problem):
             return "for MLA, the structure hopper needs a block_m of 64, no rescale_late, and a latent of 256 or 512"
         return None
 
+    def _allows_twins(self, block_m: int) -> bool:
+        heads = self.geometry()
+        is_narrow = self.cache_bytes == 1 and {heads.key_dim, heads.value_dim} <= {32, 64}
+        return is_narrow and heads.kv_heads % 2 == 0 and 2 * heads.group * heads.queries <= block_m
+
     def obstacle(self, config: Config, device: Device) -> str | None:
         if isinstance(config, HopperConfig):
             return self._hopper_obstacle(config, device)
@@ -213,6 +218,10 @@ class AttentionProblem(Problem):
             return None
         if config.prefetch and not (config.in_page and device.arch.has_tma):
             return "prefetch needs in_page, and a GPU with TMA"
+        if config.twins and not self._allows_twins(config.block_m):
+            return (
+                "twins needs an fp8 cache, an even number of KV heads of width 32 or 64, and both heads' rows in a tile"
+            )
         if config.swap and config.stages == 1:  # Triton 3.6 compiles it to wrong addresses in shared memory
             return "swap needs at least 2 stages"
         return None
@@ -259,7 +268,7 @@ class AttentionProblem(Problem):
             return self._hopper_bytes(config, self.wide_stages(config))
         is_wide = device.arch.has_wide_mma and (config.block_m >= 64 or getattr(config, "swap", False))
         buffers = config.stages if is_wide and self.cache_bytes == 2 else max(1, config.stages - 1)
-        tile = config.block_n * heads.loaded_width
+        tile = config.block_n * heads.loaded_width * (1 + getattr(config, "twins", False))
         widened = 2 * tile if self.cache_bytes == 1 else 0
         return buffers * tile * self.cache_bytes + widened + 2 * config.block_m * sum(p.block for p in heads.key_pieces)
 
@@ -315,8 +324,9 @@ class SplitProblem(AttentionProblem):
         )
         if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32 and not heads.sparse:
             # Widening lengthens each warp's chain of steps, which many small programs hide best.
-            warps = 1 if heads.loaded_width <= 128 else 2
-            config = replace(config, block_n=32 * warps, warps=warps, swap=False, programs=8 // warps)
+            twins = self._allows_twins(block_m)
+            warps = 1 if heads.loaded_width * (1 + twins) <= 128 else 2
+            config = replace(config, block_n=32 * warps, warps=warps, swap=False, programs=8 // warps, twins=twins)
             return replace(config, in_page=heads.page_size % config.block_n == 0)
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
         in_page = heads.page_size % config.block_n == 0 and not heads.sparse
@@ -355,6 +365,9 @@ class DecodeProblem(SplitProblem):
         """It takes one launch more than `split`, which counts in a small batch."""
         if self.cache_bytes == 2 or self.geometry().loaded_width <= 128 or size * self.kv_heads <= 8:
             return None
+        heads = self.geometry()
+        if self.query_bytes == 1 and 32 < heads.group * heads.queries <= 64 and heads.loaded_width <= 256:
+            return None  # Half of its smallest tile that is not swapped would be empty.
         wide = (HopperConfig(128, keys, rescale_late=True, head_group=8, least_tiles=2) for keys in self._key_tiles())
         return self._swapped_default(device) or self._deepest(wide, device)
 

@@ -92,6 +92,20 @@ def test_each_way_to_multiply_an_fp8_cache(problem, config, dtype):
     assert_right(replace(problem, dtype=dtype, kv_dtype="fp8"), batch, config)
 
 
+@pytest.mark.parametrize(
+    ("problem", "config", "layout"),
+    [
+        (DecodeProblem(32, 4, 64, dtype="fp8", kv_dtype="fp8"), IN_PAGE, "apart"),
+        (DecodeProblem(6, 2, 64, 32, queries=2, window=50, kv_dtype="fp8"), FINE, "head_major"),
+        (DecodeProblem(4, 4, 32, 64, kv_dtype="fp8"), replace(FINE, block_n=64, swap=True), "page_first"),
+    ],
+)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_twin_heads_each_keep_their_own_keys_scales_and_sinks(problem, config, layout, softcap):
+    config = replace(config, twins=True)
+    assert_right(problem, Batch([90, 3, 0]), config, layout, sinks=sinks(problem), softcap=softcap)
+
+
 @pytest.mark.parametrize("page_size", [1, 16, 32, 64, 544])
 def test_each_page_size(page_size):
     assert_right(DecodeProblem(4, 1, 128, page_size=page_size), Batch([600, 65]))

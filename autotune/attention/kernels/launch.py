@@ -195,15 +195,18 @@ def _launch_split(
     heads: Heads, args: AttentionArguments, config: SplitConfig, device: Device, out: Tensor, lse: Tensor | None
 ) -> None:
     batch, rows = args.q.shape[0], heads.queries * heads.kv_heads * heads.group
-    programs_a_slot = heads.kv_heads * cdiv(heads.queries * heads.group, config.block_m)
+    at_once = 1 + config.twins
+    programs_a_slot = heads.kv_heads // at_once * cdiv(heads.queries * heads.group, config.block_m)
     aim = max(1, config.programs * device.processors // programs_a_slot)
     slots = max(aim, batch) if heads.sparse else aim + batch
     may_split = not heads.sparse or aim >= 2 * batch
     tiling = _tiling(heads, args, config, device)
     if config.prefetch and _can_prefetch(args.k, device):
         tiling = replace(tiling, prefetch=True)
+    if config.twins:
+        tiling = replace(tiling, twins=True, k_stride_head=args.k.stride(2), v_stride_head=args.v.stride(2))
     if config.overlap and not heads.sparse and args.k.stride(3) == args.v.stride(3) == 1 and args.k.numel():
-        share = _BYTES_AHEAD / (aim * programs_a_slot * heads.loaded_width * args.k.element_size())
+        share = _BYTES_AHEAD / (aim * programs_a_slot * at_once * heads.loaded_width * args.k.element_size())
         tiling = replace(tiling, keys_ahead=ceil_power_of_two(share, 16, 512))
 
     plan: dict[str, Any] = {

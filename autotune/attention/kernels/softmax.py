@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from autotune.attention.kernels.twins import load_twins
 from autotune.attention.kernels.widening import even_and_odd, rejoined, widen, widen_pairs
 from autotune.attention.problem import SCALED_COLUMNS
 from autotune.compat.constants import Constants
@@ -37,6 +38,9 @@ class Tiling(Constants):
     key_pairs: bool = False  # an fp8 cache is read two columns at a time, as `widening.py` explains
     value_pairs: bool = False
     widens_queries: bool = False  # fp8 queries meet keys that are widened
+    twins: bool = False  # a tile holds the columns of two KV heads, as `twins.py` explains
+    k_stride_head: int = 0  # the distances between those
+    v_stride_head: int = 0
 
 
 @triton.jit
@@ -351,14 +355,18 @@ def attend(
     v += kv_head * aligned(v_strides[2], TILING.kv_unit)
     sums = ()  # type: tuple
     HALVES: tl.constexpr = 1 + TILING.value_pairs
+    AT_ONCE: tl.constexpr = 1 + TILING.twins
     for at in tl.static_range(HALVES * len(HEADS.value_pieces)):
-        sums = sums + (_zeros(TILING.block_m, HEADS.value_pieces[at // HALVES].block // HALVES, TILING),)
+        sums = sums + (_zeros(TILING.block_m, AT_ONCE * HEADS.value_pieces[at // HALVES].block // HALVES, TILING),)
     WEIGHTS: tl.constexpr = tl.float16 if TILING.value_pairs or queries[0].dtype.is_fp8() else queries[0].dtype
     prepared = _prepared(queries, TILING)
     row_max = sink * LOG2_E
     # Swapped, keys lie across warps, so the weights are added up in place, and across the tile only at the end.
     row_sum = _zeros(TILING.block_m, TILING.block_n, TILING) if TILING.swap_ab else tl.zeros_like(row_max)
     to_base_2 = (cap if TILING.capped else scale) * LOG2_E
+    factor, to_tanh = to_base_2, scale / cap
+    if TILING.twins:  # Each has its own scale.
+        factor, to_tanh = _by_row(factor + 0 * row_end, TILING), _by_row(to_tanh + 0 * row_end, TILING)
     row_end = tl.minimum(row_end, end)
 
     origin = tile_origin(begin, TILING)
@@ -383,22 +391,28 @@ def attend(
         else:  # with `is_in_pool`, the compiler awaits the second tile's pages before it has asked for all of the first
             live = (page >= 0) & (page < pages) if HEADS.page_size > 0 else position < end
         rows = _locate(k, k_strides, page, start, position, TILING.k_stride_token, HEADS, TILING)
-        keys = (
-            _load_packed(rows, live, HEADS)
-            if HEADS.is_packed
-            else _load_pieces(rows, live, TILING.k_stride_d, True, HEADS, TILING.key_pairs)
-        )
+        if HEADS.is_packed:
+            keys = _load_packed(rows, live, HEADS)
+        elif TILING.twins:
+            keys = load_twins(rows, live, HEADS.key_dim, TILING.k_stride_d, TILING.k_stride_head, TILING.key_pairs)
+        else:
+            keys = _load_pieces(rows, live, TILING.k_stride_d, True, HEADS, TILING.key_pairs)
         if HEADS.values_in_keys:
             values = keys
         else:
             rows = _locate(v, v_strides, page, start, position, TILING.v_stride_token, HEADS, TILING)
-            values = _load_pieces(rows, live, TILING.v_stride_d, False, HEADS, TILING.value_pairs)
+            if TILING.twins:
+                values = load_twins(
+                    rows, live, HEADS.value_dim, TILING.v_stride_d, TILING.v_stride_head, TILING.value_pairs
+                )
+            else:
+                values = _load_pieces(rows, live, TILING.v_stride_d, False, HEADS, TILING.value_pairs)
         if HEADS.page_size > 0:
             page = _pages(table, start + TILING.block_n, position + TILING.block_n, end, HEADS, TILING)
 
         scores = _scores(prepared, keys, TILING)
         if TILING.capped:
-            scores = tanh(scores * (scale / cap))
+            scores = tanh(scores * to_tanh)
         if HEADS.sparse:
             scores = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), scores, -float("inf"))
         elif (start < clear_begin) | (start + TILING.block_n > clear_end):
@@ -408,7 +422,7 @@ def attend(
             )
         new_max = tl.maximum(row_max, tl.max(scores, KEY_AXIS) * to_base_2)
         shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-        weights = tl.exp2(scores * to_base_2 - _by_row(shift, TILING))
+        weights = tl.exp2(scores * factor - _by_row(shift, TILING))
         rescale = tl.exp2(row_max - shift)
         row_sum = row_sum * rescale[None, :] + weights if TILING.swap_ab else row_sum * rescale + tl.sum(weights, 1)
         sums = _add_values(sums, _by_row(rescale, TILING), weights.to(WEIGHTS), values, TILING)

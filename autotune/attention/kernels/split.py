@@ -24,6 +24,7 @@ from autotune.attention.kernels.softmax import (
     store_rows,
     tile_origin,
 )
+from autotune.attention.kernels.twins import load_twin_queries, own_columns
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 _EARLY_BATCH = tl.constexpr(32)  # With more requests, most programs start after the launch before has ended.
@@ -84,11 +85,16 @@ def attend_parts(
     ROWS: tl.constexpr = HEADS.queries * HEADS.group
     BLOCKS: tl.constexpr = (ROWS + TILING.block_m - 1) // TILING.block_m
     ALL_HEADS: tl.constexpr = HEADS.kv_heads * HEADS.group
+    AT_ONCE: tl.constexpr = 1 + TILING.twins
     # Neighbouring programs take the heads of the same tokens, which lie side by side in memory.
-    slot = tl.program_id(0) // (BLOCKS * HEADS.kv_heads)
-    kv_head = tl.program_id(0) // BLOCKS % HEADS.kv_heads
+    slot = tl.program_id(0) // (BLOCKS * HEADS.kv_heads // AT_ONCE)
+    kv_head = tl.program_id(0) // BLOCKS * AT_ONCE % HEADS.kv_heads
     row = tl.program_id(0) % BLOCKS * TILING.block_m + tl.arange(0, TILING.block_m)
-    query, head, live = row // HEADS.group, kv_head * HEADS.group + row % HEADS.group, row < ROWS
+    live, own_head = row < AT_ONCE * ROWS, kv_head
+    if TILING.twins:
+        twin, row = row // ROWS % 2, row % ROWS
+        own_head = kv_head + twin
+    query, head = row // HEADS.group, own_head * HEADS.group + row % HEADS.group
     plan = batch, capacity, aim, least_tiles
     is_early = batch <= _EARLY_BATCH
     if TILING.keys_ahead > 0:
@@ -98,7 +104,8 @@ def attend_parts(
             request, first_slot, parts, begin, end, last = _part_of((lengths, starts, seen), plan, slot, HEADS, TILING)
         if parts > 0:
             own_pages = table + request.to(tl.int64) * table_stride
-            prefetch_keys(k, v, k_strides, v_strides, own_pages, pages, kv_head, begin, end, HEADS, TILING)
+            for nth in tl.static_range(AT_ONCE):
+                prefetch_keys(k, v, k_strides, v_strides, own_pages, pages, kv_head + nth, begin, end, HEADS, TILING)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)  # only now, because the merge reads the lengths before it waits
     now = look(lengths, starts, plan, HEADS)
@@ -113,7 +120,9 @@ def attend_parts(
         rows = query_rows(q, q_strides, request, query, head, TILING)
         ropes = None if q_rope is None else query_rows(q_rope, q_rope_strides, request, query, head, TILING)
         results, log_sum = attend(
-            queries=load_queries(rows, ropes, live, HEADS),
+            queries=load_twin_queries(rows, live, twin, HEADS.key_dim)
+            if TILING.twins
+            else load_queries(rows, ropes, live, HEADS),
             k=k,
             v=v,
             k_strides=k_strides,
@@ -128,12 +137,14 @@ def attend_parts(
             clear_begin=last - HEADS.window if HEADS.window > 0 else 0,
             clear_end=tl.minimum(end, last - (HEADS.queries - 1)),
             sink=load_sinks(sinks, head, live & (slot == first_slot)),
-            scale=head_scale(head_scale(scale, k_scale, k_scale_stride, kv_head), q_scale, q_scale_stride, kv_head),
+            scale=head_scale(head_scale(scale, k_scale, k_scale_stride, own_head), q_scale, q_scale_stride, own_head),
             cap=cap,
             HEADS=HEADS,
             TILING=TILING,
         )
-        value_scale = head_scale(out_scale, v_scale, v_scale_stride, kv_head)
+        value_scale = head_scale(out_scale, v_scale, v_scale_stride, own_head[:, None] if TILING.twins else own_head)
+        if TILING.twins:
+            results = (own_columns(results[0], twin),)
         if parts == 1:
             place = (request * HEADS.queries + query) * ALL_HEADS + head
             store_rows(out, place, live, results, value_scale, HEADS)
