@@ -20,6 +20,7 @@ __all__ = [
     "pack_pairs",
     "pinned",
     "reinterpret",
+    "sums_layout",
     "tma_load",
     "unpack_pairs",
 ]
@@ -27,6 +28,12 @@ __all__ = [
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+
+
+@constexpr_function
+def sums_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """That of a warp group's product. `bits` are those of the operands, which change its name but no thread's share."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @jit

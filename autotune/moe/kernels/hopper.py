@@ -26,7 +26,7 @@ from autotune.compat.channels import (
     send_item,
     stage_of,
 )
-from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned
+from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned, sums_layout
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.config import HopperConfig
 from autotune.moe.kernels.hopper_items import ITEM_FIELDS, Item, find_item, input_rows, item_count, take_number
@@ -42,11 +42,6 @@ class Ring(NamedTuple):
     rows: gl.shared_memory_descriptor
     sets: gl.shared_memory_descriptor
     scales: gl.tuple  # for fp8: of the rows, and then of each set
-
-
-@constexpr_function
-def _sums_layout(step_k: int, width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, step_k // 4])
 
 
 @constexpr_function
@@ -154,7 +149,7 @@ def _operands(ring: Ring, step: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
 
 @jit
 def _zeros(WIDTH: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
-    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, _sums_layout(GEMM.step_k, WIDTH))
+    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, sums_layout(WIDTH, 8 * _STEP_BYTES // GEMM.step_k))
 
 
 @jit
@@ -177,13 +172,13 @@ def _sum_plainly(
         first, second = gate_and_up(sums, MATRIX.turn)
     else:
         first, second = gl.split(sums.reshape([GROUP_ROWS, 2, _SIDE]).permute((0, 2, 1)))
-    HALF: gl.constexpr = _sums_layout(GEMM.step_k, _SIDE)
+    HALF: gl.constexpr = sums_layout(_SIDE, 8 * _STEP_BYTES // GEMM.step_k)
     return gl.convert_layout(first, HALF, assert_trivial=True), gl.convert_layout(second, HALF, assert_trivial=True)
 
 
 @jit
 def _factor(ring: Ring, step: gl.tensor, SET: gl.constexpr, GROUP: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, _sums_layout(GEMM.step_k, _SIDE))
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, sums_layout(_SIDE, 8 * _STEP_BYTES // GEMM.step_k))
     stage, scales = stage_of(ring.channel, step), ring.scales
     of_rows = scales[0].index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS).load(LAYOUT)
     return (of_rows * scales[1 + SET].index(stage).slice(0, GROUP_ROWS).load(LAYOUT))[:, None]
@@ -230,7 +225,7 @@ def _multiply(
     GEMM: gl.constexpr,
     ACT: gl.constexpr,
 ) -> None:
-    SUMS: gl.constexpr = _sums_layout(GEMM.step_k, _SIDE)
+    SUMS: gl.constexpr = sums_layout(_SIDE, 8 * _STEP_BYTES // GEMM.step_k)
     order, bias, out, out_scale = tensors
     expert, first_row, count, block = item
     first_n, second_n = _first_output(block, 0, GEMM), _first_output(block, 1, GEMM)

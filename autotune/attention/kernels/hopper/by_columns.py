@@ -4,10 +4,10 @@ The first also makes the weights. It hands them to the second through shared mem
 """
 
 from autotune.attention.kernels.hopper import steps
-from autotune.attention.kernels.hopper.items import ITEM_FIELDS, Cache, Results, Rings, key_tiles, sums_layout
+from autotune.attention.kernels.hopper.items import ITEM_FIELDS, Cache, Results, Rings, key_tiles
 from autotune.attention.kernels.schedule import Item
 from autotune.compat.channels import await_empty, await_full, mark_empty, mark_full, receive_item, stage_of
-from autotune.compat.gluon import gl, hopper, jit
+from autotune.compat.gluon import gl, hopper, jit, sums_layout
 
 
 @jit

@@ -13,13 +13,12 @@ from autotune.attention.kernels.hopper.items import (
     Rings,
     key_tiles,
     query_rows,
-    sums_layout,
     tile_layout,
 )
 from autotune.attention.kernels.schedule import Item
 from autotune.attention.kernels.widening import widen_pairs
 from autotune.compat.channels import await_full, mark_empty, receive_item, stage_of
-from autotune.compat.gluon import gl, hopper, jit, reinterpret
+from autotune.compat.gluon import gl, hopper, jit, reinterpret, sums_layout
 from autotune.compat.kernel_steps import tanh
 
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))

@@ -65,12 +65,6 @@ class Results(NamedTuple):
 
 
 @constexpr_function
-def sums_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    """`bits` are those of the operands. They change the layout's name, but no thread's share."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
-
-
-@constexpr_function
 def tile_layout(rows: int, columns: int, dtype: gl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout.get_default_for([rows, columns], dtype)
 

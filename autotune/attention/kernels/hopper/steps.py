@@ -1,10 +1,10 @@
 """The steps that the multiplying warp groups share: scores, the online softmax, and writing a result."""
 
-from autotune.attention.kernels.hopper.items import Cache, Results, sums_layout
+from autotune.attention.kernels.hopper.items import Cache, Results
 from autotune.attention.kernels.schedule import Item, visible_keys
 from autotune.attention.kernels.softmax import LOG2_E, head_scale, is_in_pool
 from autotune.compat.channels import GROUP_ROWS
-from autotune.compat.gluon import constexpr_function, gl, hopper, jit
+from autotune.compat.gluon import constexpr_function, gl, hopper, jit, sums_layout
 from autotune.compat.kernel_steps import tanh
 
 

@@ -5,7 +5,7 @@ item takes the narrowest that holds it. A width that is no power of two is made 
 """
 
 from autotune.compat.channels import GROUP_ROWS, await_full, mark_empty, receive_item, stage_of
-from autotune.compat.gluon import constexpr_function, gl, hopper, jit
+from autotune.compat.gluon import constexpr_function, gl, hopper, jit, sums_layout
 from autotune.moe.kernels.hopper_fp8.buffers import FIRST_ROWS, SETS, STEP_K, UNIT, Notes, Ring, first_output
 from autotune.moe.kernels.hopper_items import ITEM_FIELDS, Item
 from autotune.moe.kernels.lookup import to_fp8
@@ -23,11 +23,6 @@ _CODES = gl.constexpr(
     )
 )
 _WRITTEN = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-
-
-@constexpr_function
-def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 32])
 
 
 @constexpr_function
@@ -66,7 +61,7 @@ def _pieces(ring: Ring, stage: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 def _zeros(pieces: gl.tuple) -> gl.tuple:
     sums = ()  # type: tuple
     for at in gl.static_range(len(pieces)):
-        sums = sums + (gl.zeros([GROUP_ROWS, pieces[at].shape[0]], gl.float32, _sums_layout(pieces[at].shape[0])),)
+        sums = sums + (gl.zeros([GROUP_ROWS, pieces[at].shape[0]], gl.float32, sums_layout(pieces[at].shape[0], 8)),)
     return sums
 
 
@@ -75,7 +70,7 @@ def _start(weights: gl.tensor, pieces: gl.tuple, sums: gl.tuple) -> gl.tuple:
     started = ()  # type: tuple
     for at in gl.static_range(len(pieces)):
         left = gl.convert_layout(
-            weights, gl.DotOperandLayout(0, _sums_layout(pieces[at].shape[0]), 4), assert_trivial=True
+            weights, gl.DotOperandLayout(0, sums_layout(pieces[at].shape[0], 8), 4), assert_trivial=True
         )
         started = started + (hopper.warpgroup_mma(left, pieces[at].permute((1, 0)), sums[at], is_async=True),)
     return started
@@ -101,7 +96,7 @@ def _sum(ring: Ring, step: gl.tensor, GROUP: gl.constexpr, WIDTH: gl.constexpr, 
 def _terms(tensors: gl.tuple, item: Item, SET: gl.constexpr, PARTS: gl.constexpr, MATRIX: gl.constexpr) -> gl.tuple:
     """Returns what a set's sums are multiplied by, and what is added to them."""
     overall, bias, _ = tensors
-    n = first_output(item.block, SET, PARTS) + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, _sums_layout(UNIT)))
+    n = first_output(item.block, SET, PARTS) + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, sums_layout(UNIT, 8)))
     added = () if bias is None else (load_bias(bias, item.expert, n, SET % PARTS, PARTS, MATRIX),)
     return (gl.load(overall + item.expert * PARTS + SET % PARTS) * (1 / STRETCH),) + added
 
@@ -110,7 +105,7 @@ def _terms(tensors: gl.tuple, item: Item, SET: gl.constexpr, PARTS: gl.constexpr
 def _scaled(sums: gl.tensor, scales: gl.tensor, terms: gl.tuple) -> gl.tensor:
     sums *= scales[None, :] * terms[0]
     if len(terms) > 1:
-        sums += gl.convert_layout(terms[1], gl.SliceLayout(1, _sums_layout(sums.shape[1])), assert_trivial=True)[
+        sums += gl.convert_layout(terms[1], gl.SliceLayout(1, sums_layout(sums.shape[1], 8)), assert_trivial=True)[
             :, None
         ]
     return sums
@@ -163,7 +158,7 @@ def _noted(
 ) -> gl.tuple:
     """Returns the scales of a piece's rows. Also where their results begin, and which of them exist."""
     stage, at = stage_of(notes.channel, done), gl.arange(0, ROWS, gl.SliceLayout(1, _WRITTEN)) + FIRST
-    scales = notes.scales.index(stage).slice(FIRST, ROWS).load(gl.SliceLayout(0, _sums_layout(ROWS)))
+    scales = notes.scales.index(stage).slice(FIRST, ROWS).load(gl.SliceLayout(0, sums_layout(ROWS, 8)))
     if GEMM.is_up:
         starts = (item.first_row + at).to(gl.int64) * MATRIX.n_padded
     else:
