@@ -39,7 +39,7 @@ INTEGRATION = Integration(
     hooks=[
         Hook("its own norms in compiled models", f"{__name__}.hook", _NEEDS),
         Hook("its own norms in other models", f"{__name__}.uncompiled", [LOADED]),
-        Hook("its own gated norm in Qwen3.5", f"{__name__}.gated", [LOADED, GATED_NORM]),
+        Hook("its own gated norm in Qwen3.5", f"{__name__}.gated", [LOADED]),
         Hook("its own quantisation after a norm", f"{__name__}.quantising", GRAPHS),
     ],
     baseline=f"{__name__}.baseline",

@@ -3,9 +3,12 @@
 from functools import partial
 from typing import Any
 
+from autotune.engines.fallback import require_none
+from autotune.engines.interfaces import first_changed
 from autotune.engines.layers.calls import CallSteps
 from autotune.engines.plugin import Plugin
 from autotune.engines.vllm.loaded import after_loading
+from autotune.engines.vllm.norm import GATED_NORM
 from autotune.engines.vllm.obstacles import require_plain_steps
 from autotune.norm import op
 from autotune.norm.kernel import NormCall
@@ -33,6 +36,8 @@ def _enter(plugin: Plugin, config: Any, model: Any) -> None:
         theirs = getattr(layer, "_fused_gdn_gated_rms_norm", None)
         if getattr(theirs, "__module__", None) == "vllm.models.qwen3_5.nvidia.model":
             require_plain_steps(config, plugin, "norm")
+            changed = first_changed([GATED_NORM])  # Checked at the start, it would import Qwen3.5 into every server.
+            require_none({str(changed): changed})
             steps = GatedSteps(plugin, TRITON, config.scheduler_config.max_num_batched_tokens)
             layer._fused_gdn_gated_rms_norm = partial(steps.norm, theirs)
 
