@@ -182,12 +182,14 @@ def _place(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.co
 
     Only the parts of long requests take scratch, and there are no more of them than `most_split`.
     """
-    me, (batch, seen) = tl.program_id(0), given
+    me = tl.program_id(0)
+    batch, seen = given
     mine = pick(seen, me)
     if me >= PLAN_BLOCK:
         mine = _extent(batch, me, HEADS)
     if HEADS.sparse:  # all requests are alike
-        (tiles, length), requests = _work(mine, HEADS, TILING), tl.num_programs(0)
+        tiles, length = _work(mine, HEADS, TILING)
+        requests = tl.num_programs(0)
         parts = tl.maximum(tl.minimum(tl.cast(limits[0], tl.int32) // (tiles * requests), length // limits[2]), 1)
         slots = requests * tiles * parts
         return mine + (parts, me * tiles * parts, me * tiles * parts, slots, tl.where(parts > 1, slots, 0))
@@ -248,7 +250,8 @@ def make_schedule(
     now = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS)
     if not PDL or ~are_few | differ(seen, now):
         placed = _place((batch, now), limits, HEADS, TILING)
-    extent, (parts, first_slot, first_split, slots, split_slots) = placed[:4], placed[4:]
+    extent = placed[:4]
+    parts, first_slot, first_split, slots, split_slots = placed[4:]
     tiles, _ = _work(extent, HEADS, TILING)
     record = extent + (request, first_slot, parts, first_split)
     _fill(schedule + RECORD, first_slot, tl.minimum(first_slot + tiles * parts, most_slots), record)
