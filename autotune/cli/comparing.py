@@ -18,7 +18,7 @@ from autotune.cli.saying import say
 from autotune.comparing import advice
 from autotune.comparing.layers import TIMEOUT_S, Comparer
 from autotune.device import Device
-from autotune.engines.engine import LAYER_SETTINGS, Engine
+from autotune.engines.engine import LAYER_SETTINGS, SERVER_ARGUMENTS, Engine
 from autotune.engines.plugin import Switch
 from autotune.engines.tuned.config_file import EngineConfigFile
 from autotune.errors import AutotuneError, InputError, MachineError
@@ -174,8 +174,9 @@ def compare_model(plan: ModelPlan, flags: Shared, faults: list[str], is_compared
     compared = []
     engine_flags: list[str] = []
     if is_compared and isinstance(host, Engine):
+        for_children = {**environment, SERVER_ARGUMENTS: json.dumps(host.arguments_in(host.line_of(plan.server)))}
         for device in flags.planned_devices()[::-1]:  # the line is for the first kind of GPU
-            found = compare_all(host, device, plan.compared, flags, environment, faults, reading)
+            found = compare_all(host, device, plan.compared, flags, for_children, faults, reading)
             compared += as_json(found)
         uses_plugin, engine_flags = advice.recommended([comparison for comparison, _ in found.values()])
         if reading:  # The user's own line gains only variables. The tables above name any better flag.

@@ -48,7 +48,7 @@ def with_few_layers(model: Model, asked: int, folder: Path) -> tuple[Model, int]
 def setups_of(engine: Engine, plan: ModelPlan, model: Model, flags: Shared, further: list[str]) -> list[servers.Setup]:
     """Ours starts first. What the first start compiles costs it memory, and that must not count for us."""
     reading, stand_in = plan.server.reading, None if model is plan.server.model else model.to_load
-    words = reading.line.command if reading else engine.serve_command(replace(plan.server, model=model))
+    words = engine.line_of(replace(plan.server, model=model)).command
     stored = []
     for target in () if reading else plan.compared:  # A user's own line gains only variables.
         with suppress(choices.NoChoiceError):

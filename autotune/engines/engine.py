@@ -19,6 +19,7 @@ from autotune.problem import Problem
 from autotune.store.comparisons import Software
 
 LAYER_SETTINGS = "AUTOTUNE_LAYER_SETTINGS"  # gives the children of a comparison those of a launch line, as JSON
+SERVER_ARGUMENTS = "AUTOTUNE_SERVER_ARGUMENTS"  # gives them the words after its program, likewise
 
 
 class Engine(Library):
@@ -81,9 +82,11 @@ class Engine(Library):
     def serve_command(self, server: Server) -> list[str]:
         """Returns the command that starts the server, with the flags that make it ask for what was tuned."""
 
+    def line_of(self, server: Server) -> Line:
+        return server.reading.line if server.reading else Line(self.serve_command(server))
+
     def how_to_start(self, server: Server, environment: Mapping[str, str], flags: Sequence[str]) -> str:
-        line = server.reading.line if server.reading else Line(self.serve_command(server))
-        return " ".join([line.with_variables(environment), *flags])
+        return " ".join([self.line_of(server).with_variables(environment), *flags])
 
     def arguments_in(self, line: Line) -> list[str] | None:
         """Returns the words after the program, or None if the line does not start this engine's server."""

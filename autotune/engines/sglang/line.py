@@ -80,8 +80,18 @@ def _split(given: Mapping[str, Any]) -> tuple[Split, int]:
     return Split(gpus // groups, ep, groups, given.get("--ep-num-redundant-experts", 0), mlp_tp, shared_tp), replicas
 
 
+def _attention_flag(given: Mapping[str, Any]) -> str:
+    return "--decode-attention-backend" if "--decode-attention-backend" in given else "--attention-backend"
+
+
+def _backends(given: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the named back ends with which ours can take turns. Any other keeps ours out."""
+    ours_beside = {"moe": ("--moe-runner-backend", "triton"), "decode": (_attention_flag(given), "fa3")}
+    return {op: f"{flag} {name}" for op, (flag, name) in ours_beside.items() if given.get(flag) == name}
+
+
 def _kept_out(given: Mapping[str, Any]) -> list[KeptOut]:
-    attention = "--decode-attention-backend" if "--decode-attention-backend" in given else "--attention-backend"
+    attention = _attention_flag(given)
     has_own_layout = given.get("--moe-runner-backend", "auto") not in ("auto", "triton")
     offloaded, adapters = "ours was timed on weights in the GPU's memory", "our kernels take no adapters"
     ungraphed, split_context = "ours was timed in a CUDA graph", "a request's context is split over GPUs"
@@ -137,7 +147,7 @@ def read(line: Line, arguments: Sequence[str]) -> Reading:
             "max_requests": max(1, requests // split.dp) if requests else None,
             "disable_shared_experts_fusion": given.get("--disable-shared-experts-fusion"),
         },
-        backends={"moe": "--moe-runner-backend triton"} if given.get("--moe-runner-backend") == "triton" else {},
+        backends=_backends(given),
         layer_settings={name: given[flag] for name, flag in kernels.items() if flag in given},
         kept_out=kept_out,
         shaping=line_flags.shaping(given, kept_out, (*_KEEPING_OUT, *_SWITCHES_THAT_KEEP_OUT)),

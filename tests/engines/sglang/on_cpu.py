@@ -56,11 +56,20 @@ def plain_experts(hidden_states, w1, w2, topk_output, moe_runner_config, **other
     return hidden_states.copy_(result * (moe_runner_config.routed_scaling_factor or 1))
 
 
+def without_images():
+    """SGLang's configs import libraries for images and tokenizers, and use them only for a request."""
+    if lacking := [name for name in ("torchvision", "sentencepiece") if find_spec(name) is None]:
+        import_module("sglang.srt.configs.utils").register_image_processor = lambda *classes: None
+        sys.meta_path += map(FindsAbsent, lacking)
+
+
 @cache
-def stand_in():
-    # Its layers import the configs and tokenizers of all its models, which need many more libraries.
+def stand_in(reads_configs=False):
+    # Its layers import the configs and tokenizers of all its models, which takes long.
     lacking = [name for name in OPTIONAL if find_spec(name) is None]
-    sys.meta_path[:0] = map(FindsAbsent, [*UNUSED, *lacking])
+    sys.meta_path[:0] = map(FindsAbsent, [*(() if reads_configs else UNUSED), *lacking])
+    if reads_configs:
+        without_images()
     if not isinstance(getattr(import_module("xgrammar").StructuralTag, "model_fields", None), dict):
         sys.modules["xgrammar"].StructuralTag = dict  # an empty stand-in is installed, and pydantic needs a type
     lacks_kernels = not DEVICE.is_interpreter and find_spec("sgl_kernel") is None

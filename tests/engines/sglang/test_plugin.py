@@ -9,7 +9,7 @@ from tests.support import package_folder, passes_apart
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("checks", ["layer", "step", "line"])
+@pytest.mark.parametrize("checks", ["layer", "step", "line", "settled"])
 def test_in_sglangs_own_layers(checks):
     package_folder("sglang")
     passes_apart(f"engines/sglang/{checks}_checks.py")

@@ -26,8 +26,10 @@ _NEEDS = (
 
 def _asks_for(operation: Attention, layer: AttentionLayer, server: Server) -> Sequence[Problem]:
     """SGLang's pages hold one token, unless its line says otherwise. Its drafts are checked as prompts."""
+    gets_triton = server.model.is_of("gemma4", "gemma4_text") and "decode" not in server.backends
     obstacles = {
         "SGLang runs FlashAttention-3, beside which we serve, only on Hopper.": server.device.arch.name != "sm_90",
+        "SGLang gives this model its Triton kernel. Ours takes turns only with --attention-backend fa3.": gets_triton,
         "SGLang keeps its own kernel for narrower values.": layer.value_dim not in (None, layer.head_dim),
     }
     if why := next((why for why, applies in obstacles.items() if applies and not server.device.is_interpreter), None):

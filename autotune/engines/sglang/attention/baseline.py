@@ -11,13 +11,14 @@ from autotune.attention.inputs import CAPACITY
 from autotune.attention.kernels.launch import AttentionArguments
 from autotune.attention.problem import DecodeProblem
 from autotune.engines.baseline import BaselineLayer, Candidates, LoadedStep
-from autotune.engines.sglang import lone_layer
+from autotune.engines.sglang import lone_layer, settled
 from autotune.engines.sglang.attention.hook import DEFAULT, AttentionSteps, attend
+from autotune.errors import AutotuneError
 from autotune.target import Site
 
 
 def candidates(p: DecodeProblem) -> Candidates:
-    return lone_layer.only(DEFAULT)
+    return lone_layer.only((settled.decode_attention() or DEFAULT).upper())
 
 
 def _theirs(ver: int, **call: Any) -> Any:
@@ -46,6 +47,8 @@ class Layer(BaselineLayer):
     problem: DecodeProblem
 
     def load(self, args: AttentionArguments, site: Site) -> LoadedStep:
+        if not self.is_ours and self.name != DEFAULT:
+            raise AutotuneError("ours serves only beside --attention-backend fa3")
         p = self.problem
         call = {
             "q": args.q.flatten(0, -3),

@@ -20,6 +20,7 @@ from autotune.problem import Problem
 
 _MOE = "sglang.srt.layers.moe"
 _QWEN = ("qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5_moe")
+_DEEPSEEK = ("DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "MistralLarge3ForCausalLM")
 _NEEDS = (
     *HOOKS,
     Need(f"{_MOE}.moe_runner.runner:MoeRunner.run", "dispatch_output quant_info lora_info"),
@@ -74,14 +75,18 @@ def has_fused_shared_expert(server: Server) -> bool:
 
 
 def _gets_flashinfer(layer: MoELayer, server: Server) -> bool:
-    """Where a lone layer would take Triton, a server settles `auto` by the model first."""
+    """Where a lone layer would take Triton, a server settles `auto` by the model first.
+
+    This spares the tuning of the families that we know. For any other, a comparison asks SGLang itself.
+    """
     model, arch = server.model, server.device.arch
     if "moe" in server.backends or arch.is_amd or server.device.is_interpreter:
         return False
     is_16_bit = layer.dtype in ("bf16", "fp16")
     if model.is_of("nemotron_h") and (is_16_bit or "quant_algo" in str(model.quantisation)):
         return arch.name not in ("sm_80", "sm_86")
-    return arch.name == "sm_100" and model.is_of(*_QWEN, "glm4_moe" if is_16_bit else "llama4")
+    by_format = ["glm4_moe"] if is_16_bit else ["llama4", "mimo_v2_flash"]
+    return arch.name == "sm_100" and model.is_of(*_QWEN, *_DEEPSEEK, *by_format)
 
 
 def _asks_for(operation: MoE, layer: MoELayer, server: Server) -> Sequence[Problem]:

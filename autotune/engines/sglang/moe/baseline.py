@@ -14,7 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from autotune.engines.baseline import Candidates, LoadedStep
 from autotune.engines.baseline_moe import BaselineMoE, load_experts
-from autotune.engines.sglang import lone_layer
+from autotune.engines.sglang import lone_layer, settled
 from autotune.engines.sglang.moe.activations import activation_fields
 from autotune.engines.sglang.moe.hook import SAME_LAYOUT
 from autotune.errors import AutotuneError, sentence
@@ -65,7 +65,7 @@ def _runner_of(layer: Any) -> str | None:
 
 
 def candidates(p: MoEProblem) -> Candidates:
-    if (default := _runner_of(_build(p, "auto"))) is None:
+    if (default := settled.moe_runner() or _runner_of(_build(p, "auto"))) is None:
         raise AutotuneError("its default has no runner for this format, so there is nothing to compare with")
     names, refused = [default], {}
     for each in MoeRunnerBackend:
