@@ -98,12 +98,11 @@ class RunnerSteps(Steps[None, RunnerStep]):
     def _arguments(self, step: RunnerStep) -> dict[str, Any]:
         weights = step.weights
         router_weights, ids, _ = step.dispatched.topk_output
-        factor = step.runner.config.routed_scaling_factor
         return {
             "x": step.dispatched.hidden_states,
             "w1": weights.w13_weight,
             "w2": weights.w2_weight,
-            "topk_weights": router_weights if factor in (None, 1.0) else router_weights * factor,
+            "topk_weights": router_weights,
             "topk_ids": ids,
             "w1_scale": weights.w13_scale,
             "w2_scale": weights.w2_scale,
@@ -114,6 +113,7 @@ class RunnerSteps(Steps[None, RunnerStep]):
             "block_shape": weights.block_shape,
             "activation": self._activation,
             "expert_map": self._expert_map,
+            "scale": step.runner.config.routed_scaling_factor,
         }
 
     def warm_up(self, key: None, step: RunnerStep, sizes: Sequence[int]) -> None:
