@@ -99,6 +99,7 @@ def stand_in_for_cuda():
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts, TritonWNA16Experts
     from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, mxfp4, unquantized
     from vllm.model_executor.layers.fused_moe.router import fused_topk_router, router_factory
+    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -138,6 +139,8 @@ def stand_in_for_cuda():
     fused_topk_router.vllm_topk_softmax = plain_router
     # As its last step, that of vLLM 0.35 refuses ungated experts on a CPU.
     FusedMoEConfig.__post_init__ = suppressing(NotImplementedError)(FusedMoEConfig.__post_init__)
+    # vLLM inspects a model that it has not seen before in a new process, which would lack these stand-ins.
+    registry._run_in_subprocess = lambda inspect: inspect()
     obstacles.has_graphs = lambda config: True
     Vllm.plugin_obstacle = lambda self: None
     sparse_hook.BACKENDS += ("XPU_MLA_SPARSE",)
