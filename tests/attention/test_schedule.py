@@ -60,6 +60,11 @@ def test_very_long_tiles_that_would_leave_processors_idle_take_two_waves(monkeyp
     assert parts_of(Batch([600], [64]), monkeypatch, problem=problem, processors=6) == {0: 3}
 
 
+def test_decode_steps_beside_them_stay_whole_where_their_halves_would_make_a_third_wave(monkeypatch):
+    problem = VarlenProblem(1, 1, 32, causal=True, page_size=16)
+    assert parts_of(Batch([600, 260], [64, 1]), monkeypatch, problem=problem, processors=6) == {0: 3, 1: 1}
+
+
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(("decodes", "parts"), [(64, 1), (40, 2)])

@@ -127,15 +127,15 @@ def _share(extent: tl.tuple, cut: tl.tuple, HEADS: tl.constexpr, TILING: tl.cons
 @triton.jit
 def _needs_halving(
     given: tl.tuple, limits: tl.tuple, rate: tl.tensor, rounds_up: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
-) -> tl.tensor:
-    """Tells whether items of half the length would end sooner.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tells whether items of half the length would end sooner, and whether thin requests can then be rounded up too.
 
     They do where long items of like length fill one wave and a bit, which takes as long as two. They also do where one
     wave of very long items leaves many SMs idle, and two waves would not.
     """
     aim, _saturating, least_tiles, most_split = limits
     alike, halved = tl.zeros((PLAN_BLOCK,), tl.float32), tl.zeros((PLAN_BLOCK,), tl.float32)
-    is_late = tl.zeros((PLAN_BLOCK,), tl.int32)
+    is_late, of_thin = tl.zeros((PLAN_BLOCK,), tl.int32), tl.zeros((PLAN_BLOCK,), tl.float32)
     for first in range(0, tl.num_programs(0), PLAN_BLOCK):
         extent = _extents(given, first, HEADS)
         tiles, length = _work(extent, HEADS, TILING)
@@ -143,10 +143,13 @@ def _needs_halving(
         is_alike = length * TILING.block_n >= 2 * extent[1] if HEADS.causal else length > 0
         alike += tl.where((length * rate > 0.5) & (parts > 1) & is_alike, tiles, 0)
         halved += tl.where(parts > 1, 1.0 * tiles * parts, 0.0)
-        is_long = is_alike & (length >= whole * _VERY_LONG) & ~_is_thin(extent, HEADS, TILING)
+        is_thin, fewer = _is_thin(extent, HEADS, TILING), _parts(length, 2 * rate, 0, least_tiles)
+        of_thin += tl.where(is_thin & (parts > 1), 1.0 * tiles * (parts - tl.where(fewer > 1, fewer, 0)), 0.0)
+        is_long = is_alike & (length >= whole * _VERY_LONG) & ~is_thin
         is_late |= (is_long & (length * rate > whole * _LATE)).to(tl.int32)
-    slots = tl.sum(halved)
-    return ((tl.sum(alike) > aim) & (slots <= most_split)) | ((tl.max(is_late) > 0) & (slots <= 2 * aim))
+    slots, has_late = tl.sum(halved), tl.max(is_late) > 0
+    for_all = ((tl.sum(alike) > aim) & (slots <= most_split)) | (has_late & (slots <= 2 * aim))
+    return for_all | (has_late & (slots - tl.sum(of_thin) <= 2 * aim)), for_all
 
 
 @triton.jit
@@ -171,8 +174,10 @@ def _cut(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.cons
     rounds_up = (tl.sum(long) <= aim).to(tl.int32)
     thin_round_up = rounds_up & (tl.sum(thin) < saturating).to(tl.int32)
 
-    if most_split > aim + 1 and _needs_halving(given, limits, rate, rounds_up, HEADS, TILING):
-        rate, rounds_up, thin_round_up = 2 * rate, 1, 1
+    if most_split > aim + 1:
+        halves, thin_too = _needs_halving(given, limits, rate, rounds_up, HEADS, TILING)
+        if halves:
+            rate, rounds_up, thin_round_up = 2 * rate, 1, thin_too.to(tl.int32)
     return rate, rounds_up, thin_round_up, least_tiles
 
 
