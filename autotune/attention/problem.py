@@ -302,8 +302,17 @@ class SplitProblem(AttentionProblem):
             return None
         if heads.values_in_keys:
             return self._deepest([HopperConfig(rows, 64, least_tiles=1 if heads.sparse else 2)], device)
-        keys, together = 128 if heads.loaded_width <= 256 else 64, ceil_power_of_two(heads.kv_heads, 1, 64)
-        return HopperConfig(rows, keys, head_group=together, programs=2, least_tiles=2)
+        return HopperConfig(rows, 64, head_group=ceil_power_of_two(heads.kv_heads, 1, 64), programs=2, least_tiles=2)
+
+    def _narrow_fp8_default(self, block_m: int) -> SplitConfig:
+        """Widening lengthens each warp's chain of steps, which many small programs hide best."""
+        heads = self.geometry()
+        if twins := self._allows_twins(64):
+            block_m = ceil_power_of_two(2 * heads.group * heads.queries, 16)
+        warps = 4 if block_m == 64 else 1 if heads.loaded_width * (1 + twins) <= 128 else 2
+        block_n = min(64, 32 * warps)
+        in_page = heads.page_size % block_n == 0
+        return SplitConfig(block_m, block_n, warps, 3, overlap=True, programs=8 // warps, in_page=in_page, twins=twins)
 
     def portable_config(self, size: int, device: Device) -> Config:
         heads, arch = self.geometry(), device.arch
@@ -312,9 +321,12 @@ class SplitProblem(AttentionProblem):
         is_roomy = arch.shared_bytes >= 160 << 10
         most_rows = max(16, min(64, (32768 if is_roomy else 16384) // heads.value_pieces[0].block))
         block_m = ceil_power_of_two(heads.group * heads.queries, 16, most_rows)
+        if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32 and not heads.sparse:
+            return self._narrow_fp8_default(block_m)
+        is_plain = is_hopper and self.cache_bytes == 2 and not heads.values_in_keys
         config = SplitConfig(
             block_m=block_m,
-            block_n=64,
+            block_n=128 if is_plain and heads.loaded_width <= 128 and block_m >= 32 else 64,
             # Unpacking takes many registers, and more when swapped.
             warps=8 if heads.is_packed or block_m * heads.value_dim > 16384 else 4,
             stages=3,
@@ -322,12 +334,8 @@ class SplitProblem(AttentionProblem):
             swap=is_hopper and heads.value_dim >= 64 and block_m < 64 and not heads.is_packed,
             overlap=arch.has_dependent_launch,
         )
-        if is_hopper and self.cache_bytes == 1 and heads.loaded_width <= 256 and block_m <= 32 and not heads.sparse:
-            # Widening lengthens each warp's chain of steps, which many small programs hide best.
-            twins = self._allows_twins(block_m)
-            warps = 1 if heads.loaded_width * (1 + twins) <= 128 else 2
-            config = replace(config, block_n=32 * warps, warps=warps, swap=False, programs=8 // warps, twins=twins)
-            return replace(config, in_page=heads.page_size % config.block_n == 0)
+        if is_plain and 2 * self.shared_bytes(replace(config, stages=2), device) <= arch.shared_bytes:
+            config = self._shrunk(config, device, 0.5)  # A second program on an SM is worth more than a third stage.
         config = self._shrunk(config, device, 0.9 if is_hopper else 0.75)
         in_page = heads.page_size % config.block_n == 0 and not heads.sparse
         return replace(
@@ -478,11 +486,12 @@ class VarlenProblem(AttentionProblem):
         return _grouped_heads(self, causal=self.causal, queries=0)
 
     def _hopper_default(self, size: int, device: Device) -> HopperConfig | None:
-        late = self.geometry().loaded_width != 256  # as measured at widths 64, 128 and 256
+        width = self.geometry().loaded_width
+        late = not 128 < width <= 256  # as measured with heads of 64, 80, 128 and 256
         usual = HopperConfig(128, rescale_late=late, head_group=4, least_tiles=2)
         if self.window and self.window <= _SHORT_WINDOW:  # Small tiles waste less at its edges.
             return self._deepest([replace(usual, block_n=64, programs=int(4 * self.window > _SHORT_WINDOW))], device)
-        if self.cache_bytes == 2 and self.geometry().loaded_width == 256:  # A third stage only delays an item's start.
+        if self.cache_bytes == 2 and width == 256:  # A third stage only delays an item's start.
             return replace(usual, block_n=128)
         return self._deepest((replace(usual, block_n=keys) for keys in self._key_tiles()), device)
 
