@@ -1,6 +1,6 @@
 """Has vLLM choose and run its Triton back ends without a GPU, on the interpreter. Import this before vLLM.
 
-Its few CUDA steps are written out in PyTorch. With a GPU, nothing is changed.
+Its few CUDA steps are written out in PyTorch. With a GPU, nothing is changed, unless ranks must share it.
 """
 
 import os
@@ -9,6 +9,8 @@ from functools import cache
 from types import SimpleNamespace
 
 import torch
+
+from tests.engines.vllm import one_gpu
 
 HAS_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -66,20 +68,6 @@ def keep_weight(layer, remove_weight):
     layer.cpu_linear = torch.nn.functional.linear
 
 
-def gather_rows(communicator, rows, dim=0, sizes=None):
-    """vLLM's collectives for unlike counts of rows are NCCL's."""
-    if isinstance(rows, list):
-        return [gather_rows(communicator, each, dim, sizes) for each in rows]
-    gathered = [None] * communicator.world_size
-    torch.distributed.all_gather_object(gathered, rows.clone(), communicator.cpu_group)
-    return torch.cat(gathered, dim)
-
-
-def scatter_sums(communicator, rows, dim=0, sizes=None):
-    total = gather_rows(communicator, rows[None]).sum(0)
-    return (total.split(sizes, dim) if sizes else total.chunk(communicator.world_size, dim))[communicator.rank_in_group]
-
-
 @contextmanager
 def suppressing(error):
     with suppress(error):
@@ -90,6 +78,8 @@ def suppressing(error):
 def stand_in_for_cuda():
     os.environ.update(ENVIRONMENT)
     if HAS_GPU:
+        if one_gpu.VARIABLE in os.environ:
+            one_gpu.share_one_gpu()
         return
     from vllm import _custom_ops
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -131,7 +121,7 @@ def stand_in_for_cuda():
         fp8.Fp8MoeBackend[name] for name in ("TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
     ]
     TritonExperts.apply = plain_experts
-    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_rows, scatter_sums
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = one_gpu.gather_rows, one_gpu.scatter_sums
     linear.dispatch_unquantized_gemm = lambda backend: utils.default_unquantized_gemm
     utils.dispatch_cpu_unquantized_gemm = keep_weight
     _custom_ops.scaled_fp8_quant = plain_fp8

@@ -1,4 +1,4 @@
-"""Whole vLLM engines of two ranks, which talk over gloo on the CPU. `test_server.py` has a pipeline of two."""
+"""Whole vLLM engines of two ranks, which talk over gloo, on the CPU or on one GPU. `test_server.py` has a pipeline."""
 
 import json
 import socket
@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.engines.small_models import checkpoint, largest_error
-from tests.support import ROOT, package_folder, user_environment
+from tests.engines.vllm import one_gpu
+from tests.support import DEVICE, ROOT, package_folder, user_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.extra, pytest.mark.release]
 SPLITS = {
@@ -27,7 +28,8 @@ def serve(folder, switches):
     command, ranks = [sys.executable, ROOT / "tests/engines/vllm/serve_checkpoint.py", folder], []
     try:
         for rank, switch in enumerate(switches):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "AUTOTUNE_VLLM": switch, "TRITON_INTERPRET": "1"}
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "AUTOTUNE_VLLM": switch, one_gpu.VARIABLE: "1"}
+            own["TRITON_INTERPRET"] = str(int(DEVICE.is_interpreter))
             with (folder / f"{rank}.log").open("w") as log:
                 ranks.append(subprocess.Popen(command, env=user_environment(**meeting, **own), stdout=log, stderr=log))
         for rank, process in enumerate(ranks):
@@ -44,6 +46,7 @@ def test_two_ranks_answer_as_one_model_and_send_no_more_with_us(split, tmp_path)
     model = checkpoint("qwen3_moe", tmp_path).float()
     prompts = [torch.randint(128, (length,)).tolist() for length in (3, 19)]
     options = {**SPLITS[split], "distributed_executor_backend": "external_launcher", "seed": 0}
+    options |= {"enforce_eager": True, "disable_custom_all_reduce": True, "moe_backend": "triton"}
     job = {"prompts": prompts, "options": options, "is_compiled": False, "faults": []}
     (tmp_path / "job.json").write_text(json.dumps(job))
     both, first_only, second_only = serve(tmp_path, [OURS, OURS]), *serve(tmp_path, [OURS, "0"])

@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 from tests.engines.small_models import checkpoint, largest_error
+from tests.engines.vllm import one_gpu
 from tests.support import DEVICE, ROOT, package_folder, python, user_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.extra, pytest.mark.release]
@@ -81,13 +82,10 @@ def test_a_strict_one_refuses_to_start_without_its_choices(tmp_path):
     assert "AUTOTUNE_STRICT is set, and the server lacks" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.interpreter
 def test_a_pipeline_of_two_ranks_answers_as_one_model(tmp_path):
     model, prompt = checkpoint("mixtral", tmp_path).float(), list(range(5, 24))
-    with serving(tmp_path, "-pp", "2", "--return-tokens-as-token-ids", AUTOTUNE_VLLM="moe,decode,varlen") as (
-        server,
-        ask,
-    ):
+    flags = "-pp", "2", "--distributed-executor-backend", "mp", "--return-tokens-as-token-ids"
+    with serving(tmp_path, *flags, AUTOTUNE_VLLM="moe,decode,varlen", **{one_gpu.VARIABLE: "1"}) as (server, ask):
         log = log_once_ready(server, tmp_path)
         asked = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 3, "ignore_eos": True}
         reply = json.loads(ask("/v1/completions", asked))["choices"][0]["logprobs"]
