@@ -1,4 +1,4 @@
-"""The choices of a projection's three kernels. search_spaces/linear.toml explains them."""
+"""The choices of a projection's four kernels. search_spaces/linear.toml explains them."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -39,3 +39,16 @@ class HopperConfig(Config):
     warps: int = one_of(1, 2, 4, 8, 16, default=4)
     stages: int = one_of(1, 2, 3, 4, 6, 8, default=4)
     in_shared: bool = one_of(False, True, default=True)
+
+
+@dataclass(frozen=True)
+class StreamedConfig(Config):
+    """As `tiled`, in Gluon. Each stage is filled with weights while the launch before this one runs."""
+
+    structure: ClassVar = "streamed"
+    block_k: ClassVar = 128
+    block_m: int = one_of(16, 32, 64, default=32)
+    block_n: int = one_of(64, 128, default=64)
+    groups: int = one_of(1, 2, 3, default=1)
+    stages: int = one_of(*range(1, 17), default=4)
+    splits: int = one_of(*range(1, 17), default=1)

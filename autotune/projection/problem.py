@@ -8,7 +8,7 @@ from autotune.device import Device
 from autotune.errors import InputError, printable
 from autotune.machine import hopper_obstacle
 from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
-from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.projection.config import DirectConfig, HopperConfig, StreamedConfig, TiledConfig
 
 CHUNK_BYTES = 128  # of a row of weights, that one warp of `hopper` multiplies in a step
 _MOST_STEPS = 64  # of `hopper`, whose loop is unrolled
@@ -24,7 +24,7 @@ class LinearProblem(Problem):
     """`n` outputs from `k` inputs, for each of `heads` matrices. The defaults are Qwen3-30B-A3B's q, k and v."""
 
     op: ClassVar = "linear"
-    structures: ClassVar = (TiledConfig, DirectConfig, HopperConfig)
+    structures: ClassVar = (TiledConfig, DirectConfig, HopperConfig, StreamedConfig)
     buckets: ClassVar = (1, 2, 4, 8, 16, 32, 64)
     most_useful: ClassVar = 64
     told_kinds: ClassVar = ("normed",)
@@ -88,20 +88,44 @@ class LinearProblem(Problem):
         """Tells whether so many inputs, which are multiplied at once, always lie under one scale."""
         return self.block_shape is None or self.block_shape[1] % inputs == 0
 
-    def steps(self, config: HopperConfig) -> int:
+    def steps(self, config: HopperConfig | StreamedConfig) -> int:
+        """Returns those of one program."""
+        if isinstance(config, StreamedConfig):
+            return cdiv(self.k, config.block_k * config.splits)
         return cdiv(self.k * self.weight_bytes, CHUNK_BYTES * config.warps)
 
     def shared_bytes(self, config: Config) -> int:
         if isinstance(config, TiledConfig):
             return config.stages * config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
+        if isinstance(config, StreamedConfig):
+            stage = config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
+            sums = 4 * config.block_m * config.block_n * config.groups
+            return min(config.stages, self.steps(config)) * stage + sums + 1024
         if not isinstance(config, HopperConfig):
             return 0
         stages = min(config.stages, self.steps(config)) * config.in_shared
         return config.warps * config.block_n * max(stages * CHUNK_BYTES, 4 * config.block_m)
 
+    def residents(self, config: StreamedConfig, device: Device) -> int:
+        """Returns the programs that an SM holds at once, by their shared memory and their registers."""
+        sums, widened = config.block_n * config.block_m // 128, config.block_n * config.block_k // 256
+        needed = config.groups * (40 + sums + self.is_fp8 * (sums + widened)) + 32  # of a thread of each warp group
+        return max(1, min(3, 512 // (needed + 8), device.arch.shared_bytes // self.shared_bytes(config)))
+
+    def _streamed_obstacle(self, config: StreamedConfig, device: Device) -> str | None:
+        if self.heads or self.transposed or self.k % 16:
+            return "streamed needs one matrix whose inputs lie side by side, in multiples of 16"
+        if not self._fits_scales(config.block_k):
+            return f"streamed needs scales for multiples of {config.block_k} inputs"
+        if config.stages < self.steps(config) and config.stages % config.groups:
+            return "its groups must divide its stages"
+        return "its stages do not fit shared memory" if self.shared_bytes(config) > device.arch.shared_bytes else None
+
     def obstacle(self, config: Config, device: Device) -> str | None:
         if isinstance(config, TiledConfig) and not self._fits_scales(config.block_k):
             return "block_k must divide the inputs under one scale"
+        if isinstance(config, StreamedConfig):
+            return hopper_obstacle(device) or self._streamed_obstacle(config, device)
         if not isinstance(config, HopperConfig):
             return None
         obstacles = {
@@ -141,7 +165,21 @@ class LinearProblem(Problem):
         warps = ceil_power_of_two(chunks / 2, high=(16 if size <= 8 else 8) if is_narrow else 4)
         return HopperConfig(ceil_power_of_two(size, 8, 32), 16, warps, 4, in_shared=size <= 8 and not is_narrow)
 
+    def _streamed(self, size: int, device: Device) -> StreamedConfig:
+        """One wave of programs is the fastest. If there are more, an SM holds two at once."""
+        spare = device.processors // cdiv(self.n, 64)
+        groups = 2 if (spare or size <= 32) and self.k > StreamedConfig.block_k else 1
+        config = StreamedConfig(ceil_power_of_two(size, 16), 64, groups, splits=max(1, min(spare, self.k >> 10, 16)))
+        room = device.arch.shared_bytes * (1 if spare else 0.49)
+        depths = (stages for stages in (16, 12, 8, 6, 4, 3) if stages % groups == 0 and stages < self.steps(config) + 4)
+        deepest_first = (replace(config, stages=stages) for stages in depths)
+        return next((each for each in deepest_first if self.shared_bytes(each) <= room), config)
+
     def default_config(self, size: int, device: Device) -> Config:
+        is_broad = 2 * cdiv(self.n, 64) >= device.processors
+        may_stream = self.is_fp8 and (8 if is_broad else 16) < size <= 64
+        if may_stream and not self.obstacle(many := self._streamed(size, device), device):
+            return many
         if 1 < size <= 16 and not self.obstacle(few := self._hopper(size, device), device):
             return few
         config = self.portable_config(size, device)

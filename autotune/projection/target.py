@@ -12,7 +12,7 @@ from autotune.device import Device
 from autotune.norm import target as norm
 from autotune.norm.problem import WIDEST, NormProblem
 from autotune.problem import Config, cdiv, ceil_power_of_two
-from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.projection.config import DirectConfig, HopperConfig, StreamedConfig, TiledConfig
 from autotune.projection.kernels.launch import launch
 from autotune.projection.kernels.matrix import LinearCall, norm_of, results_of
 from autotune.projection.problem import LinearProblem
@@ -57,6 +57,8 @@ class _Kernels(OwnKernels):
             return self._direct_feasible(config, bucket, device)
         if isinstance(config, HopperConfig):
             return self._hopper_feasible(config, bucket, device)
+        if isinstance(config, StreamedConfig):
+            return self._streamed_feasible(config, bucket, device)
         assert isinstance(config, TiledConfig)
         has_better = bucket <= 8 and not self.problem.obstacle(HopperConfig(), device)
         return (
@@ -79,6 +81,22 @@ class _Kernels(OwnKernels):
         registers = config.block_n * config.block_k * p.weight_bytes / (4 * threads)
         has_a_run_a_thread = config.block_k >= 8 * threads or config.warps == 1
         return has_a_run_a_thread and 4 <= registers <= 128 and p.k / 8 <= config.block_k < max(256, 2 * p.k)
+
+    def _streamed_feasible(self, config: StreamedConfig, bucket: int, device: Device) -> bool:
+        """Further groups only help to widen fp8, and splits only to fill the GPU."""
+        p = self.problem
+        steps, tiles, slots = (
+            p.steps(config),
+            cdiv(p.n, config.block_n),
+            device.processors * p.residents(config, device),
+        )
+        return (
+            config.block_m == ceil_power_of_two(bucket, 8)
+            and config.groups <= (steps if p.is_fp8 else 1)
+            and min(steps, max(3, 2 * config.groups)) <= config.stages < steps + 4
+            and (config.splits == 1 or (tiles * config.splits <= slots and steps >= 4))
+            and (config.block_n == 64 or tiles >= device.processors / 2)
+        )
 
     def _hopper_feasible(self, config: HopperConfig, bucket: int, device: Device) -> bool:
         p = self.problem

@@ -9,11 +9,12 @@ from autotune.audit import support
 from autotune.machine import hopper_obstacle
 from autotune.measure.correctness import WrongResultError
 from autotune.problem import powers_of_two
-from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.projection.config import DirectConfig, HopperConfig, StreamedConfig, TiledConfig
 from autotune.projection.kernels.matrix import Matrix
 from autotune.projection.target import LinearTarget
+from tests.compat.gluon_on_cpu import hopper_or_its_model
 from tests.decode_step.checking import check
-from tests.support import DEVICE, HERE
+from tests.support import DEVICE, H100, HERE
 
 FORMS = {
     "bf16": LinearProblem(96, 384),
@@ -57,6 +58,33 @@ def test_more_inputs_than_wait_in_registers():
 def test_the_kernel_in_gluon(form, config):
     for tokens in (5, 70):
         check_each_kind(FORMS[form], tokens, config)
+
+
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        (LinearProblem(96, 400), StreamedConfig(16, 64, groups=1, stages=2)),
+        (LinearProblem(37, 528, "fp16"), StreamedConfig(64, 128, groups=2, stages=2, splits=2)),
+        (LinearProblem(160, 1040, "fp8"), StreamedConfig(32, 64, groups=2, stages=2)),
+        (LinearProblem(200, 656, "fp8", (32, 256)), StreamedConfig(32, 128, groups=3, stages=3, splits=4)),
+        (FORMS["fp8 by row"], StreamedConfig(32, 64, groups=1, stages=1)),
+        (FORMS["fp8 with one scale"], StreamedConfig(16, 64, groups=2, stages=4)),
+    ],
+)
+def test_the_streamed_kernel(problem, config, monkeypatch):
+    hopper_or_its_model(monkeypatch)
+    assert problem.obstacle(config, H100) is None
+    for tokens in (5, 70):
+        check_each_kind(problem, tokens, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [12, 30, 64])
+def test_a_repeated_call_streams_the_weights_that_it_is_given(tokens):
+    x, scales = rows(tokens, 512), torch.ones(40, 4, device=HERE)
+    weights = rows(3, 5120, 512).to(torch.float8_e4m3fn)
+    for weight in weights:
+        close(autotune.linear(x, weight, weight_scale=scales, block_shape=(128, 128)), x.float() @ weight.float().T)
 
 
 @pytest.mark.parametrize("fault", [{"scale_stride_n": 0}, {"scale_stride_k": 0}, {"k": 384}])
@@ -149,7 +177,8 @@ def test_the_command_tunes_a_file_that_the_function_is_served(run, caplog):
 @pytest.mark.parametrize("arch", support.COMPILED_FOR)
 def test_every_size_has_a_default_that_fits_each_architecture(arch):
     gpu = device.named(arch)
-    for problem in (LinearProblem(), LinearProblem(65536, 7168, "fp8"), LinearProblem(64, 64, transposed=True)):
+    in_fp8 = [LinearProblem(n, k, "fp8") for n, k in ((65536, 7168), (5120, 2048), (128, 28672), (2048, 128))]
+    for problem in (LinearProblem(), *in_fp8, LinearProblem(64, 64, transposed=True)):
         for size in powers_of_two(1, 1024):
             config = problem.default_config(size, gpu)
             assert problem.obstacle(config, gpu) is None and problem.shared_bytes(config) <= gpu.arch.shared_bytes

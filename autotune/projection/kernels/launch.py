@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
 from autotune.norm import kernel as norm
 from autotune.norm.problem import NormProblem
 from autotune.problem import Config, cdiv
-from autotune.projection.config import DirectConfig, HopperConfig, TiledConfig
+from autotune.projection.config import DirectConfig, HopperConfig, StreamedConfig, TiledConfig
 from autotune.projection.kernels.direct import project_directly
 from autotune.projection.kernels.matrix import LinearCall, Matrix, norm_of
 from autotune.projection.kernels.tiled import ADDED, add_splits, project_in_tiles
@@ -18,12 +19,13 @@ from autotune.runtime.launching import cacheable, scratch, start, token_and_head
 
 _HELD_REGISTERS = 128  # of a thread, for the weights that `direct` loads before its wait
 _MOST_HELD = 8  # blocks
+_LOADER_REGISTERS = 32
 
 
 def _suits_hopper(call: LinearCall) -> bool:
     """Its loads take 16 bytes each, and Triton knows that of a stride only if it is a multiple of 16."""
     strides = *token_and_head_strides(call.x), *call.weight.stride()[:-1]
-    return call.weight.stride(-1) == 1 and all(
+    return suits_tma(call.weight) and all(
         number % 16 == 0 for number in (call.x.data_ptr(), call.weight.data_ptr(), *strides)
     )
 
@@ -69,19 +71,43 @@ def _start_direct(
     )
 
 
-def _start_tiled(problem: LinearProblem, call: LinearCall, config: TiledConfig, overlap: bool, out: Tensor) -> None:
-    parts = scratch(out, (config.splits, *out.shape), torch.float32) if config.splits > 1 else out
-    shared = {**_common(problem, call, parts), "SPLITS": config.splits, "PDL": overlap, "overlap": overlap}
-    start(
-        project_in_tiles,
-        _programs(problem, len(call.x), config.block_m, config.block_n) * config.splits,
-        **shared,
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
-        warps=config.warps,
-        stages=config.stages,
+def _start_streamed(
+    problem: LinearProblem, config: StreamedConfig, device: Device, programs: int, named: dict[str, Any]
+) -> None:
+    """Where two programs fit an SM, one of them can be the next launch's."""
+    from autotune.projection.kernels import streamed  # Importing Gluon takes a while.
+
+    count, steps = config.groups + 1, problem.steps(config)
+    registers = min(512 // problem.residents(config, device), 232 * config.groups + _LOADER_REGISTERS) // count // 8 * 8
+    each = (registers * count - _LOADER_REGISTERS) // config.groups // 8 * 8
+    stream = streamed.Stream(
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        stages=min(config.stages, steps),
+        groups=config.groups,
+        splits=config.splits,
+        steps=steps,
+        registers=(*[each] * (config.groups - 1), _LOADER_REGISTERS),
     )
+    named = {**named, "w": streamed.describe(named["w"], stream)}
+    del named["x_head_stride"]
+    start(streamed.project_streamed, programs, **named, STREAM=stream, warps=4, registers=registers)
+
+
+def _start_tiles(
+    problem: LinearProblem, call: LinearCall, config: TiledConfig | StreamedConfig, device: Device, out: Tensor
+) -> None:
+    overlap = device.arch.has_dependent_launch
+    parts = scratch(out, (config.splits, *out.shape), torch.float32) if config.splits > 1 else out
+    common = {**_common(problem, call, parts), "overlap": overlap}
+    shared = {**common, "SPLITS": config.splits, "PDL": overlap}
+    programs = _programs(problem, len(call.x), config.block_m, config.block_n) * config.splits
+    if isinstance(config, StreamedConfig):
+        _start_streamed(problem, config, device, programs, common)
+    else:
+        tiled = {**shared, "BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
+        start(project_in_tiles, programs, **tiled, warps=config.warps, stages=config.stages)
     if config.splits > 1:
         start(add_splits, cdiv(out.numel(), ADDED.value), **{**shared, "parts": parts, "out": out}, warps=4)
 
@@ -110,8 +136,8 @@ def _start(problem: LinearProblem, call: LinearCall, config: Config, device: Dev
     overlap = device.arch.has_dependent_launch
     if isinstance(config, HopperConfig):
         _start_hopper(problem, call, config, *results)
-    elif isinstance(config, TiledConfig):
-        _start_tiled(problem, call, config, overlap, *results)
+    elif isinstance(config, TiledConfig | StreamedConfig):
+        _start_tiles(problem, call, config, device, *results)
     else:
         assert isinstance(config, DirectConfig)
         _start_direct(problem, call, config, overlap, *results)
@@ -122,6 +148,6 @@ def launch(problem: LinearProblem, call: LinearCall, config: Config, device: Dev
         rows = NormProblem(problem.k, dtype=problem.row_dtype)
         norm.launch(rows, before, rows.default_config(len(call.x), device), device, *results[1:])
         call, results = call._replace(x=results[1], norm_weight=None, residual=None, addend=None), results[:1]
-    if isinstance(config, HopperConfig) and not _suits_hopper(call):
+    if isinstance(config, HopperConfig | StreamedConfig) and not _suits_hopper(call):
         config = problem.portable_config(len(call.x), device)
     _start(problem, call, config, device, *results)
