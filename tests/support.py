@@ -39,8 +39,9 @@ def site(seed=0):
 
 
 def user_environment(**extra):
-    """As a user's shell has it: the interpreter is not switched on."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    """As a user's shell has it: the interpreter is not switched on, and no earlier test has silenced vLLM."""
+    ours = "TRITON_INTERPRET", "VLLM_LOGGING_LEVEL"
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {**environment, "PYTHONPATH": path, **extra}
 
