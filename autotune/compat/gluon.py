@@ -11,6 +11,7 @@ __all__ = [
     "TensorDescriptor",
     "async_copy",
     "async_load",
+    "buffer_layout",
     "constexpr_function",
     "gl",
     "hopper",
@@ -34,6 +35,12 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 def sums_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
     """That of a warp group's product. `bits` are those of the operands, which change its name but no thread's share."""
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
+
+
+@constexpr_function
+def buffer_layout(bits: int) -> gl.NVMMASharedLayout:
+    """That of a product's operand in shared memory, whose rows are multiples of 128 bytes."""
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2)
 
 
 @jit

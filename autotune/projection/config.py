@@ -47,6 +47,7 @@ class StreamedConfig(Config):
 
     structure: ClassVar = "streamed"
     block_k: ClassVar = 128
+    loader_registers: ClassVar = 32  # of a thread of the warp group that only loads
     block_m: int = one_of(16, 32, 64, default=32)
     block_n: int = one_of(64, 128, default=64)
     groups: int = one_of(1, 2, 3, default=1)

@@ -94,13 +94,15 @@ class LinearProblem(Problem):
             return cdiv(self.k, config.block_k * config.splits)
         return cdiv(self.k * self.weight_bytes, CHUNK_BYTES * config.warps)
 
+    def _stage_bytes(self, config: TiledConfig | StreamedConfig) -> int:
+        return config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
+
     def shared_bytes(self, config: Config) -> int:
         if isinstance(config, TiledConfig):
-            return config.stages * config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
+            return config.stages * self._stage_bytes(config)
         if isinstance(config, StreamedConfig):
-            stage = config.block_k * (2 * config.block_m + self.weight_bytes * config.block_n)
             sums = 4 * config.block_m * config.block_n * config.groups
-            return min(config.stages, self.steps(config)) * stage + sums + 1024
+            return min(config.stages, self.steps(config)) * self._stage_bytes(config) + sums + 1024
         if not isinstance(config, HopperConfig):
             return 0
         stages = min(config.stages, self.steps(config)) * config.in_shared
@@ -109,7 +111,7 @@ class LinearProblem(Problem):
     def residents(self, config: StreamedConfig, device: Device) -> int:
         """Returns the programs that an SM holds at once, by their shared memory and their registers."""
         sums, widened = config.block_n * config.block_m // 128, config.block_n * config.block_k // 256
-        needed = config.groups * (40 + sums + self.is_fp8 * (sums + widened)) + 32  # of a thread of each warp group
+        needed = config.groups * (40 + sums + self.is_fp8 * (sums + widened)) + config.loader_registers
         return max(1, min(3, 512 // (needed + 8), device.arch.shared_bytes // self.shared_bytes(config)))
 
     def _streamed_obstacle(self, config: StreamedConfig, device: Device) -> str | None:

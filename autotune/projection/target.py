@@ -85,11 +85,8 @@ class _Kernels(OwnKernels):
     def _streamed_feasible(self, config: StreamedConfig, bucket: int, device: Device) -> bool:
         """Further groups only help to widen fp8, and splits only to fill the GPU."""
         p = self.problem
-        steps, tiles, slots = (
-            p.steps(config),
-            cdiv(p.n, config.block_n),
-            device.processors * p.residents(config, device),
-        )
+        steps, tiles = p.steps(config), cdiv(p.n, config.block_n)
+        slots = device.processors * p.residents(config, device)
         return (
             config.block_m == ceil_power_of_two(bucket, 8)
             and config.groups <= (steps if p.is_fp8 else 1)

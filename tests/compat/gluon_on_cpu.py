@@ -178,6 +178,7 @@ GLUON = SimpleNamespace(
     tma_load=tma_load,
     reinterpret=reinterpret,
     TensorDescriptor=lambda *fields: TensorDescriptor(*fields[:4]),
+    buffer_layout=lambda bits: Mock(),
     sums_layout=lambda columns, bits=16: Mock(),
     pinned=lambda number: number,
     pack_pairs=lambda values, like: values.to(like.dtype),

@@ -26,7 +26,17 @@ from autotune.compat.channels import (
     send_item,
     stage_of,
 )
-from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, pinned, sums_layout
+from autotune.compat.gluon import (
+    TensorDescriptor,
+    async_load,
+    buffer_layout,
+    constexpr_function,
+    gl,
+    hopper,
+    jit,
+    pinned,
+    sums_layout,
+)
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.moe.config import HopperConfig
 from autotune.moe.kernels.hopper_items import ITEM_FIELDS, Item, find_item, input_rows, item_count, take_number
@@ -50,16 +60,11 @@ def _rows_layout(step_k: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, step_k // 8], [4, 8], [4, 1], [1, 0])
 
 
-@constexpr_function
-def _buffer_layout(step_k: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=1024 // step_k, rank=2)
-
-
 def describe(w: Tensor) -> TensorDescriptor:
     """Describes the weights as one matrix, of all experts' rows."""
     (experts, rows, k), (by_expert, by_row, _), step_k = w.shape, w.stride(), _STEP_BYTES.value // w.itemsize
     shape = [(experts - 1) * (by_expert // by_row) + rows, k]
-    return TensorDescriptor(w, shape, [by_row, 1], [_SIDE.value, step_k], _buffer_layout(step_k))
+    return TensorDescriptor(w, shape, [by_row, 1], [_SIDE.value, step_k], buffer_layout(8 * w.itemsize))
 
 
 @jit
@@ -298,8 +303,9 @@ def gemm_on_hopper(
     ACT: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    rows = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, _SIDE, GEMM.step_k], _buffer_layout(GEMM.step_k))
-    sets = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, 2 * _SIDE, GEMM.step_k], _buffer_layout(GEMM.step_k))
+    LAYOUT: gl.constexpr = buffer_layout(8 * _STEP_BYTES // GEMM.step_k)
+    rows = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, _SIDE, GEMM.step_k], LAYOUT)
+    sets = gl.allocate_shared_memory(x.dtype.element_ty, [_STAGES, 2 * _SIDE, GEMM.step_k], LAYOUT)
     scales = ()  # type: tuple
     for _ in gl.static_range(3 if GEMM.largest > 0 else 0):  # of the rows, and of the two sets
         scales = scales + (gl.allocate_shared_memory(gl.float32, [_STAGES, _SIDE], PLAIN),)

@@ -19,7 +19,6 @@ from autotune.runtime.launching import cacheable, scratch, start, token_and_head
 
 _HELD_REGISTERS = 128  # of a thread, for the weights that `direct` loads before its wait
 _MOST_HELD = 8  # blocks
-_LOADER_REGISTERS = 32
 
 
 def _suits_hopper(call: LinearCall) -> bool:
@@ -77,9 +76,9 @@ def _start_streamed(
     """Where two programs fit an SM, one of them can be the next launch's."""
     from autotune.projection.kernels import streamed  # Importing Gluon takes a while.
 
-    count, steps = config.groups + 1, problem.steps(config)
-    registers = min(512 // problem.residents(config, device), 232 * config.groups + _LOADER_REGISTERS) // count // 8 * 8
-    each = (registers * count - _LOADER_REGISTERS) // config.groups // 8 * 8
+    count, steps, loader = config.groups + 1, problem.steps(config), config.loader_registers
+    registers = min(512 // problem.residents(config, device), 232 * config.groups + loader) // count // 8 * 8
+    each = (registers * count - loader) // config.groups // 8 * 8
     stream = streamed.Stream(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -88,7 +87,7 @@ def _start_streamed(
         groups=config.groups,
         splits=config.splits,
         steps=steps,
-        registers=(*[each] * (config.groups - 1), _LOADER_REGISTERS),
+        registers=(*[each] * (config.groups - 1), loader),
     )
     named = {**named, "w": streamed.describe(named["w"], stream)}
     del named["x_head_stride"]

@@ -22,7 +22,7 @@ from autotune.compat.channels import (
     stage_of,
 )
 from autotune.compat.constants import Constants
-from autotune.compat.gluon import TensorDescriptor, async_load, constexpr_function, gl, hopper, jit, sums_layout
+from autotune.compat.gluon import TensorDescriptor, async_load, buffer_layout, gl, hopper, jit, sums_layout
 from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.projection.kernels.matrix import load_scales, place_of
 
@@ -47,14 +47,9 @@ class Ring(NamedTuple):
     rows: gl.shared_memory_descriptor
 
 
-@constexpr_function
-def _buffer_layout(bits: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2)
-
-
 def describe(w: Tensor, stream: Stream) -> TensorDescriptor:
     block = [stream.block_n, stream.block_k]
-    return TensorDescriptor(w, list(w.shape), list(w.stride()), block, _buffer_layout(8 * w.itemsize))
+    return TensorDescriptor(w, list(w.shape), list(w.stride()), block, buffer_layout(8 * w.itemsize))
 
 
 @jit
@@ -158,10 +153,10 @@ def project_streamed(
     ring = Ring(
         open_channel(STREAM.stages, THREADS + 1, 1),
         gl.allocate_shared_memory(
-            w.dtype, [STREAM.stages, STREAM.block_n, STREAM.block_k], _buffer_layout(w.dtype.primitive_bitwidth)
+            w.dtype, [STREAM.stages, STREAM.block_n, STREAM.block_k], buffer_layout(w.dtype.primitive_bitwidth)
         ),
         gl.allocate_shared_memory(
-            x.dtype.element_ty, [STREAM.stages, STREAM.block_m, STREAM.block_k], _buffer_layout(16)
+            x.dtype.element_ty, [STREAM.stages, STREAM.block_m, STREAM.block_k], buffer_layout(16)
         ),
     )
     others = ()  # type: tuple

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from autotune.compat.channels import GROUP_ROWS, PLAIN, THREADS, open_channel
-from autotune.compat.gluon import gl, jit
+from autotune.compat.gluon import buffer_layout, gl, jit
 from autotune.moe.config import HopperFp8Config
 from autotune.moe.packing import STEP, word_span
 
@@ -13,7 +13,7 @@ UNIT = gl.constexpr(HopperFp8Config.row_unit)
 FIRST_ROWS = gl.constexpr(HopperFp8Config.block_m - UNIT.value)  # A buffer's sides are powers of two, so there are two.
 NOTED_ROWS = gl.constexpr(2 * FIRST_ROWS.value)
 _STAGES = gl.constexpr(HopperFp8Config.stages)
-_ROWS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
+_ROWS = gl.constexpr(buffer_layout(8))
 _WEIGHTS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
