@@ -9,9 +9,11 @@ from autotune.errors import InputError, printable
 from autotune.machine import hopper_obstacle
 from autotune.problem import Config, Problem, cdiv, ceil_power_of_two
 from autotune.projection.config import DirectConfig, HopperConfig, StreamedConfig, TiledConfig
+from autotune.runtime.registers import programs_that_fit
 
 CHUNK_BYTES = 128  # of a row of weights, that one warp of `hopper` multiplies in a step
 _MOST_STEPS = 64  # of `hopper`, whose loop is unrolled
+_SPARE_REGISTERS = 40  # that a thread of `streamed` needs beside its sums and its widened weights
 
 
 def is_block(given: object) -> bool:
@@ -111,8 +113,8 @@ class LinearProblem(Problem):
     def residents(self, config: StreamedConfig, device: Device) -> int:
         """Returns the programs that an SM holds at once, by their shared memory and their registers."""
         sums, widened = config.block_n * config.block_m // 128, config.block_n * config.block_k // 256
-        needed = config.groups * (40 + sums + self.is_fp8 * (sums + widened)) + config.loader_registers
-        return max(1, min(3, 512 // (needed + 8), device.arch.shared_bytes // self.shared_bytes(config)))
+        needed = config.groups * (_SPARE_REGISTERS + sums + self.is_fp8 * (sums + widened)) + config.loader_registers
+        return max(1, min(3, programs_that_fit(needed), device.arch.shared_bytes // self.shared_bytes(config)))
 
     def _streamed_obstacle(self, config: StreamedConfig, device: Device) -> str | None:
         if self.heads or self.transposed or self.k % 16:

@@ -16,6 +16,7 @@ from autotune.compat.kernel_steps import suits_tma
 from autotune.device import Device
 from autotune.problem import Config, cdiv, ceil_power_of_two
 from autotune.runtime.launching import cacheable, scratch, start
+from autotune.runtime.registers import share_out
 
 _MOST_PAGES = (1 << 31) - 1
 _BYTES_AHEAD = 6 << 20  # of the cache, that all programs of `split` together call into L2 early
@@ -248,9 +249,7 @@ def _registers(heads: Heads, groups: int, widens: bool) -> tuple[int, ...]:
         others: tuple[int, ...] = (32, 32) if groups == 3 else (40 if _is_narrow(heads) else 56, 40)
     else:
         others = (32 if groups == 3 else 120 if heads.is_packed else 72 if heads.value_dim <= 128 else 56,)
-    count = groups + len(others)
-    each = (512 // count // 8 * 8 * count - sum(others)) // groups // 8 * 8
-    return *[each] * (groups - 1), *others
+    return share_out(groups, others).further
 
 
 def _on_hopper(heads: Heads, args: AttentionArguments, config: HopperConfig, wide_stages: int) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from autotune.projection.kernels.matrix import LinearCall, Matrix, norm_of
 from autotune.projection.kernels.tiled import ADDED, add_splits, project_in_tiles
 from autotune.projection.problem import CHUNK_BYTES, LinearProblem
 from autotune.runtime.launching import cacheable, scratch, start, token_and_head_strides
+from autotune.runtime.registers import share_out
 
 _HELD_REGISTERS = 128  # of a thread, for the weights that `direct` loads before its wait
 _MOST_HELD = 8  # blocks
@@ -76,9 +77,8 @@ def _start_streamed(
     """Where two programs fit an SM, one of them can be the next launch's."""
     from autotune.projection.kernels import streamed  # Importing Gluon takes a while.
 
-    count, steps, loader = config.groups + 1, problem.steps(config), config.loader_registers
-    registers = min(512 // problem.residents(config, device), 232 * config.groups + loader) // count // 8 * 8
-    each = (registers * count - loader) // config.groups // 8 * 8
+    steps = problem.steps(config)
+    registers = share_out(config.groups, [config.loader_registers], problem.residents(config, device))
     stream = streamed.Stream(
         block_m=config.block_m,
         block_n=config.block_n,
@@ -87,11 +87,11 @@ def _start_streamed(
         groups=config.groups,
         splits=config.splits,
         steps=steps,
-        registers=(*[each] * (config.groups - 1), loader),
+        registers=registers.further,
     )
     named = {**named, "w": streamed.describe(named["w"], stream)}
     del named["x_head_stride"]
-    start(streamed.project_streamed, programs, **named, STREAM=stream, warps=4, registers=registers)
+    start(streamed.project_streamed, programs, **named, STREAM=stream, warps=4, registers=registers.at_launch)
 
 
 def _start_tiles(
