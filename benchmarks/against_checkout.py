@@ -8,23 +8,27 @@ import importlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from types import ModuleType
 from typing import Any
 
+import server_cases
 import torch
 from attention_cases import DECODE_CASES, SHAPES, VARLEN_CASES, attention_draws, ours
-from shapes import MOE_SHAPES, moe_draws
+from shapes import MOE_SHAPES, PACKED_SHAPES
 from timing import Row, announce, head_to_head, host_times_us, write_csv
 
 import autotune
 from autotune import device as devices
 from autotune.measure.timer import Timer
-from autotune.target import Site
+from autotune.moe.checks import named_tensors
+from autotune.moe.inputs import make_inputs
+from autotune.target import Case, Site
 
 Call = Callable[[ModuleType, Any], torch.Tensor]
+Cases = Iterator[tuple[str, Call, Sequence[Any]]]  # each with its name and its draws
 GRAPHS = 3  # of each version: two graphs of one kernel can differ by as much as the versions do
 
 
@@ -38,30 +42,49 @@ def import_renamed(checkout: Path, folder: Path) -> ModuleType:
     return importlib.import_module("earlier")
 
 
-def attend(problem: Any, longest: int, package: ModuleType, args: Any) -> torch.Tensor:
-    return ours(problem, longest, None, args, package)
+def attend(problem: Any, size: int, longest: int, package: ModuleType, args: Any) -> torch.Tensor:
+    return ours(problem, size, None, args, package, longest)
 
 
-def cases(shape: str, site: Site) -> Iterator[tuple[str, Call, Sequence[Any]]]:
-    if layer := MOE_SHAPES.get(shape):
+def moe_cases(layer: autotune.MoEProblem, site: Site) -> Cases:
+    weights = named_tensors(make_inputs(layer, Case(1, "uniform"), site))
+    form = {key: each for key in ("dtype", "block_shape", "activation", "swiglu_limit") if (each := vars(layer)[key])}
 
-        def call(package: ModuleType, args: Any) -> torch.Tensor:
-            scales = {"w1_scale": args.w1_scale, "w2_scale": args.w2_scale, "block_shape": layer.block_shape}
-            return package.fused_moe(args.x, args.w1, args.w2, args.topk_weights, args.topk_ids, **scales)
+    @cache
+    def experts(package: ModuleType) -> Any:
+        return package.Experts(**{name: each for name, each in weights.items() if name.startswith("w")}, **form)
 
-        for tokens in layer.buckets:
-            yield str(tokens), call, moe_draws(autotune.MoETarget(layer), tokens, "uniform", site)
-        return
-    problem = SHAPES[shape]
+    def call(package: ModuleType, args: Any) -> torch.Tensor:
+        return experts(package)(args.x, args.topk_weights, args.topk_ids)
+
+    for tokens in layer.buckets:
+        draws = [make_inputs(layer, Case(tokens, "uniform", draw), site) for draw in range(32 if tokens <= 16 else 4)]
+        yield str(tokens), call, draws
+
+
+def attention_cases(problem: Any, site: Site) -> Cases:
     for case, lengths in (VARLEN_CASES if problem.op == "varlen" else DECODE_CASES).items():
-        yield case, partial(attend, problem, max(lengths)), attention_draws(problem, case, lengths, site)
+        yield case, partial(attend, problem, max(lengths), 0), attention_draws(problem, case, lengths, site)
+
+
+def batch_cases(layer: Any, site: Site) -> Cases:
+    for case, problem, size, batch in server_cases.cases_of(layer):
+        call = partial(attend, problem, size, max(batch.keys) if batch else 0)
+        yield case, call, server_cases.draws_of(problem, size, batch, site)
+
+
+CASES: dict[str, Callable[[Site], Cases]] = {
+    **{name: partial(moe_cases, layer) for name, layer in (MOE_SHAPES | PACKED_SHAPES).items()},
+    **{name: partial(attention_cases, layer) for name, layer in SHAPES.items()},
+    **{f"served-{name}": partial(batch_cases, each) for name, each in server_cases.SHAPES.items() if "+" not in name},
+}
 
 
 def measure(shape: str, other: ModuleType) -> list[Row]:
     device, rows = devices.select("cuda"), []
     site = Site(device, torch.device(device.torch_name), seed=1234)
     timer = Timer(site.tensors)
-    for case, call, draws in cases(shape, site):
+    for case, call, draws in CASES[shape](site):
         calls = {"ours": partial(call, autotune), "other": partial(call, other)}
         row: Row = {"shape": shape, "case": case}
         row["ours_host_us"], row["other_host_us"] = host_times_us(list(calls.values()), draws[0], rounds=15)
@@ -81,15 +104,16 @@ def measure(shape: str, other: ModuleType) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join([*MOE_SHAPES, *SHAPES])}")
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of: {', '.join(CASES)}")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), []
     announce(devices.select("cuda"))
     with tempfile.TemporaryDirectory() as folder:
         other = import_renamed(flags.checkout, Path(folder))
-        for shape in flags.shapes or (*MOE_SHAPES, *SHAPES):
+        for shape in flags.shapes or CASES:
             rows += measure(shape, other)
             write_csv(flags.csv, rows)
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ cache and over a 16-bit one.
 """
 
 import argparse
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,60 +14,17 @@ from pathlib import Path
 import torch
 from attention_cases import POOL_BYTES, ours
 from attention_peers import Peer, paged_fa3, paged_flashmla, paged_flashmla_fp8, sparse_flashmla
+from server_cases import SHAPES, cases_of, draws_of
 from timing import Row, announce, print_ratio, timed, times, write_csv
 
 import autotune
-from autotune import DecodeProblem, MLAProblem, SparseMLAProblem, VarlenProblem
 from autotune import device as devices
-from autotune.attention import sparse
-from autotune.attention.inputs import Batch, pooled_inputs, token_bytes
-from autotune.attention.problem import MOST_QUERIES, AttentionProblem
+from autotune.attention.inputs import Batch, pooled_inputs
+from autotune.attention.problem import AttentionProblem
 from autotune.measure import correctness
 from autotune.measure.timer import Timer
 from autotune.registry import OPERATIONS
 from autotune.target import Expected, Site
-
-SHAPES = {
-    "llama3-8b": DecodeProblem(32, 8, 128, page_size=64),
-    "qwen3-next": DecodeProblem(16, 2, 256, page_size=576),
-    "glm-4.5-tp4": DecodeProblem(24, 2, 128, page_size=64),
-    "gpt-oss": DecodeProblem(64, 8, 64, page_size=64),
-    "llama3-70b-tp8": DecodeProblem(8, 1, 128, page_size=64),
-    "qwen3-14b": DecodeProblem(40, 8, 128, page_size=16),
-    **{f"mla-{heads}": MLAProblem(heads) for heads in (16, 64, 128)},
-    **{f"sparse-{heads}": SparseMLAProblem(heads) for heads in (8, 16, 64)},
-}
-_IN_FP8 = "llama3-8b", "qwen3-next", "glm-4.5-tp4", "gpt-oss", "mla-16", "mla-64", "mla-128"
-SHAPES |= {f"{name}+fp8": replace(SHAPES[name], dtype="fp8", kv_dtype="fp8") for name in _IN_FP8}
-CASES = {  # the queries and the keys of each request
-    "1x4k": [(1, 4096)],
-    "1x8k": [(1, 8192)],
-    "8x8k": [(1, 8192)] * 8,
-    "32x4k": [(1, 4096)] * 32,
-    "128x4k": [(1, 4096)] * 128,
-    "skewed": [(1, 32768)] + [(1, 512)] * 31,
-    "speculative": [(4, 4096)] * 32,
-    "prompt-8k": [(8192, 8192)],
-    "prompts-8x1k": [(1024, 1024)] * 8,
-    "chunk-2k-of-32k": [(2048, 32768)],
-    "mixed-2k+64": [(1, 4096)] * 64 + [(2048, 2048)],
-    "mixed-short+long": [(1, 32768)] * 4 + [(32, 32)],
-    "cached-prefix": [(64, 32768)],
-}
-SPARSE_TOKENS = (1, 32, 128, 2048)
-
-
-def cases_of(layer: AttentionProblem) -> Iterator[tuple[str, AttentionProblem, int, Batch | None]]:
-    """Each with the problem that the vLLM plugin would ask for, and the size that chooses its config."""
-    if isinstance(layer, SparseMLAProblem):
-        yield from ((str(tokens), layer, tokens, None) for tokens in SPARSE_TOKENS)
-        return
-    for case, requests in CASES.items():
-        queries, keys = zip(*requests, strict=True)
-        if max(queries) <= MOST_QUERIES:
-            yield case, replace(layer, queries=queries[0]), len(keys), Batch(keys)
-        elif isinstance(layer, DecodeProblem):
-            yield case, VarlenProblem(**layer.shape(), causal=True), max(queries), Batch(keys, queries)
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
@@ -78,13 +34,10 @@ def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
 def measure(problem: AttentionProblem, size: int, batch: Batch | None, site: Site, timer: Timer) -> Row:
     target, heads = OPERATIONS[problem.op].target(problem), problem.geometry()
     peers: dict[str, Peer]
-    is_fp8 = problem.query_bytes == 1
+    is_fp8, draws = problem.query_bytes == 1, draws_of(problem, size, batch, site)
     if batch is None:
-        draws = [sparse.pooled_inputs(problem, size, problem.topk, site, draw) for draw in range(max(4, 64 // size))]
         peers = {"flashmla": sparse_flashmla}
     else:
-        count = max(4, min(32, (400 << 20) // (sum(batch.keys) * token_bytes(problem))))  # to leave L2 cold
-        draws = [pooled_inputs(problem, batch, POOL_BYTES, site, draw) for draw in range(count)]
         peers = {} if heads.values_in_keys and is_fp8 else {"fa3": paged_fa3(heads, batch, draws[0])}
         if heads.values_in_keys:
             peers["flashmla"] = paged_flashmla_fp8(draws[0]) if is_fp8 else paged_flashmla()
