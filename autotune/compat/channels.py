@@ -2,6 +2,9 @@
 
 A channel is a ring of buffers, each with a barrier that says it is full and one that says it is empty. Both sides count
 the steps that have gone through it, which gives a step's buffer and its barriers' phase.
+
+Every barrier that is opened must be used. Triton gives an unused one's memory to other data, which the GPU may then
+overwrite with the barrier's state.
 """
 
 from typing import NamedTuple
@@ -28,6 +31,14 @@ def open_channel(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.conste
         mbarrier.init(full.index(stage), WRITERS)
         mbarrier.init(empty.index(stage), READERS)
     return Channel(full, empty)
+
+
+@jit
+def open_channel_for_one_step(WRITERS: gl.constexpr) -> Channel:
+    """Its buffer is never emptied, so it has no barrier for that."""
+    full = gl.allocate_shared_memory(gl.int64, [1, 1], mbarrier.MBarrierLayout())
+    mbarrier.init(full.index(0), WRITERS)
+    return Channel(full, ())
 
 
 @jit

@@ -1,7 +1,8 @@
-"""Finds a race in a Hopper kernel's machine code that shows on a GPU only now and then.
+"""Finds races in a Hopper kernel's compiled code that show on a GPU only now and then.
 
 A warpgroup product reads a left operand in registers while it runs, and nothing stops a later instruction from writing
 them. Triton's pipelining can leave such a product running into a loop's next turn (its issue 9433).
+A barrier that is set up and never used shares its memory with other data.
 """
 
 import re
@@ -44,3 +45,10 @@ def overwritten_operands(listing):
         if not (is_certain and text.startswith(("BRA", "EXIT"))):
             paths.append((at + 16, groups, issued))
     return sorted(found)
+
+
+def unused_barriers(ttgir):
+    """The barriers, in a kernel's TritonGPU IR, that no further warp group is given. Their memory is not kept."""
+    opening, _, rest = ttgir.partition("ttg.warp_specialize(")
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", opening)
+    return set(barriers) - set(rest.partition(")")[0].split(", "))

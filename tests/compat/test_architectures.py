@@ -3,9 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import device
+from autotune import LinearProblem, MoEProblem, device
 from autotune.audit import support
 from autotune.machine import hopper_obstacle
+from autotune.moe.config import HopperConfig
+from autotune.projection.config import StreamedConfig
 from autotune.registry import OPERATIONS
 from tests.attention.test_hopper import HOPPER
 from tests.support import H100, ROOT, python
@@ -36,35 +38,46 @@ def test_sm_120_has_the_defaults_and_the_capabilities_of_sm_121():
         assert all(problem.default_config(size, one) == problem.default_config(size, other) for size in sizes)
 
 
+def compiled_in_gluon(problem, config, size):
+    """Returns the kernels' shared memory, once they have compiled and none has a barrier that it does not use."""
+    if obstacle := hopper_obstacle(H100):
+        pytest.skip(obstacle)
+    program = f"""
+from autotune import LinearProblem, MLAProblem, MoEProblem, VarlenProblem, device
+from autotune.registry import OPERATIONS
+from autotune.workers.compiler import Compiler
+from tests.compat.machine_code import unused_barriers
+from {type(config).__module__} import {type(config).__name__}
+compiler = Compiler(OPERATIONS["{problem.op}"].target({problem}), device.named("sm_90"))
+outcome = compiler.compile({config}, [{size}])
+codes = [code for kernel in compiler._kernels if "init_barrier" in (code := kernel.asm["ttgir"])]
+given_nothing = [code.replace("warp_specialize(", "warp_specialize()") for code in codes]
+print(outcome.failure, any(map(unused_barriers, codes)), any(map(unused_barriers, given_nothing)), outcome.shared_bytes)
+"""
+    *found, shared_bytes = python("-c", program).stdout.split()
+    assert found == ["None", "False", "True"]
+    return int(shared_bytes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["128", "fp8", "mla"])
 def test_the_hopper_kernel_compiles_and_takes_the_shared_memory_that_the_search_expects(name):
     problem, config = HOPPER[name]
-    if obstacle := problem.obstacle(config, H100):
-        pytest.skip(obstacle)
-    program = f"""
-from autotune import AttentionTarget, MLAProblem, VarlenProblem, device
-from autotune.attention.config import HopperConfig
-from autotune.workers.compiler import Compiler
-outcome = Compiler(AttentionTarget({problem}), device.named("sm_90")).compile({config}, [64])
-print(outcome.failure or outcome.shared_bytes)
-"""
-    assert 0 <= problem.shared_bytes(config, H100) - int(python("-c", program).stdout) < 1024
+    assert 0 <= problem.shared_bytes(config, H100) - compiled_in_gluon(problem, config, 64) < 1024
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])
 def test_the_gemms_in_gluon_compile(dtype):
-    if obstacle := hopper_obstacle(H100):
-        pytest.skip(obstacle)
-    program = f"""
-from autotune import MoEProblem, MoETarget, device
-from autotune.moe.config import HopperConfig
-from autotune.workers.compiler import Compiler
-target = MoETarget(MoEProblem(dtype="{dtype}", activation="swigluoai", bias=True))
-print(Compiler(target, device.named("sm_90")).compile(HopperConfig(), [4096]).failure)
-"""
-    assert python("-c", program).stdout.split() == ["None"]
+    problem = MoEProblem(dtype=dtype, activation="swigluoai", bias=True)
+    assert compiled_in_gluon(problem, HopperConfig(), 4096) <= SHARED_BYTES["sm_90"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_streamed_projection_compiles(groups):
+    problem, config = LinearProblem(2048, 4096, "fp8"), StreamedConfig(64, 64, groups, stages=4, splits=6)
+    assert compiled_in_gluon(problem, config, 64) <= problem.shared_bytes(config)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from autotune.compat.channels import (
     mark_full,
     mark_full_once_copied,
     open_channel,
+    open_channel_for_one_step,
     stage_of,
 )
 from autotune.compat.constants import Constants
@@ -162,12 +163,14 @@ def project_streamed(
     others = ()  # type: tuple
     for _ in gl.static_range(STREAM.groups - 1):
         others = others + (gl.allocate_shared_memory(gl.float32, [STREAM.block_n, STREAM.block_m], _HANDED),)
-    handover = open_channel(1, max(1, STREAM.groups - 1), 1), others
+    handed = ()  # type: gl.tuple
+    if STREAM.groups > 1:
+        handed = open_channel_for_one_step(STREAM.groups - 1)
     hopper.fence_async_shared()  # so that TMA finds the barriers set up
     left = tokens - first_token.to(gl.int32)
     sources = w, x + first_token * x_stride, x_stride, left
     results = out + (split * tokens + first_token) * MATRIX.n, bias, split == 0, left
-    given = sources, scale, ring, (first_n, split * STREAM.steps * STREAM.block_k), handover, results
+    given = sources, scale, ring, (first_n, split * STREAM.steps * STREAM.block_k), (handed, others), results
     gl.warp_specialize(
         [
             (_job, (gl.constexpr(0), given, MATRIX, STREAM)),
