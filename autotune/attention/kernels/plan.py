@@ -57,7 +57,7 @@ def pick(seen: tl.tuple, request: tl.tensor) -> tl.tuple:
     """Returns one request's values, of those of the first block."""
     own = ()  # type: tuple
     for at in tl.static_range(len(seen)):
-        own = own + (tl.max(tl.where(tl.arange(0, PLAN_BLOCK) == request, seen[at], 0)),)
+        own = own + (tl.max(tl.where(tl.arange(0, seen[at].shape[0]) == request, seen[at], 0)),)
     return own
 
 

@@ -20,6 +20,7 @@ from autotune.compat.kernel_steps import glance, pdl_launch_dependents, pdl_wait
 
 RECORD = tl.constexpr(8)  # integers
 NEXT_ITEM, SLOTS, SPLIT_SLOTS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # of the header
+_WARP = tl.constexpr(32)  # threads
 _FAR = tl.constexpr(1 << 29)
 _VERY_LONG = tl.constexpr(32)  # tiles of keys in an item, beside which a second start costs little
 _LATE = tl.constexpr(1.08)  # of an SM's share
@@ -84,7 +85,7 @@ def _extents(given: tl.tuple, first: tl.tensor, HEADS: tl.constexpr) -> tl.tuple
     """Returns those of the block of requests from `first`. `given` holds the batch, and its first block's."""
     batch, extents = given
     if first > 0:
-        extents = _extent(batch, first + tl.arange(0, PLAN_BLOCK), HEADS)
+        extents = _extent(batch, first + tl.arange(0, extents[0].shape[0]), HEADS)
     return extents
 
 
@@ -133,10 +134,11 @@ def _needs_halving(
     They do where long items of like length fill one wave and a bit, which takes as long as two. They also do where one
     wave of very long items leaves many SMs idle, and two waves would not.
     """
+    BLOCK: tl.constexpr = given[1][0].shape[0]
     aim, _saturating, least_tiles, most_split = limits
-    alike, halved = tl.zeros((PLAN_BLOCK,), tl.float32), tl.zeros((PLAN_BLOCK,), tl.float32)
-    is_late, of_thin = tl.zeros((PLAN_BLOCK,), tl.int32), tl.zeros((PLAN_BLOCK,), tl.float32)
-    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+    alike, halved = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    is_late, of_thin = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), BLOCK):
         extent = _extents(given, first, HEADS)
         tiles, length = _work(extent, HEADS, TILING)
         whole, parts = _parts(length, rate, rounds_up, least_tiles), _parts(length, 2 * rate, 1, least_tiles)
@@ -155,17 +157,18 @@ def _needs_halving(
 @triton.jit
 def _cut(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
     """Returns the parts for each tile of keys, and whether they are rounded up, for most requests and for thin ones."""
+    BLOCK: tl.constexpr = given[1][0].shape[0]
     aim, saturating, least_tiles, most_split = limits
-    work = tl.zeros((PLAN_BLOCK,), tl.float32)
-    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+    work = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), BLOCK):
         tiles, length = _work(_extents(given, first, HEADS), HEADS, TILING)
         work += tiles * (length + 1.0)  # to begin and end an item costs about a tile
     rate = aim / tl.maximum(tl.sum(work), 1.0)
 
     # Rounding up shortens the longest items, but helps only if all long ones still run at once.
     # Thin ones that keep memory busy as they are would end no sooner, and would take the SMs of a prompt.
-    long, thin = tl.zeros((PLAN_BLOCK,), tl.float32), tl.zeros((PLAN_BLOCK,), tl.float32)
-    for first in range(0, tl.num_programs(0), PLAN_BLOCK):
+    long, thin = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, tl.num_programs(0), BLOCK):
         extent = _extents(given, first, HEADS)
         tiles, length = _work(extent, HEADS, TILING)
         own = tl.where(length * rate > 0.5, 1.0 * tiles, 0.0)
@@ -187,30 +190,51 @@ def _place(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.co
 
     Only the parts of long requests take scratch, and there are no more of them than `most_split`.
     """
+    BLOCK: tl.constexpr = given[1][0].shape[0]
     me = tl.program_id(0)
     batch, seen = given
     mine = pick(seen, me)
-    if me >= PLAN_BLOCK:
+    if me >= BLOCK:
         mine = _extent(batch, me, HEADS)
-    if HEADS.sparse:  # all requests are alike
-        tiles, length = _work(mine, HEADS, TILING)
-        requests = tl.num_programs(0)
-        parts = tl.maximum(tl.minimum(tl.cast(limits[0], tl.int32) // (tiles * requests), length // limits[2]), 1)
-        slots = requests * tiles * parts
-        return mine + (parts, me * tiles * parts, me * tiles * parts, slots, tl.where(parts > 1, slots, 0))
-    else:
-        cut = _cut(given, limits, HEADS, TILING)
-        _my_slots, my_parts, my_urgency = _share(mine, cut, HEADS, TILING)
-        counts = tl.zeros((4, PLAN_BLOCK), tl.int64)
-        which = tl.arange(0, 4)[:, None]
-        for first in range(0, tl.num_programs(0), PLAN_BLOCK):
-            slots, parts, urgency = _share(_extents(given, first, HEADS), cut, HEADS, TILING)
-            is_before = (urgency > my_urgency) | ((urgency == my_urgency) & (first + tl.arange(0, PLAN_BLOCK) < me))
-            counts += tl.where(
-                (is_before[None, :] | (which >= 2)) & ((parts > 1)[None, :] | (which % 2 == 0)), slots, 0
-            )
-        ahead, totals = tl.split(tl.trans(tl.reshape(tl.minimum(tl.sum(counts, 1), _FAR).to(tl.int32), (2, 2))))
-        return mine + (my_parts,) + tl.split(ahead) + tl.split(totals)
+    cut = _cut(given, limits, HEADS, TILING)
+    _my_slots, my_parts, my_urgency = _share(mine, cut, HEADS, TILING)
+    counts = tl.zeros((4, BLOCK), tl.int64)
+    which = tl.arange(0, 4)[:, None]
+    for first in range(0, tl.num_programs(0), BLOCK):
+        slots, parts, urgency = _share(_extents(given, first, HEADS), cut, HEADS, TILING)
+        is_before = (urgency > my_urgency) | ((urgency == my_urgency) & (first + tl.arange(0, BLOCK) < me))
+        counts += tl.where((is_before[None, :] | (which >= 2)) & ((parts > 1)[None, :] | (which % 2 == 0)), slots, 0)
+    ahead, totals = tl.split(tl.trans(tl.reshape(tl.minimum(tl.sum(counts, 1), _FAR).to(tl.int32), (2, 2))))
+    return mine + (my_parts,) + tl.split(ahead) + tl.split(totals)
+
+
+@triton.jit
+def _place_alike(batch: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Returns what `_place` does, where all requests are alike."""
+    aim, _saturating, least_tiles, _most_split = limits
+    me, requests = tl.program_id(0), tl.num_programs(0)
+    mine = _extent(batch, me, HEADS)
+    tiles, length = _work(mine, HEADS, TILING)
+    parts = tl.maximum(tl.minimum(tl.cast(aim, tl.int32) // (tiles * requests), length // least_tiles), 1)
+    slots = requests * tiles * parts
+    return mine + (parts, me * tiles * parts, me * tiles * parts, slots, tl.where(parts > 1, slots, 0))
+
+
+@triton.jit
+def _place_early(
+    batch: tl.tuple, limits: tl.tuple, BLOCK: tl.constexpr, HEADS: tl.constexpr, TILING: tl.constexpr, PDL: tl.constexpr
+) -> tl.tuple:
+    """Waits, and returns what `_place` does. As in `plan.py`, it plans early, and again if the batch has changed."""
+    are_few = tl.num_programs(0) <= BLOCK
+    if PDL:
+        seen, placed = _extent(batch, tl.arange(0, BLOCK), HEADS, EARLY=True), (tl.program_id(0),) * 9
+        if are_few:
+            placed = _place((batch, seen), limits, HEADS, TILING)
+    pdl_wait(PDL)
+    now = _extent(batch, tl.arange(0, BLOCK), HEADS)
+    if not PDL or ~are_few | differ(seen, now):
+        placed = _place((batch, now), limits, HEADS, TILING)
+    return placed
 
 
 @triton.jit
@@ -243,18 +267,17 @@ def make_schedule(
     TILING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program schedules one request. As in `plan.py`, it does so early, and again if the batch has changed."""
+    """Each program schedules one request."""
     pdl_launch_dependents(PDL)
     batch, request = (q_offsets, k_offsets, lengths, starts, sequences, tokens, capacity), tl.program_id(0)
-    limits, are_few = (aim, saturating, least_tiles, most_split), tl.num_programs(0) <= PLAN_BLOCK
-    if PDL:
-        seen, placed = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS, EARLY=True), (request,) * 9
-        if are_few:
-            placed = _place((batch, seen), limits, HEADS, TILING)
-    pdl_wait(PDL)
-    now = _extent(batch, tl.arange(0, PLAN_BLOCK), HEADS)
-    if not PDL or ~are_few | differ(seen, now):
-        placed = _place((batch, now), limits, HEADS, TILING)
+    limits = aim, saturating, least_tiles, most_split
+    if HEADS.sparse:  # The batch's shape alone settles the plan.
+        placed = _place_alike(batch, limits, HEADS, TILING)
+        pdl_wait(PDL)
+    elif tl.num_programs(0) <= _WARP:  # One warp does all the work, so a shorter block is much quicker.
+        placed = _place_early(batch, limits, _WARP, HEADS, TILING, PDL)
+    else:
+        placed = _place_early(batch, limits, PLAN_BLOCK, HEADS, TILING, PDL)
     extent = placed[:4]
     parts, first_slot, first_split, slots, split_slots = placed[4:]
     tiles, _ = _work(extent, HEADS, TILING)
