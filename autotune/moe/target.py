@@ -81,7 +81,7 @@ class MoETarget(OperationTarget):
     def usual_trials(self, buckets: int) -> int:
         """The 4-bit kernels have fewer choices and take longer to compile. A large layer takes longer to time."""
         p = self.problem
-        usual = 40 + 20 * buckets if p.format.is_packed else 80 + 32 * buckets
+        usual = 40 + 16 * buckets if p.format.is_packed else 80 + 32 * buckets
         for_each_weight = max(p.weight_bytes, p.rows_per_expert(2048) / _ROWS_FOR_A_BYTE)
         work = p.experts * p.expert_elements * for_each_weight * len(self.timed_kinds)
         return round(usual * min(1, max(0.25, _USUAL_WORK / work)))
