@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_origin
 
@@ -162,14 +163,13 @@ def command_with(
 def tuning_command(
     own: Sequence[inspect.Parameter], run: Callable[[Shared, Typed], None], compares: bool = False
 ) -> Callable[..., None]:
-    """Returns a command that tunes. Its workers start while it imports torch."""
+    """Returns a command that tunes. Its fork server imports torch while it does."""
 
     def run_with_workers(common: Shared, typed: Typed) -> None:
-        from autotune.workers.spawning import spare_cores, started_early
+        from autotune.workers.spawning import forking_for_tuning
 
-        compilers = min(filter(None, (spare_cores(), common.jobs, common.trials)))
         uses_a_local_gpu = not (common.dry_run or common.ray or common.device == "cpu" or devices.interpreting())
-        with started_early(1 + compilers if uses_a_local_gpu else 0):
+        with forking_for_tuning() if uses_a_local_gpu else nullcontext():
             run(common, typed)
 
     unused = () if compares else ("all_backends",)

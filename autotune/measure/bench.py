@@ -66,10 +66,13 @@ class Bench:
                 )
             self._reference_bytes = min(self._reference_bytes, _LEAST_REFERENCE_BYTES + free - needed)
             self._rates = measure_peak_rates(device)
-        target.prepare()
         self._timer = Timer(self._site.tensors)
         self._held: list[Recording] = []
         self._loaded_bytes: list[int] = []  # by trial: what it left outside torch's allocator
+
+    @staticmethod
+    def prepare(target: Target, *others: object) -> None:
+        target.prepare()
 
     def memory_bytes(self) -> int | None:
         if not self._on_gpu:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from itertools import product
 
 import torch
 
@@ -55,9 +56,13 @@ class Compiler(AheadOfTime):
             target.prepare()
 
     def compile(self, config: Config, buckets: Sequence[int], kind: str | None = None) -> Outcome:
+        """Without a kind of batch it takes the first that is timed, and those that a call can tell from it."""
+        first, *others = self._target.timed_kinds
+        kinds = [kind] if kind else [first, *(each for each in others if each in self._target.problem.told_kinds)]
+
         def launch() -> None:
-            for bucket in buckets:
-                inputs = self._target.inputs(Case(bucket, kind or self._target.timed_kinds[0]), self._site)
+            for bucket, each in product(buckets, kinds):
+                inputs = self._target.inputs(Case(bucket, each), self._site)
                 with Disguise() if self._target.is_foreign else nullcontext():
                     self._target.launch(inputs, config, self._device)
 

@@ -11,8 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 
+from autotune.workers import child
+from autotune.workers.forking import Forked, ForkServer
+
 TUNING = "tuning"
 _COMPILING = {"TRITON_INTERPRET": "0"}
+_FOR_TUNING = "autotune.workers.runner", "torch._dynamo", "triton.experimental.gluon"  # Meta tensors need the second.
 
 
 def spare_cores(gpus: int = 1) -> int:
@@ -29,20 +33,15 @@ def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
 class Child:
     """A process that runs `child.py`, and imports `modules` while it waits for its first message."""
 
-    def __init__(self, environment: Mapping[str, str], *modules: str) -> None:
+    def __init__(self, environment: Mapping[str, str], *modules: str, server: ForkServer | None = None) -> None:
         self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        # A session of its own: Ctrl-C then reaches only the parent, and one signal ends the child's compilers too.
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "autotune.workers.child", str(theirs.fileno()), str(os.getpid()), *modules],
-            pass_fds=[theirs.fileno()],
-            env=environment,
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
-        )
-        theirs.close()
+        self.process: subprocess.Popen[bytes] | Forked
+        with theirs:
+            if server:
+                self.process = server.fork(theirs.fileno(), self._output.fileno())
+            else:
+                self.process = child.start(child.__name__, theirs.fileno(), modules, environment, self._output.fileno())
 
     def last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
@@ -61,7 +60,7 @@ class Child:
         return found and found[0][:500]
 
     def kill(self) -> None:
-        if not self.connection.closed:
+        if not self.connection.closed and self.process.pid is not None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
 
@@ -73,29 +72,36 @@ class Child:
 
 
 _early: defaultdict[str, list[Child]] = defaultdict(list)  # by the purpose for which they were started
+_servers: dict[str, ForkServer] = {}  # likewise
 
 
 @contextmanager
-def started_early(
-    count: int,
-    purpose: str = TUNING,
-    modules: Sequence[str] = ("autotune.measure.bench",),
-    environment: Mapping[str, str] | None = None,
-) -> Iterator[None]:
+def started_early(count: int, purpose: str, modules: Sequence[str], environment: Mapping[str, str]) -> Iterator[None]:
     """These children import their modules while the parent works. `new_child` hands them out; the rest are ended."""
     waiting = _early[purpose]
     try:
         for _ in range(count):
-            waiting.append(Child(child_environment({**_COMPILING, **(environment or {})}), *modules))
+            waiting.append(Child(child_environment({**_COMPILING, **environment}), *modules))
         yield
     finally:
         while waiting:
             waiting.pop().stop()
 
 
+@contextmanager
+def forking_for_tuning() -> Iterator[None]:
+    """Within this, a tuning run's children start at once, and share the memory of their imports."""
+    _servers[TUNING] = ForkServer(child_environment(_COMPILING), _FOR_TUNING)
+    try:
+        yield
+    finally:
+        _servers.pop(TUNING).stop()
+
+
 def new_child(environment: Mapping[str, str], purpose: str) -> Child:
-    """An early one has already told Triton not to interpret, which cannot be undone."""
+    """An early or a forked one has already told Triton not to interpret, which cannot be undone."""
+    if not _COMPILING.items() <= environment.items():
+        return Child(environment)
     with suppress(IndexError):
-        if _COMPILING.items() <= environment.items():
-            return _early[purpose].pop(0)
-    return Child(environment)
+        return _early[purpose].pop(0)
+    return Child(environment, server=_servers.get(purpose))
