@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean, median
 from types import ModuleType
@@ -34,7 +35,7 @@ GRAPHS = 3  # of each version: two graphs of one kernel can differ by as much as
 
 def import_renamed(checkout: Path, folder: Path) -> ModuleType:
     """Two packages of one name would share modules and custom ops, so the other is copied as `earlier`."""
-    for path in (*checkout.glob("autotune/**/*.py"), *checkout.glob("configs/*.json")):
+    for path in chain.from_iterable(map(checkout.glob, ("autotune/**/*.py", "autotune/*.pyi", "configs/*.json"))):
         copy = folder / str(path.relative_to(checkout)).replace("autotune", "earlier")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(path.read_text().replace("autotune", "earlier"))
