@@ -3,8 +3,8 @@
 A channel is a ring of buffers, each with a barrier that says it is full and one that says it is empty. Both sides count
 the steps that have gone through it, which gives a step's buffer and its barriers' phase.
 
-Every barrier that is opened must be used. Triton gives an unused one's memory to other data, which the GPU may then
-overwrite with the barrier's state.
+Every barrier that is opened must be used. Triton gives an unused one's memory to other data, which the GPU then
+sometimes overwrites with the barrier's state.
 """
 
 from typing import NamedTuple

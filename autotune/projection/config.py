@@ -46,10 +46,10 @@ class StreamedConfig(Config):
     """As `tiled`, in Gluon. Each stage is filled with weights while the launch before this one runs."""
 
     structure: ClassVar = "streamed"
+    block_n: ClassVar = 64
     block_k: ClassVar = 128
     loader_registers: ClassVar = 32  # of a thread of the warp group that only loads
     block_m: int = one_of(16, 32, 64, default=32)
-    block_n: int = one_of(64, 128, default=64)
     groups: int = one_of(1, 2, 3, default=1)
     stages: int = one_of(*range(1, 17), default=4)
     splits: int = one_of(*range(1, 17), default=1)

@@ -171,18 +171,17 @@ class LinearProblem(Problem):
 
     def _streamed(self, size: int, device: Device) -> StreamedConfig:
         """One wave of programs is the fastest. If there are more, an SM holds two at once."""
-        spare = device.processors // cdiv(self.n, 64)
-        groups = 2 if (spare or size <= 32) and self.k > StreamedConfig.block_k else 1
-        config = StreamedConfig(ceil_power_of_two(size, 16), 64, groups, splits=max(1, min(spare, self.k >> 10, 16)))
+        spare = device.processors // cdiv(self.n, StreamedConfig.block_n)
+        groups = 2 if self.is_fp8 and (spare or size <= 32) and self.k > StreamedConfig.block_k else 1
+        config = StreamedConfig(ceil_power_of_two(size, 16), groups, 2 + groups, max(1, min(spare, self.k >> 10, 16)))
         room = device.arch.shared_bytes * (1 if spare else 0.49)
         depths = (stages for stages in (16, 12, 8, 6, 4, 3) if stages % groups == 0 and stages < self.steps(config) + 4)
         deepest_first = (replace(config, stages=stages) for stages in depths)
         return next((each for each in deepest_first if self.shared_bytes(each) <= room), config)
 
     def default_config(self, size: int, device: Device) -> Config:
-        is_broad = 2 * cdiv(self.n, 64) >= device.processors
-        may_stream = self.is_fp8 and (8 if is_broad else 16) < size <= 64
-        if may_stream and not self.obstacle(many := self._streamed(size, device), device):
+        is_large = 2 * cdiv(self.n, 64) >= device.processors if self.is_fp8 else self.n * self.k >= 3 << 19
+        if (8 if is_large else 16) < size <= 64 and not self.obstacle(many := self._streamed(size, device), device):
             return many
         if 1 < size <= 16 and not self.obstacle(few := self._hopper(size, device), device):
             return few

@@ -92,7 +92,6 @@ class _Kernels(OwnKernels):
             and config.groups <= (steps if p.is_fp8 else 1)
             and min(steps, max(3, 2 * config.groups)) <= config.stages < steps + 4
             and (config.splits == 1 or (tiles * config.splits <= slots and steps >= 4))
-            and (config.block_n == 64 or tiles >= device.processors / 2)
         )
 
     def _hopper_feasible(self, config: HopperConfig, bucket: int, device: Device) -> bool:

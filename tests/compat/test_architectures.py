@@ -76,7 +76,7 @@ def test_the_gemms_in_gluon_compile(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2])
 def test_the_streamed_projection_compiles(groups):
-    problem, config = LinearProblem(2048, 4096, "fp8"), StreamedConfig(64, 64, groups, stages=4, splits=6)
+    problem, config = LinearProblem(2048, 4096, "fp8"), StreamedConfig(64, groups, stages=4, splits=6)
     assert compiled_in_gluon(problem, config, 64) <= problem.shared_bytes(config)
 
 

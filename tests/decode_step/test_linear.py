@@ -63,12 +63,12 @@ def test_the_kernel_in_gluon(form, config):
 @pytest.mark.parametrize(
     ("problem", "config"),
     [
-        (LinearProblem(96, 400), StreamedConfig(16, 64, groups=1, stages=2)),
-        (LinearProblem(37, 528, "fp16"), StreamedConfig(64, 128, groups=2, stages=2, splits=2)),
-        (LinearProblem(160, 1040, "fp8"), StreamedConfig(32, 64, groups=2, stages=2)),
-        (LinearProblem(200, 656, "fp8", (32, 256)), StreamedConfig(32, 128, groups=3, stages=3, splits=4)),
-        (FORMS["fp8 by row"], StreamedConfig(32, 64, groups=1, stages=1)),
-        (FORMS["fp8 with one scale"], StreamedConfig(16, 64, groups=2, stages=4)),
+        (LinearProblem(96, 400), StreamedConfig(16, groups=1, stages=2)),
+        (LinearProblem(37, 528, "fp16"), StreamedConfig(64, groups=2, stages=2, splits=2)),
+        (LinearProblem(160, 1040, "fp8"), StreamedConfig(32, groups=2, stages=2)),
+        (LinearProblem(200, 656, "fp8", (32, 256)), StreamedConfig(32, groups=3, stages=3, splits=4)),
+        (FORMS["fp8 by row"], StreamedConfig(32, groups=1, stages=1)),
+        (FORMS["fp8 with one scale"], StreamedConfig(16, groups=2, stages=4)),
     ],
 )
 def test_the_streamed_kernel(problem, config, monkeypatch):
