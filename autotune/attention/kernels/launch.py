@@ -169,11 +169,13 @@ def _parts(heads: Heads, args: AttentionArguments, out: Tensor, slots: int, rows
     }
 
 
-def _start_merge(kernel: Any, heads: Heads, slots: int, rows: int, overlap: bool, **named: Any) -> None:
+def _start_merge(kernel: Any, heads: Heads, slots: int, least: int, rows: int, overlap: bool, **named: Any) -> None:
+    """It gets the programs that suit so many slots, but no fewer than `least`."""
     tile = ceil_power_of_two(rows * heads.value_dim / merge.DEPTH.value, 512, 2048)
     mergers = 2 * cdiv(rows * heads.value_dim, tile * merge.DEPTH.value)
     span = ceil_power_of_two(heads.value_dim, 16)
-    start(kernel, slots * mergers, **named, mergers=mergers, TILE=tile, SPAN=span, warps=4, overlap=overlap)
+    programs = max(slots * mergers, least)
+    start(kernel, programs, **named, mergers=mergers, TILE=tile, SPAN=span, warps=4, overlap=overlap)
 
 
 def launch(
@@ -234,7 +236,9 @@ def _launch_split(
     )
     if may_split:
         results = {"lengths": args.seq_lens, "out": out, "lse": lse}
-        _start_merge(merge.merge_parts, heads, slots, rows, config.overlap, **plan, **results, BLOCK_N=config.block_n)
+        _start_merge(
+            merge.merge_parts, heads, slots, 0, rows, config.overlap, **plan, **results, BLOCK_N=config.block_n
+        )
 
 
 def _is_narrow(heads: Heads) -> bool:
@@ -343,4 +347,6 @@ def _launch_scheduled(
     head_group = math.gcd(config.head_group, heads.kv_heads)
     start(kernel, programs, **named, head_group=head_group, TILING=tiling, **options, overlap=config.overlap)
     if config.programs:
-        _start_merge(merge.merge_scheduled, heads, usual_split, rows, config.overlap, **named, BLOCK_M=config.block_m)
+        _start_merge(
+            merge.merge_scheduled, heads, usual_split, most_split, rows, config.overlap, **named, BLOCK_M=config.block_m
+        )

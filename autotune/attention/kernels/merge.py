@@ -131,7 +131,7 @@ def merge_parts(
         pdl_wait(PDL)  # whoever waits for this kernel takes the one before it for finished too
 
 
-@triton.jit(do_not_specialize=["most_slots", "mergers"])
+@triton.jit(do_not_specialize=["most_slots"])
 def merge_scheduled(
     schedule: tl.tensor,
     out: tl.tensor,
@@ -139,22 +139,24 @@ def merge_scheduled(
     part_out: tl.tensor,
     part_lse: tl.tensor,
     most_slots: tl.tensor,
-    mergers: tl.tensor,
     HEADS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merges the parts of a schedule."""
+    """Merges the parts of a schedule. The slots that it has split share all programs."""
     pdl_launch_dependents(PDL)
-    for slot in range(tl.program_id(0) // mergers, tl.load(schedule + SPLIT_SLOTS), tl.num_programs(0) // mergers):
+    slots = tl.load(schedule + SPLIT_SLOTS)
+    mergers = tl.num_programs(0) // tl.maximum(slots, 1)
+    slot = tl.program_id(0) // mergers
+    if slot < slots:
         first_token, count, _, _, _, _, parts, first_split = read_record(schedule, most_slots + slot)
         tile = (slot - first_split) // parts
         first_slot, rows = first_split + tile * parts, tl.minimum(count * HEADS.group - tile * BLOCK_M, BLOCK_M)
-        me = (slot - first_slot) * mergers + tl.program_id(0) % mergers
+        me = tl.program_id(0) - first_slot * mergers
         pdl_wait(PDL)
         share = (first_token, tile * BLOCK_M, rows, first_slot, parts, me, parts * mergers)
         _merge((out, lse, part_out, part_lse), share, TILE, SPAN, BLOCK_M, HEADS)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
+    elif tl.program_id(0) == tl.num_programs(0) - 1:
         pdl_wait(PDL)

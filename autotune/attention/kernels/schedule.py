@@ -14,13 +14,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from autotune.attention.kernels.plan import PLAN_BLOCK, differ, pick, within
+from autotune.attention.kernels.plan import pick, within
 from autotune.compat.constants import Constants
-from autotune.compat.kernel_steps import glance, pdl_launch_dependents, pdl_wait
+from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 
 RECORD = tl.constexpr(8)  # integers
 NEXT_ITEM, SLOTS, SPLIT_SLOTS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # of the header
-_WARP = tl.constexpr(32)  # threads
+_WARP, _BLOCK = tl.constexpr(32), tl.constexpr(128)  # requests in one step, of a few and of many
 _FAR = tl.constexpr(1 << 29)
 _VERY_LONG = tl.constexpr(32)  # tiles of keys in an item, beside which a second start costs little
 _LATE = tl.constexpr(1.08)  # of an SM's share
@@ -50,7 +50,7 @@ class Item(NamedTuple):
 
 
 @triton.jit
-def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr, EARLY: tl.constexpr = False) -> tl.tuple:
+def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """Returns a request's first token, its queries, and the range of its keys in the packed tensor or its pages.
 
     Tokens after the last sequence count as one more, with no keys, so that they come out as zeros.
@@ -60,23 +60,25 @@ def _extent(batch: tl.tuple, request: tl.tensor, HEADS: tl.constexpr, EARLY: tl.
     if q_offsets is None:
         first_token, count = request * HEADS.queries, tl.where(is_real, HEADS.queries, 0)
     else:
-        first_token = within(glance(q_offsets + request, request <= sequences, tokens, EARLY), tokens)
-        count = tl.maximum(within(glance(q_offsets + request + 1, is_real, tokens, EARLY), tokens) - first_token, 0)
+        first_token = within(tl.load(q_offsets + request, mask=request <= sequences, other=tokens), tokens)
+        count = tl.maximum(
+            within(tl.load(q_offsets + request + 1, mask=is_real, other=tokens), tokens) - first_token, 0
+        )
     first_key = request * 0
     if HEADS.sparse:
         last_key = first_key + capacity
     elif k_offsets is None:
-        last_key = glance(lengths + request, is_real, 0, EARLY)
+        last_key = tl.load(lengths + request, mask=is_real, other=0)
     else:
-        offset = glance(k_offsets + request, is_real, 0, EARLY)
-        last_key = glance(k_offsets + request + 1, is_real, 0, EARLY)
+        offset = tl.load(k_offsets + request, mask=is_real, other=0)
+        last_key = tl.load(k_offsets + request + 1, mask=is_real, other=0)
         if HEADS.page_size > 0:
             last_key -= offset
         else:
             first_key = within(offset, capacity)
     last_key = within(last_key, capacity)
     if starts is not None:
-        first_key = within(glance(starts + request, is_real, 0, EARLY), last_key)
+        first_key = within(tl.load(starts + request, mask=is_real, other=0), last_key)
     return first_token, count, first_key, last_key
 
 
@@ -185,15 +187,15 @@ def _cut(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.cons
 
 
 @triton.jit
-def _place(given: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+def _place(
+    batch: tl.tuple, limits: tl.tuple, BLOCK: tl.constexpr, HEADS: tl.constexpr, TILING: tl.constexpr
+) -> tl.tuple:
     """Returns this program's request's extent, parts, first slot and first slot of scratch, and the counts of both.
 
     Only the parts of long requests take scratch, and there are no more of them than `most_split`.
     """
-    BLOCK: tl.constexpr = given[1][0].shape[0]
-    me = tl.program_id(0)
-    batch, seen = given
-    mine = pick(seen, me)
+    me, first_block = tl.program_id(0), _extent(batch, tl.arange(0, BLOCK), HEADS)
+    given, mine = (batch, first_block), pick(first_block, me)
     if me >= BLOCK:
         mine = _extent(batch, me, HEADS)
     cut = _cut(given, limits, HEADS, TILING)
@@ -218,23 +220,6 @@ def _place_alike(batch: tl.tuple, limits: tl.tuple, HEADS: tl.constexpr, TILING:
     parts = tl.maximum(tl.minimum(tl.cast(aim, tl.int32) // (tiles * requests), length // least_tiles), 1)
     slots = requests * tiles * parts
     return mine + (parts, me * tiles * parts, me * tiles * parts, slots, tl.where(parts > 1, slots, 0))
-
-
-@triton.jit
-def _place_early(
-    batch: tl.tuple, limits: tl.tuple, BLOCK: tl.constexpr, HEADS: tl.constexpr, TILING: tl.constexpr, PDL: tl.constexpr
-) -> tl.tuple:
-    """Waits, and returns what `_place` does. As in `plan.py`, it plans early, and again if the batch has changed."""
-    are_few = tl.num_programs(0) <= BLOCK
-    if PDL:
-        seen, placed = _extent(batch, tl.arange(0, BLOCK), HEADS, EARLY=True), (tl.program_id(0),) * 9
-        if are_few:
-            placed = _place((batch, seen), limits, HEADS, TILING)
-    pdl_wait(PDL)
-    now = _extent(batch, tl.arange(0, BLOCK), HEADS)
-    if not PDL or ~are_few | differ(seen, now):
-        placed = _place((batch, now), limits, HEADS, TILING)
-    return placed
 
 
 @triton.jit
@@ -267,17 +252,17 @@ def make_schedule(
     TILING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program schedules one request."""
+    """Each program schedules one request. To plan before the wait, as `plan.py` does, was slower here."""
     pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     batch, request = (q_offsets, k_offsets, lengths, starts, sequences, tokens, capacity), tl.program_id(0)
     limits = aim, saturating, least_tiles, most_split
-    if HEADS.sparse:  # The batch's shape alone settles the plan.
+    if HEADS.sparse:
         placed = _place_alike(batch, limits, HEADS, TILING)
-        pdl_wait(PDL)
-    elif tl.num_programs(0) <= _WARP:  # One warp does all the work, so a shorter block is much quicker.
-        placed = _place_early(batch, limits, _WARP, HEADS, TILING, PDL)
+    elif tl.num_programs(0) <= _WARP:  # One warp does all the work, so a shorter block is quicker.
+        placed = _place(batch, limits, _WARP, HEADS, TILING)
     else:
-        placed = _place_early(batch, limits, PLAN_BLOCK, HEADS, TILING, PDL)
+        placed = _place(batch, limits, _BLOCK, HEADS, TILING)
     extent = placed[:4]
     parts, first_slot, first_split, slots, split_slots = placed[4:]
     tiles, _ = _work(extent, HEADS, TILING)
