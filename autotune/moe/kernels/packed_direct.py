@@ -75,6 +75,19 @@ def _load_block(
 
 
 @triton.jit
+def _eight(values: tl.tensor) -> tl.tuple:
+    """Takes [lanes, 4 words, 8 nibbles] apart by nibble."""
+    even, odd = tl.split(values.reshape(values.shape[0], 4, 2, 2, 2))
+    zero_four, two_six = tl.split(even)
+    one_five, three_seven = tl.split(odd)
+    zero, four = tl.split(zero_four)
+    one, five = tl.split(one_five)
+    two, six = tl.split(two_six)
+    three, seven = tl.split(three_seven)
+    return zero, one, two, three, four, five, six, seven
+
+
+@triton.jit
 def _by_nibble(x: tl.tensor, k: tl.tensor, MATRIX: tl.constexpr) -> tl.tuple:
     """Returns, for each of a word's eight nibbles, the inputs that meet it: [lanes, 4 words]."""
     words = ()  # type: tuple
@@ -83,14 +96,7 @@ def _by_nibble(x: tl.tensor, k: tl.tensor, MATRIX: tl.constexpr) -> tl.tuple:
             tl.load(x + (k + 8 * word)[:, None] + tl.arange(0, 8), mask=(k < MATRIX.k)[:, None], other=0.0),
         )
     values = _raised(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])).to(tl.float32), MATRIX)
-    even, odd = tl.split(values.reshape(k.shape[0], 8, 4).permute(0, 2, 1).reshape(k.shape[0], 4, 2, 2, 2))
-    zero_four, two_six = tl.split(even)
-    one_five, three_seven = tl.split(odd)
-    zero, four = tl.split(zero_four)
-    one, five = tl.split(one_five)
-    two, six = tl.split(two_six)
-    three, seven = tl.split(three_seven)
-    return zero, one, two, three, four, five, six, seven
+    return _eight(values.reshape(k.shape[0], 8, 4).permute(0, 2, 1))
 
 
 @triton.jit
@@ -195,19 +201,18 @@ def _down_step(
     WAIT: tl.constexpr,
 ) -> tl.tensor:
     """One step of inputs, for all of a token's experts. Their weights are asked for at once, before any wait."""
-    k = _inputs(start, TEAMS)
     blocks = ()  # type: tuple
     for slot in tl.static_range(len(experts)):
         blocks = blocks + (_load_block(matrix, experts[slot], first_n, start, 0, MATRIX, TEAMS),)
     pdl_wait(WAIT)
-    h += (k // RUN * 4)[:, None] + tl.arange(0, 4)
+    LANES: tl.constexpr = TEAMS.teams * TEAMS.runs
+    at = tl.arange(0, 8 * LANES)[:, None]  # One load serves all nibbles, since Triton compiles many loads slowly.
+    k = start + at % TEAMS.runs * RUN
+    h += at // LANES * (MATRIX.k // 8) + k // RUN * 4 + tl.arange(0, 4)
     total = _zeros(TEAMS)
     for slot in tl.static_range(len(experts)):
-        row = ()  # type: tuple
-        for nibble in tl.static_range(8):
-            row = row + (
-                tl.load(h + slot * MATRIX.k + nibble * (MATRIX.k // 8), mask=(k < MATRIX.k)[:, None], other=0.0),
-            )
+        values = tl.load(h + slot * MATRIX.k, mask=k < MATRIX.k, other=0.0)
+        row = _eight(values.reshape(8, LANES, 4).permute(1, 2, 0))
         total += _lowered(_sum_run(blocks[slot], row, MATRIX), MATRIX) * factors[slot]
     return total
 
