@@ -112,7 +112,8 @@ class Selection:
             result = self._head_to_head(bucket, list(dict.fromkeys([*holders, *entrants, *others])))
             standing = dict(result.timings) if result else {}
             while result and standing:
-                if not is_right(best := _choose(standing, default, incumbent)):
+                fair = standing if self.told_kinds else kinds.without_bad_trades(standing, incumbent or default)
+                if not is_right(best := _choose(fair, default, incumbent)):
                     del standing[best]
                     continue
                 config, by_kind = kinds.divide(

@@ -62,6 +62,19 @@ def test_no_kind_gets_slower_than_it_is_served_today():
     assert winner.kinds["mixed"] == OLD and winner.served.kinds_us == {"full": 120, "cached": 120, "mixed": 98.5}
 
 
+@pytest.mark.parametrize(
+    ("times", "is_taken"),
+    [((130, 112, 112), False), ((122, 117, 117), True), ((130, 100, 100), True), ((150, 100, 100), False)],
+)
+def test_where_a_call_cannot_tell_a_gain_in_the_mean_may_not_cost_one_kind_more(times, is_taken, monkeypatch):
+    monkeypatch.setitem(TIMES, ROUND, times)
+    history, runner = History([1]), Scripted(())
+    for config, timing in runner.head_to_head(1, [DEFAULT, ROUND]).timings.items():
+        history.add(Outcome(config, {1: timing}))
+    winner = Selection(runner, history, lambda outcome: None).decide(1, DEFAULT, None, [], 1)
+    assert geometric_mean(times) < 119 and winner.config == (ROUND if is_taken else DEFAULT)
+
+
 def stored(home, **kinds):
     home.mkdir(exist_ok=True)
     return schema.merge(home, PROBLEM, DEVICE.name, {64: schema.Entry(ROUND.to_dict(), kinds=kinds)})[0]
