@@ -187,7 +187,7 @@ class Bench:
     def _summarise(self, samples: np.ndarray, row_error: float) -> Timing:
         """Of times by round and kind of batch."""
         timing = summarise(np.exp(np.log(samples).mean(axis=1)), row_error)
-        if len(self._target.timed_kinds) == 1:
+        if len(self._target.timed_kinds) == 1 and not self._target.problem.told_kinds:
             return timing
         return replace(
             timing, kinds_us=dict(zip(self._target.timed_kinds, np.median(samples, 0).tolist(), strict=True))

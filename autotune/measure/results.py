@@ -34,7 +34,7 @@ class Timing:
     time_us: float  # the median
     spread_us: float = 0.0  # half the range of the middle half
     row_error: float | None = None  # the worst row's, beyond the reference's slack
-    kinds_us: Mapping[str, float] = field(default_factory=dict, compare=False)  # if several kinds of batch are timed
+    kinds_us: Mapping[str, float] = field(default_factory=dict, compare=False)  # if kinds of batch are judged apart
 
     def clearly_beats(self, other: Timing) -> bool:
         """Repeats within one head-to-head agree better than two of those do, hence the floor."""
