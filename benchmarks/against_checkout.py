@@ -18,7 +18,7 @@ from typing import Any
 import server_cases
 import torch
 from attention_cases import DECODE_CASES, SHAPES, VARLEN_CASES, attention_draws, ours
-from shapes import MOE_SHAPES, PACKED_SHAPES
+from shapes import MOE_SHAPES, PACKED_SHAPES, moe_draws
 from timing import Row, announce, head_to_head, host_times_us, write_csv
 
 import autotune
@@ -48,7 +48,7 @@ def attend(problem: Any, size: int, longest: int, package: ModuleType, args: Any
 
 
 def moe_cases(layer: autotune.MoEProblem, site: Site) -> Cases:
-    weights = named_tensors(make_inputs(layer, Case(1, "uniform"), site))
+    target, weights = autotune.MoETarget(layer), named_tensors(make_inputs(layer, Case(1, "uniform"), site))
     form = {key: each for key in ("dtype", "block_shape", "activation", "swiglu_limit") if (each := vars(layer)[key])}
 
     @cache
@@ -59,8 +59,7 @@ def moe_cases(layer: autotune.MoEProblem, site: Site) -> Cases:
         return experts(package)(args.x, args.topk_weights, args.topk_ids)
 
     for tokens in layer.buckets:
-        draws = [make_inputs(layer, Case(tokens, "uniform", draw), site) for draw in range(32 if tokens <= 16 else 4)]
-        yield str(tokens), call, draws
+        yield str(tokens), call, list(map(target.backend.plain, moe_draws(target, tokens, "uniform", site)))
 
 
 def attention_cases(problem: Any, site: Site) -> Cases:
