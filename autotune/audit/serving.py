@@ -27,7 +27,7 @@ def _row(choice: Choice, largest: int, command: str) -> dict[str, Any]:
     comparison, problem, takes_whole = choice.comparison, choice.problem, None
     if comparison and choice.default not in comparison.alternating:
         takes_whole = wins_whole([(choice, largest)])
-    _, state, account = choice.status(largest, takes_whole, command)
+    state, account = choice.status(largest, takes_whole, command)
     ours = [[low, high] for low, high, verdict in choice.spans(largest) if verdict == "wins"]
     return {
         "op": problem.op,

@@ -130,7 +130,7 @@ class Choice:
         for kind in self.problem.told_kinds:
             own = self._ranges(largest, "wins", kind)
             if own != usual:
-                places.append(f"in {kind} batches at {own or 'no'} {unit}")
+                places.append(f"in {kind} batches at {own} {unit}" if own else f"never in {kind} batches")
         return ", ".join(places)
 
     def _account(self, largest: int, takes_whole: bool | None, command: str) -> str:
@@ -160,7 +160,7 @@ class Choice:
             state = "ours"
         is_limited = self.problem.most_useful < LARGEST_BUCKET
         title = f"{self.title}, up to {largest} {self.problem.bucket_unit}," if is_limited else self.title
-        return LayerStatus(self.problem.op, state, f"{title} {self._account(largest, takes_whole, command)}")
+        return LayerStatus(state, f"{title} {self._account(largest, takes_whole, command)}")
 
     def keep_quiet(self) -> None:
         """Marks the choice as announced, where another has already said what serves its layer."""
@@ -174,8 +174,8 @@ class Choice:
         command = ""
         if gaps := [span.high for span in self.spans(largest) if span.verdict is None]:
             command = missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
-        status.layers.append(self.status(largest, takes_whole, command))
-        log.warning("autotune: %s", status.layers[-1].account)
+        status.note(self.problem, found := self.status(largest, takes_whole, command))
+        log.warning("autotune: %s", found.account)
 
 
 def wins_whole(parts: Sequence[tuple[Choice, int]]) -> bool:

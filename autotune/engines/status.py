@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from autotune.errors import AutotuneError
+from autotune.problem import Problem
 
 ON = ("1", "true", "on", "yes")
 STRICT = "AUTOTUNE_STRICT"
@@ -15,12 +16,11 @@ State = Literal["ours", "shared", "engine", "uncompared"]
 
 
 class LayerStatus(NamedTuple):
-    op: str
     state: State
     account: str
 
 
-layers: list[LayerStatus] = []  # one for each shape, as it is announced
+layers: dict[Problem, LayerStatus] = {}
 faults: list[str] = []  # why the plugin, a hook or a kernel of ours is off
 
 
@@ -28,9 +28,15 @@ def is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ON
 
 
+def note(problem: Problem, found: LayerStatus) -> None:
+    """A gap stays on record, whatever is found later of the same shape."""
+    if problem not in layers or layers[problem].state != "uncompared":
+        layers[problem] = found
+
+
 def require_no_gaps() -> None:
     """Under AUTOTUNE_STRICT, stops a server that is about to take requests without all that was tuned for it."""
-    gaps = [*faults, *(each.account for each in layers if each.state == "uncompared")]
+    gaps = [*faults, *(each.account for each in layers.values() if each.state == "uncompared")]
     if gaps and is_on(STRICT):
         raise AutotuneError(
             f"autotune: {STRICT} is set, and the server lacks what follows. Run `autotune model` on its launch line, "
@@ -40,7 +46,8 @@ def require_no_gaps() -> None:
 
 def counts() -> list[tuple[str, str, int]]:
     """Returns how many shapes of each operation are in each state."""
-    return [(op, state, count) for (op, state), count in Counter((each.op, each.state) for each in layers).items()]
+    found = Counter((problem.op, each.state) for problem, each in layers.items())
+    return [(op, state, count) for (op, state), count in found.items()]
 
 
 @cache

@@ -38,7 +38,7 @@ def engine(monkeypatch):
         monkeypatch.setitem(registry, "vllm", fake)
     monkeypatch.setattr("autotune.cli.server_flags.TUNED_KERNELS", {})
     monkeypatch.setattr("autotune.audit.gaps.installed_version", lambda name: "1.0")
-    monkeypatch.setattr(status, "layers", [])
+    monkeypatch.setattr(status, "layers", {})
     monkeypatch.setattr(status, "faults", [])
     monkeypatch.setenv("FAKE_BACK_ENDS", "FLASHINFER_X SLOW")
     return fake
@@ -116,8 +116,10 @@ def test_a_strict_server_stops_at_a_gap_and_only_there(is_strict, engine, home, 
     store_choice(home, PROBLEM, "SLOW", {1: 20})
     Choice(engine, PROBLEM, DEVICE, "SLOW", is_forced=False).announce(1)
     status.require_no_gaps()
-    Choice(engine, PROBLEM, DEVICE, "OTHER", is_forced=False).announce(1)
-    assert status.counts() == [("moe", "engine", 1), ("moe", "uncompared", 1)]
+    assert status.counts() == [("moe", "engine", 1)]
+    for default in ("OTHER", "SLOW"):
+        Choice(engine, PROBLEM, DEVICE, default, is_forced=False).announce(1)
+    assert status.counts() == [("moe", "uncompared", 1)]
     if is_strict:
         with pytest.raises(AutotuneError, match="OTHER was not timed"):
             status.require_no_gaps()

@@ -86,6 +86,7 @@ def main(folder):
     stand_in_for_cuda()
     from vllm import LLM, SamplingParams
 
+    from autotune.engines import status
     from autotune.engines.vllm.plugin import register
 
     register()
@@ -116,6 +117,7 @@ def main(folder):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         llm.reset_prefix_cache()
     served = {"answers": answers(llm, job["prompts"], sampling), "launches": launches, "faulty": {}, "sent": sent}
+    served["states"] = status.counts()
     for op in job["faults"]:
         with with_fault(op, launched):
             served["faulty"][op] = answers(llm, job["prompts"][:1], sampling)

@@ -1,6 +1,7 @@
 """Small whole models in which every launch of a decode step that we have is ours, against transformers."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -18,8 +19,8 @@ GQA = {"varlen", "decode"}
 LIMITS = "--max-num-seqs 3 --max-num-batched-tokens 16 --block-size 16"
 
 
-def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missing(tmp_path, home, run):
-    model = checkpoint("qwen3_moe", tmp_path)
+def store_wins(tmp_path, home, run):
+    """Stores that ours wins all that the checkpoint's plan has."""
     attention = "TRITON_ATTN" if DEVICE.is_interpreter else "FLASH_ATTN"
     defaults = {"moe": "TRITON", "decode": attention, "varlen": attention, "linear": "CUBLAS", "route": "FusedTopK"}
     for each in json.loads(run(f"compare {tmp_path} --engine vllm {LIMITS} --dry-run --json")[1])["problems"]:
@@ -27,11 +28,33 @@ def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missi
         problem = OPERATIONS[op].problem(**each)
         store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
         store_choice(home, problem, defaults.get(op, "INDUCTOR"), dict.fromkeys(buckets, 5))
-    faults = "linear", "norm", "rope", "route"
+
+
+def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missing(tmp_path, home, run):
+    model, faults = checkpoint("qwen3_moe", tmp_path), ("linear", "norm", "rope", "route")
+    store_wins(tmp_path, home, run)
     assert_served_like(
         model, tmp_path, COMPILED | GQA, 0.01, switch="1", is_compiled=True, faults=faults, moe_backend="triton"
     )
     assert run("missing")[1].startswith("Nothing is missing")
+    shapes = Counter(path.name.split(",")[0] for path in home.glob("choices/vllm/*.json"))
+    states = json.loads((tmp_path / "served.json").read_text())["states"]
+    assert sorted(states) == [[op, "ours", count] for op, count in sorted(shapes.items())]
+
+
+@pytest.mark.release
+def test_a_strict_server_finds_the_gap_of_a_graph_that_was_compiled_before(tmp_path, home, run, monkeypatch):
+    model = checkpoint("qwen3_moe", tmp_path)
+    store_wins(tmp_path, home, run)
+    for path in home.glob("choices/vllm/norm,*"):
+        path.unlink()
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    options = {"switch": "1", "is_compiled": True, "moe_backend": "triton"}
+    assert_served_like(model, tmp_path, (COMPILED | GQA) - {"norm"}, 0.01, **options)
+    monkeypatch.setenv("AUTOTUNE_STRICT", "1")
+    for _ in range(2):
+        with pytest.raises(AssertionError, match=r"AUTOTUNE_STRICT is set.*\n.* norm \("):
+            assert_served_like(model, tmp_path, (COMPILED | GQA) - {"norm"}, 0.01, **options)
 
 
 def test_latent_attention_a_grouped_router_and_a_shared_expert(tmp_path):

@@ -14,6 +14,7 @@ from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import get_pass_context
 
 from autotune import device as devices
+from autotune.engines import status
 from autotune.engines.fallback import falling_back, require_none
 from autotune.engines.plugin import Plugin
 from autotune.engines.vllm import registries
@@ -40,7 +41,7 @@ class Piece:
         if self.last > problem.most_useful:
             return False
         choice = self.plugin.choice(problem, default)
-        if choice.gap:
+        if None in choice.verdicts(self.last):
             choice.announce(self.last)
         return choice.takes(self.first, self.last, kind)
 
@@ -61,6 +62,8 @@ class _Pass(CustomGraphPass):
                 offer.settle(offer.theirs)
             stable_topological_sort(graph)
             graph.eliminate_dead_code()
+        # A start from vLLM's compile cache skips this pass, so a strict server must leave no graph with a gap there.
+        status.require_no_gaps()
 
     def uuid(self) -> str:
         return f"{get_pass_context().compile_range} {sorted(_keys.items())}"
@@ -82,7 +85,8 @@ def _digest(plugin: Plugin, op: str) -> str:
     stored = (path for place in places for path in sorted(place.glob(name)) if path.is_file())
     code = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = get_hash_for_files(tuple(map(str, (*code, *stored))))
-    return sha256(digest + str(op in plugin.switch.forced).encode()).hexdigest()
+    settings = op in plugin.switch.forced, status.is_on(status.STRICT)
+    return sha256(digest + str(settings).encode()).hexdigest()
 
 
 def is_compiled(config: Any, model: Any) -> bool:
@@ -103,7 +107,7 @@ def add_rewrite(plugin: Plugin, config: Any, op: str, rewrite: Rewrite, name: st
     _keys[name] = _digest(plugin, op)
     registries.compile_apart(plugin, name, _keys[name])
     _rewrites[name] = plugin, rewrite
-    run_for(plugin)
+    run_for(plugin, config.scheduler_config.max_num_batched_tokens)
 
 
 def add_range(config: Any, last: int) -> None:

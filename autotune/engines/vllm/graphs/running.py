@@ -1,5 +1,6 @@
 """Runs our kernels from within a compiled graph, which has no kernel of vLLM's to turn to."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.engines import status
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
 from autotune.log import log
@@ -16,12 +18,13 @@ from autotune.runtime.calling import Result, schema_of
 from autotune.runtime.warmup import warm_sizes
 
 _LIBRARY = torch.library.Library("autotune", "FRAGMENT")
-_plugins: list[Plugin] = []
+_server: dict[str, Any] = {}
+_sizes_served = Counter[Problem]()
 
 
-def run_for(plugin: Plugin) -> None:
-    """Names the plugin whose graphs this process runs. An op's arguments cannot carry it."""
-    _plugins[:] = [plugin]
+def run_for(plugin: Plugin, largest: int) -> None:
+    """Names the plugin whose graphs this process runs, and a step's most tokens. An op's arguments cannot carry it."""
+    _server.update(plugin=plugin, largest=largest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +40,13 @@ class Kernel:
 
 @cache
 def _say(problem: Problem, first: int, last: int) -> None:
-    if problem.most_useful == LARGEST_BUCKET:  # The others' hooks have said so already.
-        log.warning("autotune: %s runs on our kernel at %d to %d tokens.", problem.in_words(), first, last)
+    if problem.most_useful < LARGEST_BUCKET:  # Its hook has said so already.
+        return
+    account = f"{problem.in_words()} runs on our kernel at {first} to {last} tokens."
+    _sizes_served[problem] += last - first + 1
+    has_all = _sizes_served[problem] >= _server["largest"]
+    status.note(problem, status.LayerStatus("ours" if has_all else "shared", account))
+    log.warning("autotune: %s", account)
 
 
 class _GraphSteps(Steps[None, Any]):
@@ -47,7 +55,7 @@ class _GraphSteps(Steps[None, Any]):
     title = "A compiled layer"
 
     def __init__(self, kernel: Kernel, first: int, last: int) -> None:
-        super().__init__(*_plugins)
+        super().__init__(_server["plugin"])
         self._kernel, self._first, self._last = kernel, first, last
 
     def parts(self, step: Any) -> Mapping[None, Part]:

@@ -66,7 +66,7 @@ class Layer(BaselineLayer):
             return _WITH_RESIDUAL(x, other, weight, eps)
 
         fp8_scales = args.fp8_scales
-        run_for(self.plugin)
+        run_for(self.plugin, lone_layer.CAPACITY)
         return lone_layer.compiled(ours if self.is_ours else theirs, args.x, other)
 
     def load(self, args: NormCall, site: Site) -> LoadedStep:

@@ -67,7 +67,9 @@ def _compile_with(plugin: Plugin, config: Any, runners: list[Any], found: dict[A
         projection.steps.choice.announce(last, projection.steps.choice.takes(1, last))
     for runner in runners:
         if type(runner) is MoERunner and runner.gate in found:
-            _offer_logits(runner, found[runner.gate])
+            _offer_logits(runner, gate := found[runner.gate])
+            # The graph may take all of its sizes, and then no plain call announces it.
+            gate.steps.choice.announce(min(MOST, config.scheduler_config.max_num_batched_tokens))
 
 
 def _enter(plugin: Plugin, config: Any, model: Any) -> None:
