@@ -54,6 +54,7 @@ def candidates(problem):
 
 class Fake(Vllm):
     integrations = (replace(moe.INTEGRATION, hooks=(), baseline=__name__),)
+    common_hooks = ()  # They would import an installed vLLM, within the time that a back end has to answer.
 
     def version(self):
         return "1.0"

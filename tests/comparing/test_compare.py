@@ -32,7 +32,7 @@ def test_each_broken_back_end_costs_one_line_and_the_others_are_compared_and_sto
     assert code == 0, err
     reasons = dict(line.split(": ", 2)[1:] for line in out.splitlines() if line.startswith("Not run"))
     expected = {"ABSENT": "no GPU", "WRONG": "wrong result", "CRASHES": "SIGABRT", "HANGS": "hung"}
-    assert reasons.keys() == expected.keys(), reasons
+    assert reasons.keys() == expected.keys(), out
     assert all(words in reasons[name] for name, words in expected.items()), reasons
     assert "runs SLOW without us" in out and "With --moe-backend quick, and no plugin" in out and "8*" in out
     assert out.endswith(f"AUTOTUNE_VLLM=1 vllm serve {model}\n")
