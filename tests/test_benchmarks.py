@@ -48,12 +48,12 @@ def test_a_recorded_sweep_reads_back_as_it_was_measured(tmp_path, monkeypatch):
 
 
 def test_a_whole_engines_run_replaces_only_that_of_as_many_layers(tmp_path):
-    run = {"model": "a/b", "device": "c", "kv_cache_tokens": {"without": 1, "with": 1}, "gain": 1.0}
+    run = {"model": "a/b", "engine": "e", "device": "c", "kv_cache_tokens": {"without": 1, "with": 1}, "gain": 1.0}
     for layers, gain in ((2, 0.5), (4, 1.5), (2, 1.25)):
         load = {"load": "prompt", "gain": gain, "gain_uncertainty": 0.1, "is_slower": False}
         whole = {**run, "layers": layers, "loads": [load], "log_probabilities": {"median": 0.0}}
         (tmp_path / "run.json").write_text(json.dumps(whole))
-        ran = python(ROOT / "benchmarks/in_vllm.py", tmp_path / "run.json", "--csv", tmp_path / "rows.csv")
+        ran = python(ROOT / "benchmarks/whole_engine.py", tmp_path / "run.json", "--csv", tmp_path / "rows.csv")
         assert ran.returncode == 0, ran.stderr
     rows = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
     assert [(row["layers"], row["gain"]) for row in rows] == [("4", "1.5"), ("2", "1.25")]
