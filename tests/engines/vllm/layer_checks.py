@@ -7,7 +7,6 @@ stand_in_for_cuda()
 import sys
 from contextlib import nullcontext
 from functools import partial
-from importlib.util import module_from_spec, spec_from_file_location
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +50,6 @@ from autotune.engines.vllm.mla.impl import LatentStep
 from autotune.engines.vllm.moe import baseline as layers
 from autotune.engines.vllm.moe import hook as moe
 from autotune.engines.vllm.moe import problem as problems
-from autotune.engines.vllm.norm import gated
 from autotune.engines.vllm.plugin import register
 from autotune.engines.vllm.sparse_mla import baseline as sparse
 from autotune.errors import InputError, MemoryTakenError
@@ -72,7 +70,7 @@ from tests.engines.layers import (
     launched_sizes,
 )
 from tests.engines.vllm.served import ALL_SIZES, SMALL, Layer, plugin_is_taken_out_again, said  # noqa: F401
-from tests.support import DEVICE, package_folder, site, store_choice
+from tests.support import DEVICE, site, store_choice
 
 EACH_KIND = [
     SMALL,
@@ -447,30 +445,6 @@ def test_a_choice_is_not_served_against_another_version_of_flash_attention(switc
     config.attention_config.flash_attn_version = 2
     with pytest.raises(InputError, match="FlashAttention 2") if switch.is_measured else nullcontext():
         ask("FLASH_ATTN")
-
-
-@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
-def test_qwen3_5s_gated_norm_gives_what_its_own_kernel_does(activation, monkeypatch):
-    def theirs(out_proj, **call):
-        module.fused_gdn_gated_rms_norm(**call)
-        return call["out"]
-
-    name = gated.GATED_NORM.name.partition(":")[0]  # Its package would import the libraries of a vision model.
-    spec = spec_from_file_location(name, package_folder("vllm").parent / f"{name.replace('.', '/')}.py")
-    monkeypatch.setitem(sys.modules, name, module := module_from_spec(spec))
-    spec.loader.exec_module(module)
-    monkeypatch.setattr(module, "calc_rows_per_block", lambda *sizes: 1)
-    theirs.__module__, layer = "vllm.models.qwen3_5.nvidia.model", torch.nn.Module()
-    layer._fused_gdn_gated_rms_norm = theirs
-    gated._enter(Plugin(VLLM, Switch(forced=frozenset({"norm"}))), lone_layer.start(torch.float16), layer)
-    x, z, weight = (
-        site().randn(*shape, label=at, dtype=torch.float16) for at, shape in enumerate([(3, 128), (3, 128), (32,)])
-    )
-    call = {"x": x, "z": z, "weight": weight, "out_proj": None, "eps": 1e-6, "num_v_heads": 4, "head_v_dim": 32}
-    call |= {"norm_before_gate": True, "activation": activation}
-    result = layer._fused_gdn_gated_rms_norm(**call, out=(out := torch.zeros_like(x)))
-    assert not out.any()  # vLLM's kernel would have written there.
-    torch.testing.assert_close(result, theirs(**call, out=torch.empty_like(x)), rtol=2e-3, atol=1e-4)
 
 
 def with_random_weights(make, is_hybrid=False):

@@ -19,7 +19,7 @@ def test_switched_off_it_says_nothing_and_imports_nothing_heavy(engine):
 
 @pytest.mark.extra
 @pytest.mark.slow
-@pytest.mark.parametrize("checks", ["layer", "safety", "plan", "line"])
+@pytest.mark.parametrize("checks", ["layer", "step", "safety", "plan", "line"])
 def test_in_vllms_own_layers(checks):
     package_folder("vllm")
     passes_apart(f"engines/vllm/{checks}_checks.py")
