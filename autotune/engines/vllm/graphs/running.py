@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,13 +18,19 @@ from autotune.runtime.calling import Result, schema_of
 from autotune.runtime.warmup import warm_sizes
 
 _LIBRARY = torch.library.Library("autotune", "FRAGMENT")
-_server: dict[str, Any] = {}
 _sizes_served = Counter[Problem]()
 
 
+class _Server:
+    """What an op needs to know of this process, and its arguments cannot carry."""
+
+    plugin: ClassVar[Plugin]
+    largest: ClassVar[int]  # the most tokens of a step
+
+
 def run_for(plugin: Plugin, largest: int) -> None:
-    """Names the plugin whose graphs this process runs, and a step's most tokens. An op's arguments cannot carry it."""
-    _server.update(plugin=plugin, largest=largest)
+    """Names the plugin whose graphs this process runs."""
+    _Server.plugin, _Server.largest = plugin, largest
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +50,7 @@ def _say(problem: Problem, first: int, last: int) -> None:
         return
     account = f"{problem.in_words()} runs on our kernel at {first} to {last} tokens."
     _sizes_served[problem] += last - first + 1
-    has_all = _sizes_served[problem] >= _server["largest"]
+    has_all = _sizes_served[problem] >= _Server.largest
     status.note(problem, status.LayerStatus("ours" if has_all else "shared", account))
     log.warning("autotune: %s", account)
 
@@ -55,7 +61,7 @@ class _GraphSteps(Steps[None, Any]):
     title = "A compiled layer"
 
     def __init__(self, kernel: Kernel, first: int, last: int) -> None:
-        super().__init__(_server["plugin"])
+        super().__init__(_Server.plugin)
         self._kernel, self._first, self._last = kernel, first, last
 
     def parts(self, step: Any) -> Mapping[None, Part]:
