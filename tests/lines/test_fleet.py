@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import MoEProblem
+from autotune import MoEProblem, NormProblem
 from autotune import device as devices
 from autotune.audit import bundle
 from autotune.engines import status
@@ -15,6 +15,7 @@ from autotune.engines.choosing import Choice
 from autotune.engines.plugin import start_plugin
 from autotune.engines.sglang.engine import SGLANG
 from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.graphs import running
 from autotune.errors import AutotuneError
 from autotune.models.files import read_model
 from autotune.models.split import Split
@@ -125,6 +126,14 @@ def test_a_strict_server_stops_at_a_gap_and_only_there(is_strict, engine, home, 
             status.require_no_gaps()
     else:
         status.require_no_gaps()
+
+
+def test_a_compiled_layer_is_ours_only_once_its_ranges_cover_every_size(engine):
+    problem = NormProblem(24)
+    running.run_for(None, largest=16)
+    for first, last, state in [(1, 8, "shared"), (1, 12, "shared"), (13, 16, "ours")]:
+        running._say(problem, first, last)
+        assert status.counts() == [("norm", state, 1)]
 
 
 def test_a_strict_server_stops_if_the_plugin_cannot_start(engine, monkeypatch):

@@ -1,6 +1,6 @@
 """Runs our kernels from within a compiled graph, which has no kernel of vLLM's to turn to."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ from autotune.runtime.calling import Result, schema_of
 from autotune.runtime.warmup import warm_sizes
 
 _LIBRARY = torch.library.Library("autotune", "FRAGMENT")
-_sizes_served = Counter[Problem]()
+_sizes_served = defaultdict[Problem, set[int]](set)
 
 
 class _Server:
@@ -49,8 +49,8 @@ def _say(problem: Problem, first: int, last: int) -> None:
     if problem.most_useful < LARGEST_BUCKET:  # Its hook has said so already.
         return
     account = f"{problem.in_words()} runs on our kernel at {first} to {last} tokens."
-    _sizes_served[problem] += last - first + 1
-    has_all = _sizes_served[problem] >= _Server.largest
+    _sizes_served[problem].update(range(first, last + 1))  # Ranges overlap where some of a shape's norms quantise.
+    has_all = len(_sizes_served[problem]) >= _Server.largest
     status.note(problem, status.LayerStatus("ours" if has_all else "shared", account))
     log.warning("autotune: %s", account)
 
