@@ -22,12 +22,14 @@ from autotune import ActivateProblem, DeltaProblem
 from autotune.engines.plugin import Plugin, Switch
 from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.activation import hook as shared_expert
+from autotune.engines.vllm.delta.baseline import Layer as DeltaLayer
 from autotune.engines.vllm.delta.hook import DeltaSteps
 from autotune.engines.vllm.engine import VLLM
 from autotune.engines.vllm.norm import gated
+from autotune.measure.correctness import WrongResultError, check
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
-from autotune.target import Case
+from autotune.target import Case, Expected
 from tests.support import DEVICE, package_folder, site
 
 FORCED = Plugin(VLLM, Switch(forced=frozenset({"norm", "activate", "delta"})))
@@ -95,3 +97,12 @@ def test_a_step_of_the_gated_delta_rule_gives_and_keeps_what_vllms_does(monkeypa
         found.append([out[call.slots > 0], *layer.kv_cache])
     torch.testing.assert_close(*found, rtol=5e-3, atol=1e-3)
     assert serving.has_served(problem)
+
+
+def test_vllms_delta_rule_may_round_a_tiny_row_as_coarsely_as_a_usual_one():
+    exact = site().randn(64, 128, label="rows", dtype=torch.float32)
+    exact[0] /= 1000
+    allowed = DeltaLayer(DeltaProblem(1, 2, 128, 128), (), name="FLA", plugin=FORCED).allowed(Expected(exact, 8e-3))
+    check(exact + exact[1] / 500, allowed)
+    with pytest.raises(WrongResultError):
+        check(0.9 * exact, allowed)

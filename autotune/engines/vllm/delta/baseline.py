@@ -52,7 +52,11 @@ class Layer(BaselineLayer):
         return LoadedStep(args, step)
 
     def allowed(self, expected: Expected) -> Expected:
-        """vLLM rounds the convolution's results to 16 bits, and that goes into the state too."""
+        """vLLM rounds the convolution's results to 16 bits, and that goes into the state too.
+
+        A row is tiny where its query is nearly orthogonal to its key, but its rounding is as large as a usual row's.
+        """
         if self.is_ours or not expected.tolerance:
             return expected
-        return Expected(expected.value, 5 * ROUNDING[DTYPES[self.problem.dtype]])
+        rounding = ROUNDING[DTYPES[self.problem.dtype]]
+        return Expected(expected.value, 5 * rounding, rounding * expected.value.norm(dim=-1).mean())
