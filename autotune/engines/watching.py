@@ -57,12 +57,12 @@ class Watcher:
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._trace.start()
 
-    def end_trace(self) -> list[tuple[str, float, float]]:
-        """Returns the name, the start and the end of each launch."""
+    def end_trace(self) -> list[tuple[str, float, float, int]]:
+        """Returns the name, the start, the end and the stream of each launch."""
         torch.cuda.synchronize()
         self._trace.stop()
         on_gpu = (each for each in self._trace.events() or () if each.device_type.name == "CUDA")
-        return [(each.name, each.time_range.start, each.time_range.end) for each in on_gpu]
+        return [(each.name, each.time_range.start, each.time_range.end, each.device_resource_id) for each in on_gpu]
 
     def costs(self, *batch: int) -> list[tuple[Any, ...]]:
         return [(part, *astuple(cost)) for part, cost in self._costs(Batch(*batch))]

@@ -52,6 +52,13 @@ def test_each_launch_is_charged_what_it_adds_and_the_hosts_pauses_are_left_out()
     assert step.launches.total() == 10
 
 
+@pytest.mark.parametrize(("end_us", "projections_us", "experts_us"), [(160, 4, 100), (170, 6, 100)])
+def test_a_shared_expert_beside_the_routed_ones_is_charged_only_what_outlasts_them(end_us, projections_us, experts_us):
+    launches = [each._replace(end_us=171) if each.name == "norm_rows" else each for each in trace(1, experts_us=100)]
+    step = timelines.usual_step([*launches, Launch("project_streamed", 66, end_us, stream=1)])
+    assert (step.time_us["projections"], step.time_us["experts"]) == (projections_us, experts_us)
+
+
 def test_a_first_projection_with_its_norm_inside_is_not_taken_for_the_output_head():
     step = timelines.usual_step([each for each in trace(4) if not each.name.startswith("triton_red")])
     assert (step.time_us["projections"], step.time_us["output head"]) == (5, 100)
