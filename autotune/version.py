@@ -1,3 +1,3 @@
 """The release that this is."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
