@@ -66,7 +66,7 @@ def test_a_servers_start_is_timed_until_it_answers_on_each_side(tmp_path):
         port = str(probe.getsockname()[1])
     server = [sys.executable, "-m", "http.server", port, "--bind", "127.0.0.1", "--directory", str(tmp_path)]
     ran = python(ROOT / "benchmarks/start_time.py", "--port", port, "--csv", tmp_path / "rows.csv", "--", *server)
-    assert ran.returncode == 0 and ran.stderr.count('"GET /health HTTP/1.1" 200') == 4, ran.stderr
+    assert ran.returncode == 0 and ran.stderr.count('"GET /health HTTP/1.1" 200') == 5, ran.stderr
     rows = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
     assert [row["side"] for row in rows] == ["without", "with"]
 
