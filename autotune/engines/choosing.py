@@ -10,7 +10,6 @@ from autotune.device import Device
 from autotune.engines import status
 from autotune.engines.engine import Engine
 from autotune.engines.status import LayerStatus, State
-from autotune.log import log
 from autotune.problem import LARGEST_BUCKET, Problem, powers_of_two
 from autotune.store import choices, missing
 from autotune.store.comparisons import OURS, Comparison, Verdict, takes_all
@@ -174,8 +173,7 @@ class Choice:
         command = ""
         if gaps := [span.high for span in self.spans(largest) if span.verdict is None]:
             command = missing.note(self.problem, self._device.name, gaps[-1], self._engine.name, self.default)
-        status.note(self.problem, found := self.status(largest, takes_whole, command))
-        log.warning("autotune: %s", found.account)
+        status.report(self.problem, self.status(largest, takes_whole, command))
 
 
 def wins_whole(parts: Sequence[tuple[Choice, int]]) -> bool:

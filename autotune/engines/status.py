@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from autotune.errors import AutotuneError
+from autotune.log import log
 from autotune.problem import Problem
 
 ON = ("1", "true", "on", "yes")
@@ -28,8 +29,9 @@ def is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ON
 
 
-def note(problem: Problem, found: LayerStatus) -> None:
-    """A gap stays on record, whatever is found later of the same shape."""
+def report(problem: Problem, found: LayerStatus) -> None:
+    """Logs what serves a shape, and records it. A gap stays on record, whatever is found later of the same shape."""
+    log.warning("autotune: %s", found.account, stacklevel=2)
     if problem not in layers or layers[problem].state != "uncompared":
         layers[problem] = found
 

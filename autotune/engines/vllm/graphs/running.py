@@ -12,7 +12,6 @@ from torch import Tensor
 from autotune.engines import status
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
-from autotune.log import log
 from autotune.problem import LARGEST_BUCKET, Problem
 from autotune.runtime.calling import Result, schema_of
 from autotune.runtime.warmup import warm_sizes
@@ -51,8 +50,7 @@ def _say(problem: Problem, first: int, last: int) -> None:
     account = f"{problem.in_words()} runs on our kernel at {first} to {last} tokens."
     _sizes_served[problem].update(range(first, last + 1))  # Ranges overlap where some of a shape's norms quantise.
     has_all = len(_sizes_served[problem]) >= _Server.largest
-    status.note(problem, status.LayerStatus("ours" if has_all else "shared", account))
-    log.warning("autotune: %s", account)
+    status.report(problem, status.LayerStatus("ours" if has_all else "shared", account))
 
 
 class _GraphSteps(Steps[None, Any]):
