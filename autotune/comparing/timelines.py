@@ -71,18 +71,15 @@ def _charges(launches: Sequence[Launch]) -> list[float]:
     ]
 
 
-def _payers(launches: Sequence[Launch], parts: Sequence[str]) -> list[int]:
-    """Returns the launch that takes each one's charge, which is mostly itself.
-
-    A shared expert runs on another stream, and waits for the room that the routed experts leave. That time is theirs.
-    """
-    payers, experts = list(range(len(launches))), None
+def _move_waits(charges: list[float], launches: Sequence[Launch], parts: Sequence[str]) -> None:
+    """A shared expert on another stream waits for the room that the routed ones leave. That time is theirs."""
+    experts = None  # the next launch of theirs to end
     for at, launch in reversed(list(enumerate(launches))):
         if parts[at] == EXPERTS:
             experts = at
         elif experts and launches[experts].stream != launch.stream and launches[experts].start_us < launch.end_us:
-            payers[at] = experts
-    return payers
+            charges[experts] += charges[at]
+            charges[at] = 0.0
 
 
 def _first_launches(parts: Sequence[str]) -> Iterator[int]:
@@ -99,9 +96,8 @@ def steps_in(trace: Sequence[Launch]) -> Iterator[Step]:
     """What follows a step's last norm lies outside its layers."""
     launches = sorted(trace, key=lambda each: each.end_us)
     parts = [_part_of(each.name) for each in launches]
-    charges = [0.0] * len(launches)
-    for payer, charge in zip(_payers(launches, parts), _charges(launches) if launches else (), strict=True):
-        charges[payer] += charge
+    charges = _charges(launches) if launches else []
+    _move_waits(charges, launches, parts)
     for first, end in pairwise([*_first_launches(parts), len(parts)]):
         last_norm = max((at for at in range(first, end) if parts[at] == NORMS), default=first - 1)
         step = Step()
