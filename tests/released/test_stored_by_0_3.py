@@ -8,13 +8,12 @@ import pytest
 from pyarrow import parquet
 
 import autotune
-from autotune import device as devices
 from autotune.store import choices
 from autotune.store.comparisons import Software
 from autotune.store.loader import Loader
+from tests.support import H100
 
 RELEASE = Path(__file__).parent / "v0.3"
-H100 = "NVIDIA H100 80GB HBM3"
 PROJECTION = autotune.LinearProblem(5120, 2048, "fp8")
 STORED = [
     PROJECTION,
@@ -36,7 +35,7 @@ def old_home(home):
 def test_every_entry_of_a_config_is_served(problem, old_home, use_triton):
     use_triton("3.8")
     (path,) = old_home.glob(f"{problem.op},*H100*")
-    loader = Loader(problem, devices.named(H100), [old_home])
+    loader = Loader(problem, H100, [old_home])
     for bucket, entry in json.loads(path.read_text())["buckets"].items():
         served = loader.serve(int(bucket))
         assert served.path == path and entry["config"].items() <= served.config.to_dict().items()
@@ -45,7 +44,7 @@ def test_every_entry_of_a_config_is_served(problem, old_home, use_triton):
 
 @pytest.mark.parametrize(("engine", "version"), [("vllm", "0.36.0"), ("sglang", "1.0.1")])
 def test_a_choice_is_found_with_its_libraries(engine, version, old_home):
-    found = choices.find(PROJECTION, H100, Software(engine, version, "3.8", 1), None)
+    found = choices.find(PROJECTION, H100.name, Software(engine, version, "3.8", 1), None)
     assert found.software.libraries["flashinfer-python"] == "0.7.6.post1"
     assert {bucket for bucket, _ in found.won(found.default)} == {1, 2, 4, 8, 16, 32, 64}
 
