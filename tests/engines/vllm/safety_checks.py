@@ -364,7 +364,7 @@ def test_a_back_end_that_communicates_more_cheaply_is_kept(default, sizes, words
 class Planner:
     """Keeps FlashAttention's rule: the first build fixes the window, and a fast first build fixes none."""
 
-    aot_sliding_window = None
+    aot_sliding_window, aot_schedule = None, True
 
     def __init__(self, layer):
         self.compilation_config, self.layer_names = SimpleNamespace(static_forward_context={"a": layer}), ["a"]
@@ -383,6 +383,15 @@ def test_the_first_plan_is_never_skipped_since_it_fixes_the_window():
         SimpleNamespace(impl=SimpleNamespace(autotune_steps=SimpleNamespace(key_if_ours=lambda batch: 0)))
     )
     assert [builder.build(0, None) for _ in range(2)] == [True, False] and builder.aot_sliding_window == (127, 0)
+
+
+def test_a_step_is_not_judged_where_flash_attention_makes_no_plan():
+    judged = []
+    builder = planner(SimpleNamespace(impl=SimpleNamespace(autotune_steps=SimpleNamespace(key_if_ours=judged.append))))
+    builder.aot_schedule = False
+    for batch in ("first", "second"):
+        builder.build(0, batch)
+    assert judged == []
 
 
 def test_a_layer_without_an_implementation_is_planned_for_as_ever(caplog):

@@ -12,7 +12,8 @@ class _Builder:
 
     def _is_ours(self: Any, batch: Any) -> bool:
         with falling_back("FlashAttention's plan", "vLLM"):
-            if self.aot_sliding_window is None:  # The first plan also fixes the window that all later ones are for.
+            # The first plan also fixes the window that all later ones are for. Where windows differ, there are none.
+            if self.aot_sliding_window is None or not self.aot_schedule:
                 return False
             layer = self.compilation_config.static_forward_context[self.layer_names[0]]
             steps = getattr(getattr(layer, "impl", None), "autotune_steps", None)
