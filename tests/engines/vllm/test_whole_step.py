@@ -7,7 +7,7 @@ import pytest
 
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
-from tests.engines.small_models import checkpoint
+from tests.engines.small_models import SMALL, checkpoint
 from tests.engines.vllm.whole import assert_served_like
 from tests.support import DEVICE, store, store_choice
 
@@ -92,6 +92,17 @@ def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, kernels,
     limits = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 27, "gdn_prefill_backend": "triton"}
     kernels = {*kernels, *GQA, "delta", "gated", "activate"}
     assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.02, **limits)
+
+
+def test_a_draft_model_that_reads_the_rows_between_layers(tmp_path):
+    model = checkpoint("qwen3_moe", tmp_path, num_hidden_layers=3)
+    config = {**SMALL, "model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    config["eagle_aux_hidden_state_layer_ids"] = [0, 1, 2]
+    (tmp_path / "draft").mkdir()
+    (tmp_path / "draft/config.json").write_text(json.dumps(config))
+    drafts = {"method": "eagle3", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
+    drafts["draft_load_config"] = {"load_format": "dummy"}
+    assert_served_like(model, tmp_path, COMPILED | GQA, 0.02, is_compiled=True, speculative_config=drafts)
 
 
 @pytest.mark.gpu
