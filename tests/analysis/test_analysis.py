@@ -42,12 +42,12 @@ def test_a_run_loads_with_its_failures_and_its_final_selection_and_opens_in_the_
     assert len(json.loads(b"".join(app(request, lambda *response: None)))["trials"]) == result.trials
 
 
-def test_the_shipped_trials_are_those_of_the_shipped_entries_for_an_even_load():
-    """The file's other entries are from `autotune model`, which times a skewed load too."""
+def test_the_shipped_trials_are_those_of_the_shipped_config():
     (path,) = (ROOT / "configs").glob("moe,experts=512,hidden=2048,intermediate=512,*fp8*H100*")
     entries, raced = json.loads(path.read_text())["buckets"], tables.results(autotune.load_trials(REAL))
-    even = {int(at): each["config"] for at, each in entries.items() if each["provenance"]["workload"] == "uniform"}
-    assert even and even == {bucket: json.loads(raced["config"][bucket]) for bucket in even}
+    assert {str(bucket): json.loads(config) for bucket, config in raced["config"].items()} == {
+        bucket: entry["config"] for bucket, entry in entries.items()
+    }
 
 
 def test_bad_files_are_named_and_the_other_runs_still_load(tmp_path, caplog):
