@@ -2,8 +2,8 @@
 
 python benchmarks/start_time.py [--port 8000] [--csv FILE] -- vllm serve MODEL ...
 
-Each side starts twice: with an empty compile cache of the engine's, and then with the cache that it left.
-Before them comes a start that is not counted. It builds what the engine keeps elsewhere, such as FlashInfer's kernels.
+Each side starts twice: with empty compile caches of the engine's and Inductor's, and then with those that it left.
+Before them comes a start that is not counted. It builds FlashInfer's and DeepGEMM's kernels, which both sides share.
 """
 
 import argparse
@@ -40,10 +40,15 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000, help="on which the line's server listens")
     parser.add_argument("--csv", type=Path)
     flags, rows = parser.parse_args(), list[Row]()
+    os.environ.setdefault("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/vllm/deep_gemm"))
     seconds_to_answer(flags.command, {"AUTOTUNE_VLLM": "0"}, flags.port)
     for side, switch in (("without", "0"), ("with", "1")):
         with tempfile.TemporaryDirectory() as cache:
-            variables = {"VLLM_CACHE_ROOT": cache, "AUTOTUNE_VLLM": switch}
+            variables = {
+                "VLLM_CACHE_ROOT": cache,
+                "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor",
+                "AUTOTUNE_VLLM": switch,
+            }
             cold, warm = (seconds_to_answer(flags.command, variables, flags.port) for _ in range(2))
         rows.append({"side": side, "cold_s": cold, "warm_s": warm})
         write_csv(flags.csv, rows)

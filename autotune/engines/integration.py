@@ -19,6 +19,7 @@ class Hook:
     what: str  # what the engine keeps when the hook is off, as in "its own MoE kernel"
     module: str  # which has `install(plugin)`, and is imported only once the needs hold
     needs: Sequence[Need] = ()
+    is_for_layers: bool = True  # so only a process that builds a model needs it
 
 
 def _as_model_code_would(operation: Operation[Any, Any], layer: Any, server: Server) -> Sequence[Problem]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 from autotune import device as devices
@@ -100,8 +101,25 @@ def _keeps(engine: Engine, what: str, reason: object) -> None:
     log.warning("autotune: %s", status.faults[-1])
 
 
-def start_plugin(engine: Engine) -> None:
-    """An engine's entry point calls this. Whatever stops a hook, a server that is not strict goes on after one line."""
+def _require_no_gaps() -> None:
+    try:
+        status.require_no_gaps()
+    except AutotuneError as error:
+        raise SystemExit(str(error)) from None  # An engine may go on after any other error of a plugin's.
+
+
+def _install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
+    for hook in hooks:
+        if reason := plugin.install(hook):
+            _keeps(plugin.engine, hook.what, reason)
+    _require_no_gaps()
+
+
+def start_plugin(engine: Engine, before_layers: Callable[[Callable[[], None]], None] = lambda now: now()) -> None:
+    """An engine's entry point calls this. Whatever stops a hook, a server that is not strict goes on after one line.
+
+    `before_layers` is given a function, which it must have called before this process builds any layer.
+    """
     try:
         switch = Switch.of(engine)
     except InputError as error:
@@ -112,10 +130,7 @@ def start_plugin(engine: Engine) -> None:
         plugin = Plugin(engine, switch)
         if obstacle := obstacle_of(engine):
             _keeps(engine, "its own kernels", obstacle)
-        for hook in () if obstacle else plugin.hooks():
-            if reason := plugin.install(hook):
-                _keeps(engine, hook.what, reason)
-    try:
-        status.require_no_gaps()
-    except AutotuneError as error:
-        raise SystemExit(str(error)) from None  # An engine may go on after any other error of a plugin's.
+        else:
+            _install(plugin, [hook for hook in plugin.hooks() if not hook.is_for_layers])
+            before_layers(partial(_install, plugin, [hook for hook in plugin.hooks() if hook.is_for_layers]))
+    _require_no_gaps()

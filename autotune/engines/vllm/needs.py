@@ -27,4 +27,5 @@ REPORTING = Hook(
         Need("vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model", ""),
         Need("vllm.engine.protocol:EngineClient", members="get_supported_tasks collective_rpc"),
     ],
+    is_for_layers=False,
 )

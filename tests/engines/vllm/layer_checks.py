@@ -22,6 +22,7 @@ from vllm.model_executor.layers.quantization.utils.flashinfer_utils import (
 )
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
+from vllm.v1.worker.worker_base import WorkerBase
 
 from autotune import (
     ActivateProblem,
@@ -50,6 +51,7 @@ from autotune.engines.vllm.mla.impl import LatentStep
 from autotune.engines.vllm.moe import baseline as layers
 from autotune.engines.vllm.moe import hook as moe
 from autotune.engines.vllm.moe import problem as problems
+from autotune.engines.vllm.needs import REPORTING
 from autotune.engines.vllm.plugin import register
 from autotune.engines.vllm.sparse_mla import baseline as sparse
 from autotune.errors import InputError, MemoryTakenError
@@ -398,8 +400,17 @@ def test_router_weights_on_the_input_are_applied_once_and_there():
 def test_it_is_the_interfaces_that_count_and_not_the_version(version, monkeypatch, caplog):
     monkeypatch.setenv("AUTOTUNE_VLLM", "all")
     monkeypatch.setattr(type(VLLM), "version", lambda self: version)
-    register()
+    plugin.start_plugin(VLLM)
     assert said(caplog) == [] and plugin._installed == set(hooks_of(VLLM))
+
+
+def test_only_a_process_with_a_worker_installs_the_hooks_for_layers(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_VLLM", "all")
+    monkeypatch.setattr(WorkerBase, "__init__", lambda worker: None)
+    register()
+    assert plugin._installed == {REPORTING}
+    WorkerBase()
+    assert plugin._installed == set(hooks_of(VLLM))
 
 
 @pytest.mark.parametrize("need", each_need(VLLM), ids=lambda need: need.name)
