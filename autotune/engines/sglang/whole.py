@@ -64,6 +64,7 @@ def _words(start: Start) -> list[str]:
     """Of two values for a flag, SGLang takes the later."""
     words = [*(_small(start.cached_tokens) if start.cached_tokens else ()), *with_model_flag(start.arguments)]
     words += ["--skip-tokenizer-init", "--grammar-backend", "none"]
+    words = [word for word in words if word != "--enable-multimodal"] + ["--disable-multimodal"]  # Its loads are text.
     if start.stand_in:
         words += ["--model-path", start.stand_in, "--load-format", "dummy"]
     if start.memory_share:  # SGLang's fraction is of what is free as it starts.

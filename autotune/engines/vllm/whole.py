@@ -44,6 +44,7 @@ def _arguments(start: Start) -> Any:
     given = parser.parse_args(["serve", *start.arguments])
     given.model = start.stand_in or given.model_tag or given.model
     given.skip_tokenizer_init = given.disable_log_stats = True
+    given.language_model_only = True  # Its loads are text, and what reads images would need a tokenizer.
     given.reasoning_parser = ""
     given.enable_prefix_caching = given.enable_prefix_caching is not False
     given.worker_extension_cls = f"{in_worker.__name__}.{in_worker.Extension.__name__}"

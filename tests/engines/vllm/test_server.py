@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from tests.engines.small_models import checkpoint, largest_error
+from tests.engines.small_models import checkpoint, largest_error, transformers
 from tests.engines.vllm import one_gpu
 from tests.support import DEVICE, ROOT, package_folder, python, user_environment
 
@@ -95,9 +95,17 @@ def test_a_pipeline_of_two_ranks_answers_as_one_model(tmp_path):
     assert sum("moe (" in line and "runs on our kernel" in line for line in log.splitlines()) == 2
 
 
-def test_benchs_engine_takes_a_servers_line(tmp_path):
+@pytest.mark.parametrize("reads_images", [False, True])
+def test_benchs_engine_takes_a_servers_line(reads_images, tmp_path):
     package_folder("vllm")
-    checkpoint("mixtral", tmp_path)
+    text = checkpoint("mixtral", tmp_path).config
+    if reads_images:
+        text.architectures = ["MixtralForCausalLM"]
+        eyes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        both = transformers.Blip2Config(
+            vision_config=eyes, text_config=text, architectures=["Blip2ForConditionalGeneration"]
+        )
+        both.save_pretrained(tmp_path)
     line = ["absent/model", *FLAGS.split(), "--api-key", "key", "--reasoning-parser", "qwen3"]
     script = ROOT / "tests/engines/vllm/bench_worker.py"
     ran = python(script, tmp_path, *line, TRITON_INTERPRET=str(int(DEVICE.is_interpreter)), AUTOTUNE_VLLM="moe")
