@@ -12,8 +12,8 @@ from autotune.compat.kernel_steps import pdl_launch_dependents, pdl_wait
 from autotune.device import Device
 from autotune.moe.activations import Activation
 from autotune.moe.kernels.layout import describe_activation
-from autotune.moe.kernels.steps import activate
-from autotune.problem import cdiv, ceil_power_of_two
+from autotune.moe.kernels.steps import activate, gate_share
+from autotune.problem import cdiv
 from autotune.runtime.calling import Result
 from autotune.runtime.launching import cacheable, start
 
@@ -47,7 +47,6 @@ def activate_rows(
     WIDTH: tl.constexpr,
     GATE_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    GATE_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(PDL)
@@ -60,9 +59,7 @@ def activate_rows(
     ups = tl.load(x + WIDTH, mask=column < WIDTH).to(tl.float32) if ACT.is_gated else gates
     share = 1.0
     if gate_weight is not None:
-        at = tl.arange(0, GATE_BLOCK)
-        row = tl.load(gate_input + token * gate_stride + at, mask=at < GATE_WIDTH, other=0.0).to(tl.float32)
-        share = tl.sigmoid(tl.sum(row * tl.load(gate_weight + at, mask=at < GATE_WIDTH, other=0.0).to(tl.float32)))
+        share = gate_share(gate_input + token * gate_stride, gate_weight, GATE_WIDTH)
     tl.store(out + token * WIDTH + column, activate(gates, ups, ACT) * share, mask=column < WIDTH)
 
 
@@ -82,7 +79,6 @@ def launch(problem: ActivateProblem, call: ActivateCall, config: ActivateConfig,
         WIDTH=problem.width,
         GATE_WIDTH=problem.gate_width or 0,
         BLOCK=config.block,
-        GATE_BLOCK=ceil_power_of_two(problem.gate_width or 1),
         PDL=overlap,
         warps=config.warps,
         overlap=overlap,

@@ -83,7 +83,7 @@ def problem_of_call(*, block_shape: Sequence[int] | None = None, **arguments: An
 
     It checks them as that does.
     """
-    return _describe(MoEArguments(**arguments), block_shape)[0]
+    return describe(MoEArguments(**arguments), block_shape)[0]
 
 
 class _Call(NamedTuple):
@@ -112,7 +112,7 @@ def _check(call: _Call) -> Checked:
     activation = Activation(call.activation, call.limit, None if call.constants is None else tuple(call.constants))
     tensors = {name: value for name, value in call._asdict().items() if name in MoEArguments._fields}
     args = MoEArguments(**{**tensors, "activation": activation})
-    problem, args, device = _describe(args, call.block_shape)
+    problem, args, device = describe(args, call.block_shape)
     if call.layout not in LAYOUTS:
         raise InputError(f"layout is {printable(call.layout)}. It must be {' or '.join(LAYOUTS)}.")
     turn = LAYOUTS[call.layout]
@@ -140,7 +140,7 @@ def _can_write(out: Tensor, args: MoEArguments) -> bool:
     return out.stride(1) == 1 and out.stride(0) >= out.shape[1] and not may_overlap(out, args[is_x:])
 
 
-def _describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[MoEProblem, MoEArguments, Device]:
+def describe(args: MoEArguments, block_shape: Sequence[int] | None) -> tuple[MoEProblem, MoEArguments, Device]:
     x, w1 = args.x, args.w1
     require("x", x, ("tokens", "hidden"), HALVES)
     if getattr(w1, "dtype", None) in PACKED:

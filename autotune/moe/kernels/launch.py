@@ -21,6 +21,14 @@ from autotune.problem import Config, cdiv, ceil_power_of_two
 from autotune.runtime.launching import cacheable, scratch, start
 
 
+def matrices_of(
+    problem: MoEProblem, args: MoEArguments, interleaved: bool = False, turn: int = 0
+) -> tuple[Weights, Weights]:
+    block = problem.format.blocks(problem)[0]
+    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, block, problem.dtype, interleaved)
+    return replace(w1, turn=turn), describe_weights(args.w2, args.w2_scale, problem.hidden, block, problem.dtype)
+
+
 @cacheable
 def launch(
     problem: MoEProblem,
@@ -35,10 +43,7 @@ def launch(
 
     `interleaved` and `turn` give the order of w1's rows, as `layout.Weights` has it.
     """
-    block = problem.format.blocks(problem)[0]
-    w1 = describe_weights(args.w1, args.w1_scale, problem.intermediate, block, problem.dtype, interleaved)
-    w1 = replace(w1, turn=turn)
-    w2 = describe_weights(args.w2, args.w2_scale, problem.hidden, block, problem.dtype)
+    w1, w2 = matrices_of(problem, args, interleaved, turn)
     if type(config) is HopperConfig and (interleaved or not suits_hopper(args)):
         config = default_tiled(problem, len(args.x), device)
     if isinstance(config, DirectConfig):

@@ -1,6 +1,6 @@
 """Starts the two kernels of the structure `direct`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from autotune.moe.kernels.layout import Routing, Weights, describe_activation, s
 from autotune.moe.problem import MoEProblem
 from autotune.problem import cdiv
 from autotune.runtime.launching import scratch, start
+
+
+class Shared(NamedTuple):
+    """A shared expert that runs with the routed ones of a single token. It has their shape and format, and no bias."""
+
+    args: MoEArguments  # Only its weights and their scales count, as those of a layer with one expert.
+    w1: Weights
+    w2: Weights
+    gate: Tensor | None  # [hidden], contiguous
+    out: Tensor | None  # for its row; without this, that is added to the layer's result
 
 
 def _blocks(config: DirectConfig, gemm: str, matrix: Weights) -> dict[str, Any]:
@@ -27,10 +37,16 @@ def _blocks(config: DirectConfig, gemm: str, matrix: Weights) -> dict[str, Any]:
 
 
 def launch_direct(
-    problem: MoEProblem, args: MoEArguments, w1: Weights, w2: Weights, config: DirectConfig, out: Tensor
+    problem: MoEProblem,
+    args: MoEArguments,
+    w1: Weights,
+    w2: Weights,
+    config: DirectConfig,
+    out: Tensor,
+    shared: Shared | None = None,
 ) -> None:
     x, tokens = args.x, args.x.shape[0]
-    pairs, route = tokens * problem.topk, Routing.of(problem)
+    pairs, route = tokens * problem.topk + bool(shared), Routing.of(problem)
     h = scratch(x, (pairs, problem.intermediate), torch.float32 if w1.code else x.dtype)
 
     start(
@@ -51,6 +67,10 @@ def launch_direct(
         QUANT=problem.format.quantised_rows(problem, args.w1, 0),
         ACT=describe_activation(problem.activation_function),
         **_blocks(config, "up", w1),
+        shared_w=shared and shared.args.w1,
+        shared_scale=shared and shared.args.w1_scale,
+        shared_gate=shared and shared.gate,
+        SHARED=shared and shared.w1,
         TOGETHER=config.together,
         overlap=config.overlap,
     )
@@ -71,6 +91,10 @@ def launch_direct(
         ROUTING=route,
         MATRIX=w2,
         **_blocks(config, "down", w2),
+        shared_w=shared and shared.args.w2,
+        shared_scale=shared and shared.args.w2_scale,
+        shared_out=shared and shared.out,
+        SHARED=shared and shared.w2,
         TOGETHER=config.together,
         overlap=config.overlap,
     )

@@ -20,7 +20,7 @@ LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16, "kv
 
 def count_launches(launches):
     """Returns a list that has the last launch's operation."""
-    from autotune.moe import op
+    from autotune.moe import op, shared_expert
     from autotune.runtime import serving
 
     last, run = [], serving.run
@@ -39,7 +39,11 @@ def count_launches(launches):
         launches.update(["summed"] * (args.addend is not None))
         launch(problem, args, *others, **named)
 
-    serving.run, op.launch = counted, summing
+    def joined(*args, launch=shared_expert.launch_direct):
+        launches.update(["joined"])
+        launch(*args)
+
+    serving.run, op.launch, shared_expert.launch_direct = counted, summing, joined
     return last
 
 
@@ -62,8 +66,21 @@ def count_bytes_sent():
 
 
 def with_fault(op, launched):
-    """Makes the first result of one operation a quarter too large."""
+    """Makes the first result of one operation a quarter too large. A shared expert that ours adds is left out."""
+    from autotune.moe import op as moe
+    from autotune.moe import shared_expert
     from autotune.runtime import launch_cache
+
+    def without_shared(problem, args, w1, w2, config, out, shared, launch=shared_expert.launch_direct):
+        launch(problem, args, w1, w2, config, out, shared._replace(args=shared.args._replace(w2=shared.args.w2 * 0)))
+
+    def without_addend(problem, args, *others, launch=moe.launch, **named):
+        launch(problem, args._replace(addend=None), *others, **named)
+
+    if op == "summed":
+        return patch.object(moe, "launch", without_addend)
+    if op == "joined":
+        return patch.object(shared_expert, "launch_direct", without_shared)
 
     def faulty(*call, run=launch_cache.run):
         results = run(*call)

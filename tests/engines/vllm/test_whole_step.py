@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from autotune import MoEProblem
+from autotune.moe.config import DirectConfig
 from autotune.registry import OPERATIONS
 from tests.engines import checkpoints
 from tests.engines.small_models import SMALL, checkpoint
@@ -28,6 +30,13 @@ def store_wins(tmp_path, home, run):
         problem = OPERATIONS[op].problem(**each)
         store(home, problem, {bucket: problem.default_config(bucket, DEVICE) for bucket in buckets})
         store_choice(home, problem, defaults.get(op, "INDUCTOR"), dict.fromkeys(buckets, 5))
+
+
+def store_direct(home, dtype):
+    """The interpreter's default for one token has no room for a shared expert."""
+    problem = MoEProblem(3, 64, 32, 3, dtype)
+    direct = DirectConfig(True, 32, 64, down_block_n=64, down_block_k=32)
+    store(home, problem, {1: direct, 2: problem.default_config(2, DEVICE), 16: problem.default_config(16, DEVICE)})
 
 
 def test_after_its_plan_a_compiled_model_is_ours_throughout_and_nothing_is_missing(tmp_path, home, run):
@@ -57,10 +66,11 @@ def test_a_strict_server_finds_the_gap_of_a_graph_that_was_compiled_before(tmp_p
             assert_served_like(model, tmp_path, (COMPILED | GQA) - {"norm"}, 0.01, **options)
 
 
-def test_latent_attention_a_grouped_router_and_a_shared_expert(tmp_path):
-    model, kernels = checkpoint("deepseek_v3", tmp_path), {*COMPILED, "mla", "activate"}
+def test_latent_attention_a_grouped_router_and_a_shared_expert(tmp_path, home):
+    store_direct(home, "fp16")
+    model, kernels = checkpoint("deepseek_v3", tmp_path), {*COMPILED, "mla", "activate", "joined"}
     kernels -= set() if DEVICE.is_interpreter else {"norm"}  # Only the CPU's engine makes a step too large to fuse it.
-    assert_served_like(model, tmp_path, kernels, 0.01, is_compiled=True, faults=["activate"])
+    assert_served_like(model, tmp_path, kernels, 0.01, is_compiled=True, faults=["activate", "joined"])
 
 
 def test_gpt_oss_with_its_biases_and_4_bit_experts(tmp_path):
@@ -76,22 +86,28 @@ def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
     assert_served_like(model, tmp_path, UNCOMPILED | GQA, 0.01, faults=["norm", "linear"], **options)
 
 
-def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the_shared_one(tmp_path, monkeypatch):
+def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the_shared_one(
+    tmp_path, home, monkeypatch
+):
+    store_direct(home, "bf16")
     monkeypatch.setenv("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "4")
     model = checkpoint("deepseek_v3", tmp_path, routed_scaling_factor=2.5).bfloat16()
     for name, weights in model.named_parameters():  # The sum is to make most of a row.
         weights.data.mul_(30 if "experts.down_proj" in name else 1)
     model.save_pretrained(tmp_path)
-    options = {"switch": "moe", "dtype": "bfloat16", "enforce_eager": True}
-    assert_served_like(model, tmp_path, {"moe", "summed"}, 0.08, faults=["moe"], **options)
+    options = {"switch": "moe,linear", "dtype": "bfloat16", "enforce_eager": True, "faults": ["summed", "joined"]}
+    assert_served_like(model, tmp_path, {"moe", "summed", "joined", "linear"}, 0.08, **options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "kernels"), [("qwen3_next", COMPILED), ("qwen3_5_moe_text", UNCOMPILED)])
-def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, kernels, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe_text"])
+def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, tmp_path):
+    """Both have a kernel of vLLM's for their heads' norms and RoPE."""
     limits = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 27, "gdn_prefill_backend": "triton"}
-    kernels = {*kernels, *GQA, "delta", "gated", "activate"}
-    assert_served_like(checkpoint(family, tmp_path), tmp_path, kernels, 0.02, **limits)
+    kernels = {*UNCOMPILED, *GQA, "delta", "gated", "activate", "joined"}
+    kept = ["RoPE with the cache write"] if family == "qwen3_next" else []
+    model = checkpoint(family, tmp_path, shared_expert_intermediate_size=32)
+    assert_served_like(model, tmp_path, kernels, 0.02, kept=kept, **limits)
 
 
 def test_a_draft_model_that_reads_the_rows_between_layers(tmp_path):

@@ -13,11 +13,13 @@ def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", is_com
     """Returns the engine's log. A fault is then planted in each operation of `faults`, and must show in the answers.
 
     On a GPU the engine is always compiled, unless the options say otherwise, and its graphs take no fault.
+    The option `kept` names the layers that the log must leave to vLLM.
     """
     package_folder("vllm")
     # A step takes 16 tokens, so prompts are cut and mixed with decode steps. The last shares a page with the second.
     prompts = [torch.randint(128, (length,)).tolist() for length in options.pop("lengths", (3, 37, 11))]
     prompts.append([*prompts[1][:18], 5])
+    kept = options.pop("kept", [])
     job = {
         "prompts": prompts,
         "options": options,
@@ -36,5 +38,6 @@ def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", is_com
     for op, (answer,) in served["faulty"].items():
         assert largest_error(model, prompts[0], answer) > tolerance, op
     assert set(served["launches"]) == kernels, served["launches"]
-    assert not (fallen_back := re.findall(".*runs on the kernels of.*", ran.stdout + ran.stderr)), fallen_back
+    fallen_back = re.findall("autotune: (.*) runs on the kernels of(.*)", ran.stdout + ran.stderr)
+    assert [layer for layer, _ in fallen_back] == kept, fallen_back
     return ran.stdout + ran.stderr

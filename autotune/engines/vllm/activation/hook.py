@@ -22,7 +22,7 @@ from autotune.runtime.warmup import warm_sizes
 DEFAULT = "VLLM"
 
 
-def _activation_of(layer: Any) -> Activation:
+def activation_of(layer: Any) -> Activation:
     kind = type(layer).__name__ if type(layer).__module__ == "vllm.model_executor.layers.activation" else None
     if kind in ("SiluAndMul", "ReLUSquaredActivation"):
         return Activation("silu" if kind == "SiluAndMul" else "relu2")
@@ -73,7 +73,7 @@ def _with_its_gate(steps: ActivateSteps, expert: Any, theirs: Any, x: Tensor) ->
 def _enter_expert(plugin: Plugin, config: Any, expert: Any) -> None:
     require_plain_steps(config, plugin, "activate")
     require_none({f"a {type(expert).__name__} has it in its own code": not hasattr(expert, "act_fn")})
-    steps = ActivateSteps(plugin, _activation_of(expert.act_fn), config.scheduler_config.max_num_batched_tokens)
+    steps = ActivateSteps(plugin, activation_of(expert.act_fn), config.scheduler_config.max_num_batched_tokens)
     gate = getattr(expert, "expert_gate", None)
     if gate is None:
         expert.act_fn.forward = partial(_activate, steps, expert.act_fn.forward)

@@ -57,6 +57,13 @@ _SUM_NEEDS = (
     Need(f"{_MOE}.runner.shared_experts:SharedExpertsOrder", members="NO_OVERLAP"),
     Need(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"),
 )
+_JOIN_NEEDS = (
+    *_SUM_NEEDS,
+    Need(
+        f"{_MOE}.runner.moe_runner:MoERunner._forward_impl",
+        "hidden_states router_logits shared_experts_input input_ids",
+    ),
+)
 
 
 def on_each_gpu(layer: MoELayer, model: Model | None, split: Split) -> list[MoELayer]:
@@ -81,6 +88,7 @@ INTEGRATION = Integration(
     hooks=[
         Hook("its own MoE kernels", f"{__name__}.hook", _EXPERTS_NEED),
         Hook("its own sum with a shared expert", f"{__name__}.summing", _SUM_NEEDS),
+        Hook("its own launches for a shared expert", f"{__name__}.joining", _JOIN_NEEDS),
     ],
     baseline=f"{__name__}.baseline",
     gathers_replicas=True,

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import _quan
 from autotune.engines.fallback import say_once
 from autotune.engines.plugin import Plugin
 from autotune.engines.steps import Part, Steps
-from autotune.engines.vllm.moe import summing
+from autotune.engines.vllm.moe import joining, summing
 from autotune.moe.kernels.launch import most_scratch_bytes
 from autotune.moe.op import LAYOUTS, fused_moe
 from autotune.moe.problem import MoEProblem
@@ -114,8 +114,11 @@ class ExpertSteps(Steps[None, ExpertStep]):
             return None
         if self._leaves_some and "FlashInfer" in type(experts).__name__ and _flashinfer_is_tuning():
             return None
-        with Lending(given["workspace2"]), summing.finishing(given["output"]) as terms:
-            return fused_moe(**self._arguments(step), **terms, out=given["output"])
+        arguments, out = self._arguments(step), given["output"]
+        if joining.has_run(arguments, out):
+            return out
+        with Lending(given["workspace2"]), summing.finishing(out) as terms:
+            return fused_moe(**arguments, **terms, out=out)
 
 
 class _TakingTurns:

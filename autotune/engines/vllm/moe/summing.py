@@ -19,16 +19,21 @@ _WITHOUT_DISPATCH = "MoEPrepareAndFinalizeNoDPEPModular"
 _running: ContextVar["_Summing | None"] = ContextVar("running", default=None)
 
 
+def is_local(runner: Any) -> bool:
+    """Tells whether the layer's rows stay on this GPU."""
+    kernel = runner._quant_method.moe_kernel
+    return kernel is not None and type(kernel.prepare_finalize).__name__ == _WITHOUT_DISPATCH
+
+
 class _Summing:
     def __init__(self, runner: Any) -> None:
-        self._runner, self._their_entry = runner, runner._forward_entry
+        self.runner, self._their_entry = runner, runner._forward_entry
         self._their_scaled, self.has_summed = runner._maybe_apply_routed_scale_to_output, False
 
     def terms(self, rows: Tensor) -> dict[str, Any]:
         """In a small step the shared expert runs on another stream, and has not ended yet."""
-        runner, shared = self._runner, self._runner._shared_experts
-        is_local = type(runner._quant_method.moe_kernel.prepare_finalize).__name__ == _WITHOUT_DISPATCH
-        if not is_local or shared._determine_shared_experts_order(rows).name != "NO_OVERLAP":
+        runner, shared = self.runner, self.runner._shared_experts
+        if shared is None or not is_local(runner) or shared._determine_shared_experts_order(rows).name != "NO_OVERLAP":
             return {}
         addend = shared._output[0]
         is_like = (addend.shape, addend.dtype) == (rows.shape, rows.dtype)
@@ -59,8 +64,18 @@ def finishing(rows: Tensor) -> Iterator[dict[str, Any]]:
         layer.has_summed = True
 
 
-def _sums_plainly(runner: Any) -> bool:
-    """In fp16, some families scale the shared rows down in place of the routed ones up."""
+@contextmanager
+def finishing_whole() -> Iterator[float | None]:
+    """For a launch that runs the shared expert too. Yields the scale with which it is to finish the sum, or None."""
+    yield (layer := _running.get()) and layer.runner.routed_scaling_factor
+    if layer:
+        layer.has_summed = True
+
+
+def sums_plainly(runner: Any) -> bool:
+    """Tells whether this module is an MoE layer that only adds a shared expert's rows to its own."""
+    if type(runner).__name__ != "MoERunner":
+        return False
     config = runner.moe_config
     return (
         runner._shared_experts is not None
@@ -68,13 +83,13 @@ def _sums_plainly(runner: Any) -> bool:
         and runner.routed_input_transform is None
         and runner.routed_output_transform is None
         and not (config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel)
-        and (runner.routed_scaling_factor == 1 or config.in_dtype != torch.float16)
     )
 
 
 def _enter(config: Any, model: Any) -> None:
     for runner in () if rewriting.is_compiled(config, model) else model.modules():
-        if type(runner).__name__ == "MoERunner" and _sums_plainly(runner):
+        # In fp16, some families scale the shared rows down in place of the routed ones up.
+        if sums_plainly(runner) and (runner.routed_scaling_factor == 1 or runner.moe_config.in_dtype != torch.float16):
             layer = _Summing(runner)
             runner._forward_entry, runner._maybe_apply_routed_scale_to_output = layer.forward_entry, layer.scaled
 

@@ -1,5 +1,6 @@
 """Enters each linear layer of a loaded model whose weights our kernels can read as they lie."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -72,6 +73,19 @@ def _compile_with(plugin: Plugin, config: Any, runners: list[Any], found: dict[A
             gate.steps.choice.announce(min(MOST, config.scheduler_config.max_num_batched_tokens))
 
 
+def _on_one_stream(
+    layer: Any, both: list[Any], theirs: Callable[..., Any], rows: Tensor, *others: Any, **named: Any
+) -> Any:
+    """Qwen3.5 makes its small projection on a second stream. Two of ours overlap on one, and keep the chain whole."""
+    stream = layer._ba_stream
+    if len(rows) <= MOST and all(each.steps.is_on and each.steps.choice.is_ours(len(rows)) for each in both):
+        layer._ba_stream = None
+    try:
+        return theirs(rows, *others, **named)
+    finally:
+        layer._ba_stream = stream
+
+
 def _enter(plugin: Plugin, config: Any, model: Any) -> None:
     require_plain_steps(config, plugin, "linear")
     found = winning_projections(plugin, model, config.model_config.dtype, projection_of)
@@ -80,6 +94,9 @@ def _enter(plugin: Plugin, config: Any, model: Any) -> None:
     for projection in found.values():
         projection.enter()
     for layer in model.modules():
+        if getattr(layer, "_ba_stream", None) is not None and {layer.in_proj_qkvz, layer.in_proj_ba} <= found.keys():
+            both = [found[layer.in_proj_qkvz], found[layer.in_proj_ba]]
+            layer.forward_cuda = partial(_on_one_stream, layer, both, layer.forward_cuda)
         if type(layer) is MLAAttention:
             with falling_back("MLA's absorbed products", "vLLM"):
                 absorbed = Absorbed(plugin, layer)

@@ -8,6 +8,7 @@ from autotune.engines.integration import Hook, Integration
 from autotune.engines.interfaces import Need
 from autotune.engines.vllm.graphs import require_compiled
 from autotune.engines.vllm.needs import GRAPHS
+from autotune.errors import UnsupportedError
 from autotune.operation import Layers
 from autotune.planning.server import Server
 from autotune.problem import Problem
@@ -32,6 +33,8 @@ _NEEDS = (
 
 def _asks_for(operation: Any, layers: Layers, server: Server) -> Sequence[Problem]:
     require_compiled(layers.model, operation.layer_name)
+    if layers.model is not None and layers.model.is_of("qwen3_next"):
+        raise UnsupportedError(operation.layer_name, "vLLM has a fused kernel of its own for this model's gated heads.")
     if server.kv_dtype not in (None, "bf16", "fp16", "fp8"):
         return []  # The plan says already that we cannot read such a cache.
     problems = operation.problems(layers, server.split)

@@ -41,6 +41,8 @@ def _enter(plugin: Plugin, config: Any, model: Any) -> None:
     if not rewriting.is_compiled(config, model):
         return
     require_plain_steps(config, plugin, "rope")
+    has_own = any(getattr(each, "use_fused_qk_norm_rope_gate", False) for each in model.modules())
+    require_none({"it has a fused kernel of its own for these gated heads": has_own})
     compilation = config.compilation_config
     layers = [
         each for each in compilation.static_forward_context.values() if isinstance(each, Attention | MLAAttention)
