@@ -46,7 +46,8 @@ class ProfileWorker(servers.EngineWorker):
         return [Launch(*each) for each in self._engine.watch("end_trace")]
 
     def warm(self, batches: Sequence[Batch]) -> None:
-        for batch in batches:
+        """The second time its prompts are cached, and the steps for their ends may need other kernels."""
+        for batch in (*batches, *batches):
             self._run(batch, 8, batch)
 
     def watch(self, batch: Batch) -> Seen:

@@ -31,6 +31,28 @@ def test_default_configs_compile_and_fit_shared_memory(arch, run):
     assert any("fp8" in kernel["kernel"] for kernel in kernels) == (arch != "sm_80")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == "sm_90" else pytest.mark.release) for arch in support.COMPILED_FOR]
+)
+def test_the_direct_kernels_compile_with_a_shared_expert(arch):
+    program = f"""
+import torch
+from autotune import Case, MoEProblem, MoETarget, Site, device
+from autotune.compat.ahead_of_time import compile_instead_of_launching
+from autotune.moe.kernels.launch import matrices_of
+from autotune.moe.kernels.launch_direct import Shared, launch_direct
+gpu, problem = device.named("{arch}"), MoEProblem(256, 2048, 512, 8)
+kernels = compile_instead_of_launching(gpu.arch)
+args = MoETarget(problem).inputs(Case(1, "uniform"), Site(gpu, torch.device("meta")))
+shared = Shared(args, *matrices_of(problem, args), args.x[0], None)
+launch_direct(problem, args, shared.w1, shared.w2, problem.default_config(1, gpu), args.x, shared)
+print(*(kernel.name for kernel in kernels))
+"""
+    ran = python("-c", program)
+    assert ran.stdout.split() == ["direct_gate_up", "direct_down"], ran.stderr
+
+
 def test_sm_120_has_the_defaults_and_the_capabilities_of_sm_121():
     one, other = device.named("sm_120"), device.named("sm_121")
     assert replace(one.arch, name="sm_121") == other.arch

@@ -47,6 +47,11 @@ def test_a_model_that_vllm_does_not_compile_has_no_launch_that_needs_its_compile
     assert "norm,width=128,heads=32,gated,dtype=bf16" in found and not any(each.startswith("rope") for each in found)
 
 
+def test_qwen3_nexts_rope_is_left_to_vllms_fused_kernel(planned):
+    model, rope = "Qwen--Qwen3-Next-80B-A3B-Thinking", "rope,heads=16,kv_heads=2,head_dim=256,dtype=bf16"
+    assert rope in planned(model, "") and rope not in planned(model)
+
+
 def test_every_real_model_with_experts_has_a_router_but_those_that_weight_them_otherwise(planned):
     names = [path.parent.name for path in sorted(shared("models").glob("*/config.json"))]
     lacking = [name for name in names if not any(each.startswith("route") for each in planned(name, ""))]

@@ -25,7 +25,9 @@ from autotune.engines.vllm.activation import hook as shared_expert
 from autotune.engines.vllm.delta.baseline import Layer as DeltaLayer
 from autotune.engines.vllm.delta.hook import DeltaSteps
 from autotune.engines.vllm.engine import VLLM
+from autotune.engines.vllm.moe import joining
 from autotune.engines.vllm.norm import gated
+from autotune.engines.vllm.projection import hook as projections
 from autotune.measure.correctness import WrongResultError, check
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
@@ -75,6 +77,33 @@ def test_a_shared_expert_with_its_gate_gives_what_vllms_does():
     shared_expert._enter_expert(FORCED, config, expert)
     torch.testing.assert_close(expert(x), theirs, rtol=2e-3, atol=2e-3)
     assert serving.has_served(ActivateProblem(32, gate_width=64, dtype="fp16"))
+
+
+@pytest.mark.parametrize(("tokens", "small_wins", "stream"), [(4, 4, None), (5, 4, "second"), (65, 99, "second")])
+def test_qwen3_5s_projections_share_a_stream_only_where_both_are_ours(tokens, small_wins, stream):
+    def winning(most):
+        choice = SimpleNamespace(is_ours=lambda size: size <= most)
+        return SimpleNamespace(steps=SimpleNamespace(is_on=True, choice=choice))
+
+    layer, both = SimpleNamespace(_ba_stream="second"), [winning(99), winning(small_wins)]
+    assert projections._on_one_stream(layer, both, lambda rows: layer._ba_stream, torch.zeros(tokens)) == stream
+    assert layer._ba_stream == "second"
+
+
+def test_a_shared_expert_runs_by_itself_if_our_experts_cannot_take_it(caplog):
+    def their_impl(rows, logits, shared_rows):
+        if runner._modules["_shared_experts"]:
+            return "both by vLLM"
+        assert not joining.has_run({"x": rows}, rows)  # These arguments lack the weights.
+        return "routed"
+
+    holder = SimpleNamespace(_layer=lambda rows: "shared")
+    method = SimpleNamespace(experts_cls=SimpleNamespace(autotune_steps=SimpleNamespace(is_on=True)))
+    runner = SimpleNamespace(_forward_impl=their_impl, _shared_experts=holder, _quant_method=method)
+    runner._modules = {"_shared_experts": holder}
+    layer, row = joining._Joining(runner, []), torch.zeros(1, 8)
+    assert [layer.forward_impl(row, None, row) for _ in range(2)] == [("shared", "routed"), "both by vLLM"]
+    assert sum("within the routed ones' launches runs on the kernels of vLLM" in each for each in caplog.messages) == 1
 
 
 def test_a_step_of_the_gated_delta_rule_gives_and_keeps_what_vllms_does(monkeypatch):

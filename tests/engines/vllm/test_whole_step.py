@@ -99,6 +99,17 @@ def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the
     assert_served_like(model, tmp_path, {"moe", "summed", "joined", "linear"}, 0.08, **options)
 
 
+@pytest.mark.release
+def test_a_lone_tokens_shared_expert_with_its_gate(tmp_path, home):
+    """Without the gated delta rule, this family runs on a CPU too."""
+    store_direct(home, "fp16")
+    model = checkpoint("qwen3_next", tmp_path, shared_expert_intermediate_size=32, layer_types=["full_attention"] * 2)
+    options = {"switch": "moe,linear", "enforce_eager": True, "faults": ["joined"]}
+    assert_served_like(
+        model, tmp_path, {"moe", "linear", "joined", *["summed"] * DEVICE.is_interpreter}, 0.01, **options
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe_text"])
 def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, tmp_path):

@@ -67,7 +67,8 @@ def finishing(rows: Tensor) -> Iterator[dict[str, Any]]:
 @contextmanager
 def finishing_whole() -> Iterator[float | None]:
     """For a launch that runs the shared expert too. Yields the scale with which it is to finish the sum, or None."""
-    yield (layer := _running.get()) and layer.runner.routed_scaling_factor
+    layer = _running.get()
+    yield layer.runner.routed_scaling_factor if layer else None
     if layer:
         layer.has_summed = True
 
