@@ -41,8 +41,6 @@ def _enter(plugin: Plugin, config: Any, model: Any) -> None:
     if not rewriting.is_compiled(config, model):
         return
     require_plain_steps(config, plugin, "rope")
-    has_own = any(getattr(each, "use_fused_qk_norm_rope_gate", False) for each in model.modules())
-    require_none({"it has a fused kernel of its own for these gated heads": has_own})
     compilation = config.compilation_config
     layers = [
         each for each in compilation.static_forward_context.values() if isinstance(each, Attention | MLAAttention)
@@ -50,8 +48,10 @@ def _enter(plugin: Plugin, config: Any, model: Any) -> None:
     rewriting.withdraw("rope")  # Layers share their compiled pieces, so all of them must suit us, a draft model's too.
     problems = {problem_of(layer, config) for layer in layers}
     kv_dtypes = {problem.kv_dtype for problem in problems}
+    has_own = any(getattr(each, "use_fused_qk_norm_rope_gate", False) for each in model.modules())
     require_none(
         {
+            "it has a fused kernel of its own for these gated heads": has_own,
             "its layers' caches differ in their types": len(kv_dtypes) > 1,
             "vLLM would compile each layer apart (VLLM_USE_LAYERNAME)": LayerNameType is str,
         }
