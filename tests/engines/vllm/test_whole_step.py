@@ -86,8 +86,13 @@ def test_in_a_model_that_is_not_compiled_a_norm_finds_its_projection(tmp_path):
     assert_served_like(model, tmp_path, UNCOMPILED | GQA, 0.01, faults=["norm", "linear"], **options)
 
 
+@pytest.mark.parametrize(
+    ("switch", "kernels", "faults"),
+    [("moe", {"moe", "summed"}, ["moe"]), ("moe,linear", {"moe", "summed", "joined", "linear"}, ["summed", "joined"])],
+    ids=["apart", "joined"],
+)
 def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the_shared_one(
-    tmp_path, home, monkeypatch
+    switch, kernels, faults, tmp_path, home, monkeypatch
 ):
     store_direct(home, "bf16")
     monkeypatch.setenv("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "4")
@@ -95,8 +100,8 @@ def test_in_a_model_that_is_not_compiled_our_experts_scale_their_sum_and_add_the
     for name, weights in model.named_parameters():  # The sum is to make most of a row.
         weights.data.mul_(30 if "experts.down_proj" in name else 1)
     model.save_pretrained(tmp_path)
-    options = {"switch": "moe,linear", "dtype": "bfloat16", "enforce_eager": True, "faults": ["summed", "joined"]}
-    assert_served_like(model, tmp_path, {"moe", "summed", "joined", "linear"}, 0.08, **options)
+    options = {"switch": switch, "dtype": "bfloat16", "enforce_eager": True}
+    assert_served_like(model, tmp_path, kernels, 0.08, faults=faults, **options)
 
 
 @pytest.mark.release
@@ -112,12 +117,13 @@ def test_a_lone_tokens_shared_expert_with_its_gate(tmp_path, home):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe_text"])
-def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, tmp_path):
+@pytest.mark.parametrize(("width", "further"), [(48, []), (32, ["joined"])], ids=["apart", "joined"])
+def test_the_gated_delta_rule_and_a_shared_expert_with_its_gate(family, width, further, tmp_path):
     """Both have a kernel of vLLM's for their heads' norms and RoPE."""
     limits = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 27, "gdn_prefill_backend": "triton"}
-    kernels = {*UNCOMPILED, *GQA, "delta", "gated", "activate", "joined"}
+    kernels = {*UNCOMPILED, *GQA, "delta", "gated", "activate", *further}
     kept = ["RoPE with the cache write"] if family == "qwen3_next" else []
-    model = checkpoint(family, tmp_path, shared_expert_intermediate_size=32)
+    model = checkpoint(family, tmp_path, shared_expert_intermediate_size=width)
     assert_served_like(model, tmp_path, kernels, 0.02, kept=kept, **limits)
 
 

@@ -38,6 +38,6 @@ def assert_served_like(model, tmp_path, kernels, tolerance, switch="all", is_com
     for op, (answer,) in served["faulty"].items():
         assert largest_error(model, prompts[0], answer) > tolerance, op
     assert set(served["launches"]) == kernels, served["launches"]
-    fallen_back = re.findall("autotune: (.*) runs on the kernels of(.*)", ran.stdout + ran.stderr)
-    assert [layer for layer, _ in fallen_back] == kept, fallen_back
+    fallen_back = re.findall(".*runs on the kernels of.*", ran.stdout + ran.stderr)
+    assert [re.sub(".*autotune: | runs on the kernels of.*", "", line) for line in fallen_back] == kept, fallen_back
     return ran.stdout + ran.stderr
