@@ -127,14 +127,14 @@ def checked_layer(problem: MoEProblem, args: MoEArguments, device: Device, **opt
     def launch_layer(config: Config, out: Tensor) -> None:
         launch(problem, args, config, out, device, **options)
 
-    return Checked(problem, len(args.x), device, launch_layer, lambda out: _can_write(out, args))
+    return Checked(problem, len(args.x), device, launch_layer, lambda out: can_write(out, args))
 
 
 def like_x(call: Any) -> list[Result]:
     return [(call.x.shape, call.x.dtype)]
 
 
-def _can_write(out: Tensor, args: MoEArguments) -> bool:
+def can_write(out: Tensor, args: MoEArguments) -> bool:
     """Tells whether the kernels may write it directly. It may be x itself, which they have read by then."""
     is_x = out.data_ptr() == args.x.data_ptr() and out.stride() == args.x.stride()
     return out.stride(1) == 1 and out.stride(0) >= out.shape[1] and not may_overlap(out, args[is_x:])

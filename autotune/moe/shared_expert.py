@@ -12,10 +12,10 @@ from autotune.moe.arguments import MoEArguments
 from autotune.moe.config import DirectConfig
 from autotune.moe.kernels.launch import matrices_of
 from autotune.moe.kernels.launch_direct import Shared, launch_direct
-from autotune.moe.op import LAYOUTS, describe
+from autotune.moe.op import LAYOUTS, can_write, describe
 from autotune.moe.problem import MoEProblem
 from autotune.runtime import serving
-from autotune.runtime.checks import FLOATS, require
+from autotune.runtime.checks import FLOATS, require, require_output
 
 
 class SharedExpert(NamedTuple):
@@ -45,11 +45,11 @@ def moe_with_shared_expert(
     given = MoEArguments(**named)
     problem, args, device = describe(given, block_shape)
     require("x", args.x, (1, problem.hidden), (args.x.dtype,))
-    require("out", out, args.x.shape, (args.x.dtype,))
+    require_output(out, args.x.shape, args.x.dtype, args.x.device)
     tensors: dict[str, Any] = {name: getattr(expert, name) for name in ("w1", "w2", "w1_scale", "w2_scale")}
     stacked: dict[str, Any] = {name: each if each is None else each[None] for name, each in tensors.items()}
     alone, weights, _ = describe(given._replace(**stacked), expert.block_shape)
-    if replace(alone, experts=problem.experts) != problem or not has_room(problem) or out.stride(1) != 1:
+    if replace(alone, experts=problem.experts) != problem or not has_room(problem) or not can_write(out, args):
         raise InputError(f"The launches of {problem.in_words()} cannot take this shared expert.")
     if expert.gate is not None:
         require("gate", expert.gate, (problem.hidden,), FLOATS)

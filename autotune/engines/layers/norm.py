@@ -29,10 +29,6 @@ class _Reader(NamedTuple):
     def call(self, norm: NormCall) -> LinearCall:
         return with_norm(self.projection.call(norm.x, self.bias), norm)
 
-    def takes(self, tokens: int) -> bool:
-        steps = self.projection.steps
-        return tokens <= MOST and steps.is_on and steps.choice.is_ours(tokens, "normed")
-
 
 def _stream_of(rows: Tensor) -> Any:
     return torch.cuda.current_stream(rows.device) if rows.is_cuda else None
@@ -62,7 +58,7 @@ class NormSteps(CallSteps):
         tokens = len(step.x)
         if not self.choices[None].is_ours(tokens):
             return None
-        if self._reader and self._reader.takes(tokens):
+        if self._reader and self._reader.projection.steps.takes(tokens, "normed"):
             product, *results = linear.run(self._reader.call(step), None, None)
             self._reader.projection.ahead = Ahead(results[0], self._reader.bias, product)
             return results

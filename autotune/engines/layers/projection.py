@@ -36,6 +36,9 @@ class ProjectionSteps(CallSteps):
         super().__init__(plugin, default, MOST)
         self.choice = plugin.choice(op.problem_of(sample), default)
 
+    def takes(self, tokens: int, kind: str | None = None) -> bool:
+        return tokens <= MOST and self.is_on and self.choice.is_ours(tokens, kind)
+
 
 class Ahead(NamedTuple):
     """A product that the norm before a projection has made, in its own launch."""

@@ -143,7 +143,9 @@ def _shared_gate_up(
     pdl_launch_dependents(PDL)
     only = tl.zeros_like(first_n)
     gate, up = _gates_and_ups(x, w, w_scale, None, only, first_n, MATRIX, QUANT, ACT, BLOCK_N, BLOCK_K)
-    result = activate(tl.sum(gate, _RUNS), tl.sum(up, _RUNS), ACT) * gate_share(x, gate_weight, MATRIX.k)
+    result = activate(tl.sum(gate, _RUNS), tl.sum(up, _RUNS), ACT)
+    if gate_weight is not None:
+        result *= gate_share(x, gate_weight, MATRIX.k)
     tl.store(h + n, result.to(h.dtype.element_ty), mask=n < MATRIX.n)
 
 

@@ -128,13 +128,10 @@ def activate(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gate_share(row: tl.tensor, weight: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Returns what a shared expert's gate lets through of this token's result. Without a gate, that is all of it."""
-    share = 1.0
-    if weight is not None:
-        at = tl.arange(0, triton.next_power_of_2(WIDTH))
-        values = tl.load(row + at, mask=at < WIDTH, other=0.0).to(tl.float32)
-        share = tl.sigmoid(tl.sum(values * tl.load(weight + at, mask=at < WIDTH, other=0.0).to(tl.float32)))
-    return share
+    """Returns what a shared expert's gate lets through of this token's result."""
+    at = tl.arange(0, triton.next_power_of_2(WIDTH))
+    values = tl.load(row + at, mask=at < WIDTH, other=0.0).to(tl.float32)
+    return tl.sigmoid(tl.sum(values * tl.load(weight + at, mask=at < WIDTH, other=0.0).to(tl.float32)))
 
 
 @triton.jit

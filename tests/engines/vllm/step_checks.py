@@ -19,6 +19,7 @@ from vllm.platforms import current_platform
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 
 from autotune import ActivateProblem, DeltaProblem
+from autotune.engines.layers.projection import ProjectionSteps
 from autotune.engines.plugin import Plugin, Switch
 from autotune.engines.vllm import lone_layer
 from autotune.engines.vllm.activation import hook as shared_expert
@@ -29,6 +30,7 @@ from autotune.engines.vllm.moe import joining
 from autotune.engines.vllm.norm import gated
 from autotune.engines.vllm.projection import hook as projections
 from autotune.measure.correctness import WrongResultError, check
+from autotune.projection.kernels.matrix import LinearCall
 from autotune.registry import OPERATIONS
 from autotune.runtime import serving
 from autotune.target import Case, Expected
@@ -82,8 +84,9 @@ def test_a_shared_expert_with_its_gate_gives_what_vllms_does():
 @pytest.mark.parametrize(("tokens", "small_wins", "stream"), [(4, 4, None), (5, 4, "second"), (65, 99, "second")])
 def test_qwen3_5s_projections_share_a_stream_only_where_both_are_ours(tokens, small_wins, stream):
     def winning(most):
-        choice = SimpleNamespace(is_ours=lambda size: size <= most)
-        return SimpleNamespace(steps=SimpleNamespace(is_on=True, choice=choice))
+        steps = ProjectionSteps(FORCED, LinearCall(torch.zeros(0, 64).half(), torch.zeros(64, 64).half()), "CUBLAS")
+        steps.choice = SimpleNamespace(is_ours=lambda size, kind: size <= most)
+        return SimpleNamespace(steps=steps)
 
     layer, both = SimpleNamespace(_ba_stream="second"), [winning(99), winning(small_wins)]
     assert projections._on_one_stream(layer, both, lambda rows: layer._ba_stream, torch.zeros(tokens)) == stream

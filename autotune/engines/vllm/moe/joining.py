@@ -13,11 +13,9 @@ from torch import Tensor
 from autotune.engines.fallback import falling_back
 from autotune.engines.layers.projection import Projection, is_same
 from autotune.engines.plugin import Plugin
-from autotune.engines.vllm.activation.hook import activation_of
 from autotune.engines.vllm.loaded import after_loading
 from autotune.engines.vllm.moe import summing
 from autotune.engines.vllm.obstacles import require_plain_steps
-from autotune.engines.vllm.projection.layers import projection_of
 from autotune.errors import InputError
 from autotune.moe.shared_expert import SharedExpert, has_room, moe_with_shared_expert
 
@@ -72,6 +70,10 @@ def has_run(arguments: Mapping[str, Any], out: Tensor) -> bool:
 
 def _projections(plugin: Plugin, runner: Any) -> list[Projection] | None:
     """Returns the shared expert's two, if it is like the routed ones, and ours was measured to win for all three."""
+    # Our experts import this module, and must not go off with an interface that only these two need.
+    from autotune.engines.vllm.activation.hook import activation_of
+    from autotune.engines.vllm.projection.layers import projection_of
+
     expert, experts = runner._shared_experts._layer, getattr(runner._quant_method, "experts_cls", None)
     if type(expert).__name__ not in _PLAIN_EXPERTS or not hasattr(experts, "autotune_steps"):
         return None
@@ -88,7 +90,7 @@ def _projections(plugin: Plugin, runner: Any) -> list[Projection] | None:
     is_like &= (down.block_shape, activation) == (problem.block_shape, problem.activation_function)
     is_plain = all(layer.bias is None for layer in layers) and not expert.down_proj.reduce_results
     is_plain &= gate is None or (gate.bias is None and gate.weight.element_size() > 1)
-    wins = all(each.is_ours(1) for each in (choice, *(projection.steps.choice for projection in found)))
+    wins = choice.is_ours(1) and all(each.steps.takes(1) for each in found)
     return found if is_like and is_plain and wins and has_room(problem) else None
 
 

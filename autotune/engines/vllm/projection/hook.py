@@ -78,7 +78,7 @@ def _on_one_stream(
 ) -> Any:
     """Qwen3.5 makes its small projection on a second stream. Two of ours overlap on one, and keep the chain whole."""
     stream = layer._ba_stream
-    if len(rows) <= MOST and all(each.steps.is_on and each.steps.choice.is_ours(len(rows)) for each in both):
+    if all(each.steps.takes(len(rows)) for each in both):
         layer._ba_stream = None
     try:
         return theirs(rows, *others, **named)
